@@ -1,0 +1,73 @@
+"""What kind of thing each parameter of a network is, and the table that lists them."""
+
+import math
+from collections.abc import Iterable
+from typing import Literal, NamedTuple
+
+from torch import Tensor, nn
+
+from pyrobnn.priors import Parameter
+
+_NORMALISATIONS = (
+    nn.BatchNorm1d,
+    nn.BatchNorm2d,
+    nn.BatchNorm3d,
+    nn.SyncBatchNorm,
+    nn.InstanceNorm1d,
+    nn.InstanceNorm2d,
+    nn.InstanceNorm3d,
+    nn.GroupNorm,
+    nn.LayerNorm,
+    nn.RMSNorm,
+)
+_TRANSPOSED = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
+
+
+def aliases(net: nn.Module) -> dict[str, list[str]]:
+    """All the names of each distinct parameter, by the first of them."""
+    names: dict[int, list[str]] = {}
+    for name, parameter in net.named_parameters(remove_duplicate=False):
+        names.setdefault(id(parameter), []).append(name)
+    return {group[0]: group for group in names.values()}
+
+
+def describe(net: nn.Module, name: str, site: str, value: Tensor) -> Parameter:
+    path, _, leaf = name.rpartition(".")
+    layer = net.get_submodule(path)
+    # Libraries write their own normalisation layers, and name them so.
+    normalises = isinstance(layer, _NORMALISATIONS) or type(layer).__name__.endswith("Norm")
+    if normalises and leaf == "weight":
+        return Parameter(name, site, value, "gain", 1)
+    if value.dim() < 2 or leaf == "bias" or leaf.startswith("bias_"):
+        return Parameter(name, site, value, "bias", 1)
+    if isinstance(layer, nn.Embedding | nn.EmbeddingBag):
+        return Parameter(name, site, value, "embedding", 1, input_axis=0)
+    if isinstance(layer, _TRANSPOSED):
+        fan_in = layer.in_channels // layer.groups * math.prod(layer.kernel_size)
+        return Parameter(name, site, value, "weight", fan_in, input_axis=0)
+    return Parameter(name, site, value, "weight", max(math.prod(value.shape[1:]), 1))
+
+
+class Row(NamedTuple):
+    name: str
+    shape: tuple[int, ...]
+    role: Literal["random", "learned", "frozen"]
+    prior: str
+
+
+class Summary(tuple[Row, ...]):
+    """Rows of name, shape, role and prior, which print as a table."""
+
+    __slots__ = ()
+
+    def __new__(cls, rows: Iterable[Row]) -> "Summary":
+        return super().__new__(cls, rows)
+
+    def __repr__(self) -> str:
+        table = [Row._fields, *([str(cell) for cell in row] for row in self)]
+        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in table]
+        totals = dict.fromkeys(("random", "learned", "frozen"), 0)
+        for row in self:
+            totals[row.role] += math.prod(row.shape)
+        return "\n".join([*lines, ", ".join(f"{n:,} {role}" for role, n in totals.items())])

@@ -1,0 +1,144 @@
+"""Data as people hold it, turned into the tensors that a model expects."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from pyrobnn import checks
+
+
+@dataclass(frozen=True)
+class TensorFormat:
+    """The floating-point type and the device that a model computes in."""
+
+    dtype: torch.dtype
+    device: torch.device
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> "TensorFormat":
+        return cls(tensor.dtype, tensor.device)
+
+    @classmethod
+    def default(cls) -> "TensorFormat":
+        return cls.of(torch.empty(0))
+
+    @classmethod
+    def of_modules(cls, modules: Iterable[nn.Module]) -> "TensorFormat | None":
+        """The format of the first floating-point parameter, if there is one."""
+        parameters = (p for module in modules for p in module.parameters())
+        return next((cls.of(p) for p in parameters if p.is_floating_point()), None)
+
+    def tensor(self, value: Any, name: str) -> Tensor:
+        """One array as a tensor. Integers and booleans keep their kind: they may be indices."""
+        tensor = as_tensor(value, name)
+        dtype = self.dtype if tensor.is_floating_point() else tensor.dtype
+        if tensor.dtype == dtype and tensor.device == self.device:
+            return tensor
+        return tensor.to(self.device, dtype)
+
+    def convert(self, value: Any, name: str) -> Any:
+        """Every array inside `value` as a tensor; other things stay as they are."""
+        return map_arrays(self.tensor, value, name)
+
+
+def as_tensor(value: Any, name: str) -> Tensor:
+    if isinstance(value, Tensor):
+        return value
+    try:
+        array = np.asarray(value)
+        if array.dtype == object:  # pandas' nullable and mixed columns
+            array = np.asarray(value.astype(float) if hasattr(value, "astype") else value, float)
+        if array.dtype.kind not in "biuf":
+            raise ValueError(f"its entries have type {array.dtype}")
+    except (TypeError, ValueError) as error:
+        raise ValueError(
+            f"{name} must be a rectangular array of numbers ({error}). Encode text and "
+            "categories as numbers, and fill or drop missing values."
+        ) from error
+    if np.ma.is_masked(value):
+        raise ValueError(f"{name} has masked entries. Fill or drop missing values.")
+    kinds: dict[str, Any] = {"b": bool, "i": np.int64, "u": np.int64}
+    dtype = kinds.get(array.dtype.kind, np.float32 if array.itemsize <= 4 else np.float64)
+    return torch.from_numpy(np.array(array, dtype=dtype, order="C"))
+
+
+def is_array(value: Any) -> bool:
+    return isinstance(value, Tensor) or (
+        hasattr(value, "__array__") and not isinstance(value, np.generic)
+    )
+
+
+def is_nested_numbers(value: Any) -> bool:
+    """Whether `value` is a list such as `[[1.0], [2.0]]`, as opposed to a list of inputs."""
+    return isinstance(value, list) and all(
+        isinstance(item, int | float | np.generic) or is_nested_numbers(item) for item in value
+    )
+
+
+def map_arrays(function: Callable[[Any, str], Any], value: Any, name: str) -> Any:
+    """Apply `function(array, its name)` through tuples, lists and mappings."""
+    if is_array(value):
+        return function(value, name)
+    if isinstance(value, Mapping):
+        return {key: map_arrays(function, item, f"{name}[{key!r}]") for key, item in value.items()}
+    if isinstance(value, tuple | list):
+        items = [map_arrays(function, item, f"{name}[{i}]") for i, item in enumerate(value)]
+        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+    return value
+
+
+def named_tensors(value: Any, name: str) -> Iterator[tuple[str, Tensor]]:
+    found: list[tuple[str, Tensor]] = []
+    map_arrays(lambda tensor, path: found.append((path, tensor)), value, name)
+    return iter(found)
+
+
+def check_values(value: Any, name: str) -> None:
+    """Refuse arrays without rows, and NaN or infinite entries."""
+    for path, tensor in named_tensors(value, name):
+        if tensor.dim() and not len(tensor):
+            raise ValueError(f"{path} has no rows: it is empty, with shape {tuple(tensor.shape)}.")
+        if tensor.is_floating_point():
+            _check_finite(tensor, path)
+
+
+def _check_finite(tensor: Tensor, name: str) -> None:
+    def message(invalid: Tensor) -> str:
+        index = checks.first_index(invalid)
+        kind = "NaN" if tensor[index].isnan() else f"infinite (or too large for {tensor.dtype})"
+        return (
+            f"{name} has {int(invalid.sum())} non-finite value(s); the first, at index "
+            f"{list(index)}, is {kind}. Fill or drop them."
+        )
+
+    checks.require(lambda: tensor.abs() < torch.inf, message)
+
+
+def count_rows(value: Any, name: str) -> int:
+    """The length of the first array in `value`."""
+    for _, tensor in named_tensors(value, name):
+        if tensor.dim():
+            return len(tensor)
+    raise ValueError(f"{name} must hold an array with one row per observation.")
+
+
+def match_shape(target: Tensor, shape: tuple[int, ...], name: str) -> Tensor:
+    """`target` with `shape`, from which it may differ only by trailing axes of length one."""
+    if target.shape == shape:
+        return target
+    if _without_trailing_ones(target.shape) != _without_trailing_ones(shape):
+        raise ValueError(
+            f"{name} has shape {tuple(target.shape)}, but the model predicts shape "
+            f"{tuple(shape)}. Their rows and their outputs must match."
+        )
+    return target.reshape(shape)
+
+
+def _without_trailing_ones(shape: tuple[int, ...]) -> tuple[int, ...]:
+    while shape and shape[-1] == 1:
+        shape = shape[:-1]
+    return tuple(shape)

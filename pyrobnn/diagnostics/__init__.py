@@ -1,0 +1,14 @@
+"""Everything that talks to ArviZ. It needs NumPy arrays only, so it is tested without torch."""
+
+from pyrobnn.diagnostics.arviz_versions import build_inference_data, ess_and_rhat
+from pyrobnn.diagnostics.diagnosis import COVERAGE_MASS, Coverage, Diagnosis, Finding, diagnose
+
+__all__ = [
+    "COVERAGE_MASS",
+    "Coverage",
+    "Diagnosis",
+    "Finding",
+    "build_inference_data",
+    "diagnose",
+    "ess_and_rhat",
+]

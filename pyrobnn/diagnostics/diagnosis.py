@@ -1,0 +1,208 @@
+"""A posterior's health in plain words. Weights are not identified, so predictions are judged."""
+
+import math
+import textwrap
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from pyrobnn.diagnostics.arviz_versions import Arrays, ess_and_rhat, pareto_k
+
+COVERAGE_MASS = 0.9
+_LARGEST_RHAT = 1.05  # for the worst of hundreds of quantities; 1.01 suits a single one
+_SMALLEST_ESS = 100
+_MOST_QUANTITIES = 500
+_FEWEST_DRAWS = 30
+_COVERAGE_SLACK = 0.03
+
+
+class Coverage(NamedTuple):
+    inside: np.ndarray
+    is_discrete: bool
+
+
+@dataclass(frozen=True)
+class Finding:
+    name: str
+    status: Literal["ok", "bad", "note"]
+    value: float | None
+    text: str
+    advice: str = ""
+
+
+@dataclass(frozen=True, repr=False)
+class Diagnosis:
+    """Findings by name, such as `diagnosis["R-hat"].value`. Printing it gives the report."""
+
+    findings: tuple[Finding, ...]
+
+    @property
+    def ok(self) -> bool:
+        """Whether no check failed. That is evidence of a sound fit, not proof."""
+        return all(finding.status != "bad" for finding in self.findings)
+
+    def __getitem__(self, name: str) -> Finding:
+        for finding in self.findings:
+            if finding.name == name:
+                return finding
+        raise KeyError(
+            f"No finding is named {name!r}; there are {[f.name for f in self.findings]}."
+        )
+
+    def __iter__(self) -> Iterator[Finding]:
+        return iter(self.findings)
+
+    def __repr__(self) -> str:
+        paragraphs = []
+        for finding in self.findings:
+            advice = f" Try: {finding.advice}" if finding.advice else ""
+            line = f"{f'[{finding.status}]':7}{finding.name}: {finding.text}{advice}"
+            paragraphs.append(textwrap.fill(line, 100, subsequent_indent=" " * 7))
+        bad = sum(finding.status == "bad" for finding in self.findings)
+        return "\n".join([*paragraphs, f"{bad} check(s) failed." if bad else "No check failed."])
+
+
+def diagnose(
+    *,
+    method: str,
+    settings: Mapping[str, Any],
+    predictions: Arrays,
+    log_likelihood: Arrays,
+    sample_stats: Arrays,
+    coverage: Mapping[str, Coverage],
+) -> Diagnosis:
+    """Arrays have shape (chain, draw, ...)."""
+    findings, efficiency = [], 1.0
+    quantities = _quantities([*predictions.values(), *log_likelihood.values()])
+    chains, draws = quantities.shape[:2]
+    if method == "variational":
+        text = (
+            "These are independent draws from a variational approximation, so chain diagnostics "
+            "cannot say whether it is close to the posterior; it is often too narrow."
+        )
+        findings.append(Finding("Convergence", "note", None, text))
+    elif draws < 4:
+        text = f"{draws} draw(s) a chain are too few to judge."
+        findings.append(Finding("ESS", "bad", None, text, "draw more samples."))
+    elif not quantities.shape[-1]:
+        text = "Every draw predicts the same."
+        findings.append(
+            Finding("ESS", "bad", 1.0, text, "a smaller step size, or a longer warm-up.")
+        )
+    else:
+        ess, rhat = ess_and_rhat(quantities)
+        findings += [_rhat(rhat, chains), _ess(ess, chains * draws)]
+        efficiency = min(float(np.mean(ess)) / (chains * draws), 1.0)
+    findings += _sampler(sample_stats, settings)
+    for name, values in log_likelihood.items():
+        findings.append(
+            _pareto(_title("Pareto k", name, log_likelihood), values, efficiency, method)
+        )
+    for name, covered in coverage.items():
+        findings.append(_coverage(_title("Coverage", name, coverage), covered))
+    return Diagnosis(tuple(findings))
+
+
+def _title(check: str, site: str, sites: Mapping[str, Any]) -> str:
+    return check if len(sites) == 1 else f"{check} ({site})"
+
+
+def _quantities(arrays: list[np.ndarray]) -> np.ndarray:
+    """An even spread of those columns that vary."""
+    columns = []
+    for array in arrays:
+        flat = array.reshape(*array.shape[:2], -1)
+        flat = flat[..., np.isfinite(flat).all((0, 1)) & (flat != flat[:1, :1]).any((0, 1))]
+        count = min(flat.shape[-1], _MOST_QUANTITIES)
+        columns.append(flat[..., np.arange(count) * flat.shape[-1] // max(count, 1)])
+    return np.concatenate(columns, axis=-1)
+
+
+def _rhat(rhat: np.ndarray, chains: int) -> Finding:
+    if chains == 1:
+        text = "One chain cannot show whether others would agree with it."
+        return Finding("R-hat", "note", None, text, "num_chains=4.")
+    worst = float(np.max(np.nan_to_num(rhat, nan=np.inf, posinf=np.inf)))
+    text = f"worst {worst:.3f}, median {np.median(rhat):.3f}, over {rhat.size} predictions and log-likelihoods."
+    if worst <= _LARGEST_RHAT:
+        return Finding("R-hat", "ok", worst, f"The chains agree: {text}")
+    advice = (
+        "a longer warm-up and more draws. If they still differ, the chains sit in different "
+        "modes: use more of them, or a smaller network or a tighter prior."
+    )
+    return Finding("R-hat", "bad", worst, f"The chains disagree: {text}", advice)
+
+
+def _ess(ess: np.ndarray, total: int) -> Finding:
+    least = float(np.nanmin(ess))
+    text = f"{total} draws are worth {least:.0f} independent ones for the worst prediction, {np.nanmedian(ess):.0f} for the median."
+    if least >= _SMALLEST_ESS:
+        return Finding("ESS", "ok", least, text)
+    advice = f"more draws, until the worst passes {_SMALLEST_ESS}; with SGLD, more thinning."
+    return Finding("ESS", "bad", least, text, advice)
+
+
+def _sampler(stats: Arrays, settings: Mapping[str, Any]) -> Iterator[Finding]:
+    if "diverging" in stats:
+        count, total = int(stats["diverging"].sum()), stats["diverging"].size
+        if count:
+            advice = (
+                "a higher target_accept_prob, such as 0.95; a smooth activation; a non-centred "
+                "form of a hierarchical prior."
+            )
+            text = f"{count} of {total} transitions diverged, so the draws may be biased."
+            yield Finding("Divergences", "bad", count, text, advice)
+        else:
+            yield Finding("Divergences", "ok", 0, f"None in {total} transitions.")
+    if "tree_depth" in stats and "max_tree_depth" in settings:
+        share = float(np.mean(stats["tree_depth"] >= settings["max_tree_depth"]))
+        if share > 0.1:
+            text = (
+                f"{share:.0%} of trees reached max_tree_depth, which slows mixing but adds no bias."
+            )
+            yield Finding("Tree depth", "note", share, text)
+    if settings.get("temperature", 1) != 1:
+        text = "The draws are tempered, so leave-one-out estimates from them are approximate."
+        yield Finding("Temperature", "note", settings["temperature"], text)
+
+
+def _pareto(title: str, values: np.ndarray, efficiency: float, method: str) -> Finding:
+    if not np.isfinite(values).all():
+        text = "Some rows have a non-finite log-likelihood."
+        return Finding(title, "bad", math.inf, text, "a likelihood with heavier tails.")
+    varies = (values != values[:1, :1]).any((0, 1))
+    if values.shape[0] * values.shape[1] < _FEWEST_DRAWS or not varies.any():
+        return Finding(title, "note", None, "There are too few distinct draws to estimate it.")
+    shapes, limit = pareto_k(values[..., varies], efficiency)
+    count, worst = int((shapes > limit).sum()), float(np.nanmax(shapes))
+    if not count:
+        text = f"At most {worst:.2f}: no single row sways the fit, and LOO can be trusted."
+        return Finding(title, "ok", worst, text)
+    text = (
+        f"{count} of {varies.size} rows exceed {limit:.2f} (worst {worst:.2f}): the fit leans on "
+        "them, and LOO is unreliable there."
+    )
+    advice = "look for outliers; a Student-t likelihood or a tighter prior; a held-out set for LOO."
+    if method == "variational":
+        advice += " A guide that is far from the posterior also raises k: compare with NUTS."
+    return Finding(title, "bad", worst, text, advice)
+
+
+def _coverage(title: str, coverage: Coverage) -> Finding:
+    share = float(coverage.inside.mean())
+    margin = _COVERAGE_SLACK + 2.5 * math.sqrt(
+        COVERAGE_MASS * (1 - COVERAGE_MASS) / coverage.inside.size
+    )
+    text = f"{COVERAGE_MASS:.0%} predictive intervals hold {share:.0%} of these targets"
+    if share < COVERAGE_MASS - margin:
+        advice = (
+            "a longer fit; an inferred noise scale; a heavier-tailed or heteroscedastic likelihood."
+        )
+        return Finding(title, "bad", share, f"{text}: they are too narrow.", advice)
+    # An interval over whole numbers or classes has to overshoot its mass.
+    if share > COVERAGE_MASS + margin and not coverage.is_discrete:
+        advice = "held-out rows, as training rows run high; then a longer fit, or less fixed noise."
+        return Finding(title, "bad", share, f"{text}: they may be too wide.", advice)
+    return Finding(title, "ok", share, f"{text}.")

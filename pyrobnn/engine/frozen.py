@@ -1,0 +1,175 @@
+"""A model held at one moment: its parameters and buffers copied, its layers in evaluation mode."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import pyro
+from pyro.infer.autoguide import AutoGuide
+from pyro.poutine.messenger import Messenger
+from torch import Tensor, nn
+
+from pyrobnn import ownership
+from pyrobnn.calls import Model
+from pyrobnn.engine.reach import reachable_modules
+from pyrobnn.sites import Site
+
+
+@contextmanager
+def evaluating(modules: Iterable[nn.Module]) -> Iterator[None]:
+    """Dropout off and running statistics fixed, so that a row's output is its own."""
+    training = [
+        layer
+        for module in modules
+        for layer in module.modules()
+        # cuDNN differentiates a recurrent layer only in training mode.
+        if layer.training and not (isinstance(layer, nn.RNNBase) and layer.dropout == 0)
+    ]
+    for layer in training:
+        layer.training = False
+    try:
+        yield
+    finally:
+        for layer in training:
+            layer.training = True
+
+
+@dataclass(frozen=True)
+class ModuleState:
+    """One outermost module's tensors, and enough about it to recognise it again."""
+
+    path: str
+    layers: dict[str, str]
+    tensors: dict[str, Tensor]
+
+    @classmethod
+    def of(cls, path: str, module: nn.Module) -> "ModuleState":
+        tensors = {**dict(module.named_parameters()), **dict(module.named_buffers())}
+        layers = {name: label for name, layer in module.named_modules() if (label := _label(layer))}
+        return cls(path, layers, tensors)
+
+    def copy(self, like: "ModuleState") -> "ModuleState":
+        tensors = {n: t.detach().to(like.tensors[n], copy=True) for n, t in self.tensors.items()}
+        return ModuleState(self.path, self.layers, tensors)
+
+    def difference(self, live: "ModuleState") -> str | None:
+        ours, theirs = ({n: tuple(t.shape) for n, t in s.tensors.items()} for s in (self, live))
+        tables: list[tuple[dict[str, Any], dict[str, Any]]] = [
+            (ours, theirs),
+            (self.layers, live.layers),
+        ]
+        for saved, present in tables:
+            for name in {**saved, **present}:
+                if saved.get(name) != present.get(name):
+                    return (
+                        f"{name or 'the network'!r} is {saved.get(name, 'absent')} in the "
+                        f"posterior and {present.get(name, 'absent')} in the model"
+                    )
+        return None
+
+
+def _label(layer: nn.Module) -> str | None:
+    """A name for layers whose classes users cannot rename."""
+    kind = type(layer)
+    if kind.__module__.startswith("torch.nn.modules.") and not any(layer.children()):
+        return kind.__name__
+    if kind.__module__.startswith("pyrobnn.") and not kind.__name__.startswith("_"):
+        return str(getattr(layer, "saved_label", kind.__name__))
+    return None
+
+
+@dataclass(frozen=True)
+class ModelState:
+    """All that a model holds besides its latent sites."""
+
+    modules: list[ModuleState]
+    params: dict[str, Tensor]  # from `pyro.param`, where no module holds them
+
+    @classmethod
+    def capture(
+        cls, model: Model, param_names: Iterable[str] | None, ignored: Iterable[Tensor] = ()
+    ) -> "ModelState":
+        """Without `param_names`, any entry of the param store may be the model's."""
+        modules = [state for state, _ in _module_states(model)]
+        held = {id(t) for state in modules for t in state.tensors.values()} | set(map(id, ignored))
+        store = pyro.get_param_store()
+        leaves = dict(store.named_parameters())
+        names = [
+            name
+            for name in (leaves if param_names is None else param_names)
+            if name in leaves and id(leaves[name]) not in held and not ownership.is_owned(name)
+        ]
+        return cls(modules, {name: store[name] for name in names})
+
+
+def _model_modules(model: Model) -> dict[str, nn.Module]:
+    modules = reachable_modules(model)
+    return {path: m for path, m in modules.items() if not isinstance(m, AutoGuide) or m is model}
+
+
+def _module_states(model: Model) -> list[tuple[ModuleState, nn.Module]]:
+    states = [(ModuleState.of(path, m), m) for path, m in _model_modules(model).items()]
+    return [(state, module) for state, module in states if state.tensors]
+
+
+class FrozenModel:
+    """Calls `model` with a private copy of `state` in place of whatever it holds by now."""
+
+    def __init__(self, model: Model, state: ModelState) -> None:
+        self.model = model
+        self.modules = list(_model_modules(model).values())
+        self._tables: list[tuple[dict[str, Any], dict[str, Tensor]]] = []
+        copies, unmatched = [], list(state.modules)
+        for live, module in _module_states(model):
+            copies.append(_take_match(unmatched, live).copy(like=live))
+            copy_of = {
+                id(live.tensors[name]): tensor for name, tensor in copies[-1].tensors.items()
+            }
+            for layer in module.modules():
+                for table in (vars(layer)["_parameters"], vars(layer)["_buffers"]):
+                    stand_ins = {k: copy_of[id(t)] for k, t in table.items() if t is not None}
+                    self._tables.append((table, stand_ins))
+        if unmatched:
+            raise ValueError(
+                f"The posterior belongs to another model: it holds a network with "
+                f"{list(unmatched[0].tensors)}, which this model lacks."
+            )
+        self.state = ModelState(copies, {n: t.detach().clone() for n, t in state.params.items()})
+        self._held = {id(t) for _, stand_ins in self._tables for t in stand_ins.values()}
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        with ExitStack() as stack:
+            stack.enter_context(evaluating(self.modules))
+            # A PyroModule would otherwise trade tensors with the global store.
+            stack.enter_context(pyro.get_param_store().scope())
+            stack.enter_context(_FixedParams(self.state.params, self._held))
+            for table, stand_ins in self._tables:
+                stack.callback(table.update, dict(table))
+                table.update(stand_ins)
+            return self.model(*args, **kwargs)
+
+
+def _take_match(candidates: list[ModuleState], live: ModuleState) -> ModuleState:
+    ranked = sorted(range(len(candidates)), key=lambda i: candidates[i].path != live.path)
+    for index in ranked:
+        if candidates[index].difference(live) is None:
+            return candidates.pop(index)
+    detail = candidates[ranked[0]].difference(live) if ranked else f"it lacks {list(live.tensors)}"
+    raise ValueError(f"The posterior belongs to another model: {detail}.")
+
+
+class _FixedParams(Messenger):
+    def __init__(self, values: dict[str, Tensor], held: set[int]) -> None:
+        super().__init__()
+        self._values, self._held = values, held
+
+    def _pyro_param(self, msg: Site) -> None:
+        name = msg["name"]
+        if name in self._values:
+            msg["value"] = self._values[name]
+        elif name not in pyro.get_param_store() and id(msg["args"][-1]) not in self._held:
+            raise ValueError(
+                f"The model reads the parameter {name!r}, which the posterior does not hold. "
+                "It belongs to another model, or was made before this one was fitted."
+            )

@@ -1,0 +1,119 @@
+"""Cutting a call's data into batches, and scaling the likelihood to the whole data set."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+from pyro.poutine.messenger import Messenger
+from torch import Tensor
+
+from pyrobnn import data, sites
+from pyrobnn.calls import Call, Model
+from pyrobnn.engine.structure import Structure, inspect_model
+from pyrobnn.errors import warn
+from pyrobnn.randomness import forked_random_state
+from pyrobnn.sites import Site
+
+
+class ScaleData(Messenger):
+    """Sets the scale of a plate, whatever size the model gave it."""
+
+    def __init__(self, plate: str, scale: float) -> None:
+        super().__init__()
+        self.plate, self.scale = plate, scale
+
+    def _pyro_sample(self, msg: Site) -> None:
+        if frame := plate_frame(msg, self.plate):
+            msg["scale"] = msg["scale"] * self.scale * frame.size / (frame.full_size or frame.size)
+
+
+def plate_frame(site: Site, plate: str) -> Any:
+    return next((frame for frame in site["cond_indep_stack"] if frame.name == plate), None)
+
+
+class Rows:
+    """The arrays of a call that have one row per observation.
+
+    They are the arguments named by `batch_args` (names or positions), or by default all arrays
+    of the commonest length.
+    """
+
+    def __init__(self, call: Call, batch_args: Sequence[str | int] | str | None = None) -> None:
+        self.call = call
+        self._names = [name for name, _ in call.items()]
+        if batch_args is not None:
+            wanted = [batch_args] if isinstance(batch_args, str) else batch_args
+            self._names = [self._resolve(argument) for argument in wanted]
+        self.lengths = {
+            path: len(tensor)
+            for name, value in call.items()
+            if name in self._names
+            for path, tensor in data.named_tensors(value, name)
+            if tensor.dim()
+        }
+        if not self.lengths:
+            raise ValueError(
+                "Minibatches need the data as arguments, with one row per observation."
+            )
+        self.count = Counter(self.lengths.values()).most_common(1)[0][0]
+        if batch_args is not None and len(set(self.lengths.values())) > 1:
+            raise ValueError(f"The batch_args must have equal lengths; they have {self.lengths}.")
+
+    def _resolve(self, argument: str | int) -> str:
+        if isinstance(argument, int) and argument < len(self._names):
+            return self._names[argument]
+        if argument not in self._names:
+            raise ValueError(f"batch_args names {argument!r}; the arguments are {self._names}.")
+        return str(argument)
+
+    def take(self, index: Tensor | slice) -> Call:
+        def cut(tensor: Tensor, path: str) -> Tensor:
+            return tensor[index] if self.lengths.get(path) == self.count else tensor
+
+        return self.call.map(lambda value, name: data.map_arrays(cut, value, name))
+
+    def inspect(self, model: Model, batch_size: int, plate: str) -> Structure:
+        """The model's structure on a batch, after checking that batches are sound for it."""
+        try:
+            structure = inspect_model(model, self.take(slice(batch_size)))
+            with forked_random_state():
+                larger = inspect_model(model, self.take(slice(batch_size + 1)))
+        except (ValueError, RuntimeError) as error:
+            if len(set(self.lengths.values())) == 1:
+                raise
+            raise ValueError(
+                f"The arguments have different lengths, {self.lengths}, and the model failed on "
+                f"a batch of those with {self.count} rows: {error}"
+            ) from error
+        check_data_plate(structure, plate, self.count)
+        for name, site in sites.sample_sites(structure.trace):
+            follows = site["value"].shape != larger.trace.nodes[name]["value"].shape
+            in_plate = plate_frame(site, plate) is not None
+            if follows != in_plate and not sites.is_deterministic(site):
+                raise ValueError(
+                    f"Site {name!r} is inside the plate {plate!r} but does not follow the batch: "
+                    "pass all its data as arguments."
+                    if in_plate
+                    else f"Site {name!r} follows the batch but is outside the plate {plate!r}, so "
+                    "it would not be scaled to the whole data set."
+                )
+        return structure
+
+
+def check_data_plate(structure: Structure, plate: str, rows: int | None) -> Any:
+    """The frame of the plate that batches are scaled in."""
+    frames = [plate_frame(site, plate) for _, site in sites.sample_sites(structure.trace)]
+    frame = next(filter(None, frames), None)
+    if frame is None:
+        raise ValueError(
+            f"Minibatches need the observations inside a plate named {plate!r} (or name yours "
+            f"with data_plate=); the model's plates are {list(structure.subsamples)}."
+        )
+    if structure.draws_own_subsample(plate):
+        raise ValueError(f"The plate {plate!r} draws its own subsample, so leave batch_size out.")
+    if rows is not None and frame.full_size not in (frame.size, rows):
+        warn(
+            f"The model declares {frame.full_size} rows (num_data), but the data have {rows}. "
+            f"Batches are scaled to {rows}."
+        )
+    return frame

@@ -1,0 +1,246 @@
+"""When to run a function in Python, as a recorded graph, or as native code.
+
+Every choice depends on counts, never on the clock or on the cache, so a seed repeats exactly.
+"""
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import pyro
+import torch
+from pyro.poutine.runtime import am_i_wrapped
+from torch import Tensor
+
+from pyrobnn import checks
+from pyrobnn.engine.graph import Graph
+from pyrobnn.engine.recorder import Function, UntraceableError, record
+from pyrobnn.engine.watch import Watch
+from pyrobnn.errors import warn
+
+CompileMode = bool | Literal["auto"]
+Route = Literal["eager", "graph", "native"]
+
+# Recording costs about as much as 50 eager calls.
+_CALLS_WORTH_RECORDING = 100
+# What native code saves over the interpreter in one call, and what it costs to build, in seconds.
+_SAVING_PER_OPERATION = 1e-6
+_SAVING_PER_ELEMENT = 3e-10
+_COMPILE_SECONDS = 25.0
+_FIRST_AUDIT, _LONGEST_AUDIT_GAP = 100, 4000
+_MOST_SIGNATURES = 32
+_CHANGES_BEFORE_WARNING = 3
+
+
+def check_mode(mode: Any) -> CompileMode:
+    checked: CompileMode = checks.one_of("compile", mode, ("auto", True, False))
+    return checked
+
+
+@dataclass
+class _Variant:
+    """The state of one signature of the arguments."""
+
+    insists: bool  # compile on sight, whatever it costs
+    calls: int = 0
+    record_after: int = 0
+    changes: int = 0
+    graph: Graph | None = None
+    watch: Watch = field(default_factory=lambda: Watch([]))
+    run: Function | None = None
+    route: Route = "eager"
+    native_after: float = 0.0
+    recorded_at: int = 0
+    audit_after: int = 0
+
+
+class Program:
+    """Fast stand-ins for a tensor function that runs a Pyro program.
+
+    `roots` are the Python objects that the function reads. `subject` names it in warnings.
+    """
+
+    def __init__(self, subject: str, roots: Sequence[Any], mode: CompileMode) -> None:
+        self.route: Route = "eager"
+        self._subject = subject
+        self._roots = list(roots)
+        self._insists = check_mode(mode) is True
+        self._enabled = mode is not False
+        self._has_compiler = True
+        self._has_warned_of_changes = False
+        self._variants: dict[Hashable, _Variant] = {}
+        self._latest = _Variant(insists=False)
+        self._native: dict[Hashable, Callable[..., Any]] = {}
+
+    def prepare(
+        self,
+        function: Function,
+        arguments: Sequence[Tensor],
+        *,
+        key: Hashable = (),
+        extra_roots: Sequence[Any] = (),
+        calls: int = 1,
+        upcoming: float = 0,
+    ) -> Function | None:
+        """A stand-in for `function`, good for the next `calls` calls; `None` means run it as is.
+
+        `key` tells apart functions, and whatever else they depend on besides the arguments'
+        shapes and types. `upcoming` is the number of calls still to come, where that is known.
+        """
+        self.route = "eager"
+        if not self._enabled or _is_intercepted() or any(t.requires_grad for t in arguments):
+            return None
+        signature = (key, *[(t.shape, t.stride(), t.dtype, t.device) for t in arguments])
+        variant = self._variants.get(signature) or self._add_variant(signature)
+        try:
+            if variant.graph is not None:
+                self._drop_if_stale(variant, variant.graph)
+            if variant.graph is None and self._should_record(variant, upcoming):
+                self._record(variant, function, arguments, extra_roots)
+            if variant.graph is not None:
+                if variant.calls >= variant.audit_after:
+                    self._audit(variant, variant.graph, function, arguments)
+                if variant.route == "graph" and self._should_compile(variant, upcoming):
+                    self._compile(variant, variant.graph, signature, arguments)
+        except UntraceableError as reason:
+            self._enabled = False
+            self._variants.clear()
+            warn(f"{self._subject} runs eagerly, at Pyro's speed, because {reason}.")
+            return None
+        variant.calls += calls
+        self._latest = variant
+        self.route = variant.route
+        return variant.run
+
+    def count(self, calls: int) -> None:
+        """Add calls whose number was not known at the last `prepare`."""
+        self._latest.calls += calls
+
+    def forget(self, roots: Sequence[Any]) -> None:
+        """Record anew: something that the function reads has been replaced."""
+        self._roots, self.route = list(roots), "eager"
+        for variant in self._variants.values():
+            variant.graph, variant.run, variant.route = None, None, "eager"
+
+    def _add_variant(self, signature: Hashable) -> _Variant:
+        if len(self._variants) >= _MOST_SIGNATURES:
+            del self._variants[min(self._variants, key=lambda s: self._variants[s].calls)]
+            self._warn_of_changes("its arguments keep changing in shape, or in a Python value")
+        # Only the first few shapes are compiled on sight: each one takes seconds.
+        insists = self._insists and len(self._variants) < 4
+        variant = _Variant(insists, record_after=0 if insists else _CALLS_WORTH_RECORDING)
+        self._variants[signature] = variant
+        return variant
+
+    def _should_record(self, variant: _Variant, upcoming: float) -> bool:
+        is_long_run = upcoming >= _CALLS_WORTH_RECORDING and not variant.changes
+        return variant.calls >= variant.record_after or is_long_run
+
+    def _should_compile(self, variant: _Variant, upcoming: float) -> bool:
+        use = max(variant.calls - variant.recorded_at, upcoming if not variant.changes else 0)
+        return self._has_compiler and (variant.insists or use >= variant.native_after)
+
+    def _drop_if_stale(self, variant: _Variant, graph: Graph) -> None:
+        changed = variant.watch.changed() or (None if graph.is_intact() else "a tensor's storage")
+        if changed is None:
+            return
+        lasted = variant.calls - variant.recorded_at
+        variant.graph, variant.run, variant.route = None, None, "eager"
+        variant.changes += 1
+        is_brief = lasted < _CALLS_WORTH_RECORDING and variant.changes > 1
+        variant.record_after = variant.calls + (4**variant.changes if is_brief else 1)
+        variant.insists = variant.insists and variant.changes == 1
+        if is_brief and variant.changes >= _CHANGES_BEFORE_WARNING:
+            self._warn_of_changes(f"the Python value `{changed}` that it reads keeps changing")
+
+    def _warn_of_changes(self, reason: str) -> None:
+        if not self._has_warned_of_changes:
+            self._has_warned_of_changes = True
+            warn(
+                f"{self._subject} runs eagerly, at Pyro's speed, while {reason}. A number that "
+                "changes often compiles if it is a tensor: an argument, or one updated in place."
+            )
+
+    def _record(
+        self,
+        variant: _Variant,
+        function: Function,
+        arguments: Sequence[Tensor],
+        extra_roots: Sequence[Any],
+    ) -> None:
+        variant.watch = Watch([*self._roots, *extra_roots])
+        try:
+            graph = Graph(record(function, arguments))
+            if changed := variant.watch.changed():
+                raise UntraceableError(f"running it changes the Python value `{changed}`")
+            run = graph.bind(graph.interpreted(arguments))
+            agrees = _agree(graph, function, run, arguments)
+        except UntraceableError:
+            raise
+        except Exception as error:
+            raise UntraceableError(f"recording it failed ({_first_line(error)})") from error
+        if not agrees:
+            raise UntraceableError("a recording of it gives another result; it has hidden state")
+        variant.graph, variant.run, variant.route = graph, run, "graph"
+        variant.recorded_at, variant.audit_after = variant.calls, variant.calls + _FIRST_AUDIT
+        saving = graph.operations * _SAVING_PER_OPERATION + graph.elements * _SAVING_PER_ELEMENT
+        variant.native_after = _COMPILE_SECONDS / max(saving, _SAVING_PER_OPERATION)
+
+    def _audit(
+        self, variant: _Variant, graph: Graph, function: Function, arguments: Sequence[Tensor]
+    ) -> None:
+        """The backstop for values that the watch cannot reach."""
+        age = variant.calls - variant.recorded_at
+        if not _agree(graph, function, graph.bind(graph.module.forward), arguments):
+            raise UntraceableError(
+                "it reads a value that changed out of the engine's sight: up to the last "
+                f"{min(age, _LONGEST_AUDIT_GAP)} steps used the old value (compile=False avoids this)"
+            )
+        variant.audit_after = variant.calls + min(age, _LONGEST_AUDIT_GAP)
+
+    def _compile(
+        self, variant: _Variant, graph: Graph, signature: Hashable, arguments: Sequence[Tensor]
+    ) -> None:
+        assert variant.run is not None
+        key = (signature, graph.identity)
+        try:
+            code = self._native.get(key) or graph.compiled(arguments)
+            if not _agree(graph, variant.run, graph.bind(code), arguments, tolerance=1e-3):
+                raise ArithmeticError("the compiled code gave another result")
+        except Exception as error:
+            self._has_compiler = False
+            warn(
+                f"{self._subject} could not be compiled to native code, which needs a C++ "
+                f"compiler ({_first_line(error)}). Its recorded graph runs eagerly instead, "
+                "with the same results."
+            )
+            return
+        self._native[key] = code
+        variant.run, variant.route = graph.bind(code), "native"
+
+
+def _is_intercepted() -> bool:
+    """Handlers and autocasting around the call change what the function does."""
+    return am_i_wrapped() or torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda")
+
+
+def _agree(
+    graph: Graph,
+    first: Function,
+    second: Function,
+    arguments: Sequence[Tensor],
+    tolerance: float = 1e-5,
+) -> bool:
+    """Whether two forms of a function give the same outputs from the same state and noise."""
+    results = []
+    for function in (first, second):
+        with graph.rehearsal(arguments), pyro.validation_enabled(False):
+            outputs = function(*arguments)
+            results.append([output.detach().double().nan_to_num(0, 0, 0) for output in outputs])
+    return all(
+        bool((a - b).norm() <= tolerance * (a.norm() + 1)) for a, b in zip(*results, strict=True)
+    )
+
+
+def _first_line(error: Exception) -> str:
+    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:200]}"

@@ -1,0 +1,194 @@
+"""Recording the tensor operations of one real run of a function, backward pass included."""
+
+import operator
+import random
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyro
+import torch
+from torch import Tensor, fx
+from torch.overrides import TorchFunctionMode
+
+from pyrobnn.engine import torch_private
+from pyrobnn.randomness import forked_random_state
+
+aten = torch.ops.aten
+Function = Callable[..., tuple[Tensor, ...]]
+
+_READ_VALUES = (Tensor.item, Tensor.tolist, Tensor.numpy, Tensor.__array__)
+_BUILD_FROM_PYTHON = (torch.tensor, torch.as_tensor, Tensor.new_tensor)
+
+
+class UntraceableError(Exception):
+    """A graph of this function would not always do what the function does."""
+
+
+class Example(NamedTuple):
+    """The result of a node, without its data."""
+
+    shape: torch.Size
+    stride: tuple[int, ...]
+    dtype: torch.dtype
+    device: torch.device
+
+
+@dataclass
+class Recording:
+    graph: fx.Graph  # its inputs are the arguments, then `captured`
+    captured: list[Tensor]  # tensors that the function found elsewhere, such as parameters
+    written: list[int]  # positions of the inputs that it changes in place
+    examples: dict[fx.Node, Example]
+
+
+def record(function: Function, arguments: Sequence[Tensor]) -> Recording:
+    """Run `function` once and undo its effects on tensors and on the random state."""
+    # Fresh aliases keep two arguments apart even when they are one tensor.
+    arguments = [argument.detach() for argument in arguments]
+    recorder, python_state = _Recorder(arguments), _python_random_state()
+    try:
+        with forked_random_state(), _recording_conditions(), _RefuseValueReads(), recorder:
+            outputs = function(*arguments)
+    finally:
+        recorder.undo()
+    if _python_random_state() != python_state:
+        raise UntraceableError("it draws random numbers with Python or NumPy")
+    return recorder.finish(outputs)
+
+
+def _python_random_state() -> tuple[Any, ...]:
+    state: Any = np.random.get_state()  # noqa: NPY002
+    return random.getstate(), state[1].tobytes(), state[2:]
+
+
+@contextmanager
+def _recording_conditions() -> Iterator[None]:
+    # oneDNN's LSTM keeps a workspace that a replayed graph does not have.
+    backend: Any = torch.backends.mkldnn
+    enabled, backend.enabled = backend.enabled, False
+    try:
+        with pyro.validation_enabled(False):
+            yield
+    finally:
+        backend.enabled = enabled
+
+
+class _RefuseValueReads(TorchFunctionMode):
+    """Catches the ways of reading a tensor that the dispatcher never sees."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in _READ_VALUES:
+            raise UntraceableError(f"it reads a tensor's value with .{func.__name__}()")
+        if func in _BUILD_FROM_PYTHON and any(map(_nests_tensor, args)):
+            raise UntraceableError("it builds a tensor from a list of tensors; use torch.stack")
+        return func(*args, **(kwargs or {}))
+
+
+def _nests_tensor(value: Any) -> bool:
+    return isinstance(value, list | tuple) and any(
+        isinstance(item, Tensor) or _nests_tensor(item) for item in value
+    )
+
+
+def _storage(tensor: Tensor) -> int:
+    return tensor.untyped_storage().data_ptr()
+
+
+class _Recorder(torch_private.DispatchMode):
+    def __init__(self, arguments: list[Tensor]) -> None:
+        super().__init__()
+        self._graph = fx.Graph()
+        self._inputs: list[Tensor] = []
+        self._argument_count = len(arguments)
+        self._last_placeholder: fx.Node | None = None
+        # Holding every tensor keeps its `id` and its storage from being reused.
+        self._nodes: dict[int, tuple[Tensor, fx.Node]] = {}
+        self._computed_storages: set[int] = set()
+        self._input_storages: set[int] = set()
+        self._originals: dict[int, Tensor] = {}
+        self._examples: dict[fx.Node, Example] = {}
+        for argument in arguments:
+            self._add_input(argument)
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func is aten.lift_fresh.default:
+            return self._literal(args[0])
+        _refuse_data_dependence(func, args)
+        node_args, node_kwargs = fx.node.map_aggregate((args, kwargs), self._node)  # type: ignore[misc]
+        for tensor in torch_private.written_arguments(func, args, kwargs):
+            self._keep_originals(tensor)
+        result = func(*args, **kwargs)
+        if func is aten.detach.default:
+            self._nodes[id(result)] = result, node_args[0]  # type: ignore[index]
+        elif result is None or isinstance(result, Tensor | tuple | list):
+            self._track(result, self._graph.call_function(func, node_args, dict(node_kwargs)))  # type: ignore[arg-type]
+        return result
+
+    def _literal(self, tensor: Tensor) -> Tensor:
+        """`torch.tensor(...)`: a single number becomes a constant that a compiler can fold."""
+        if tensor.numel() == 1:
+            options = {"dtype": tensor.dtype, "device": tensor.device}
+            fill = (list(tensor.shape), tensor.item())
+            self._track(tensor, self._graph.call_function(aten.full.default, fill, options))
+            return tensor
+        return self.__torch_dispatch__(aten.clone.default, (), (tensor,))
+
+    def _node(self, value: Any) -> Any:
+        if not isinstance(value, Tensor):
+            return value
+        if id(value) not in self._nodes:
+            if value.numel() and _storage(value) in self._computed_storages:
+                raise UntraceableError("it makes a view of a tensor outside torch's operators")
+            self._add_input(value)
+        return self._nodes[id(value)][1]
+
+    def _add_input(self, tensor: Tensor) -> None:
+        last = self._last_placeholder
+        with self._graph.inserting_after(last) if last else self._graph.inserting_before(None):
+            self._last_placeholder = self._graph.placeholder(f"input_{len(self._inputs)}")
+        self._nodes[id(tensor)] = tensor, self._last_placeholder
+        self._inputs.append(tensor)
+        self._input_storages.add(_storage(tensor))
+
+    def _track(self, result: Any, node: fx.Node) -> None:
+        if isinstance(result, Tensor):
+            self._nodes[id(result)] = result, node
+            self._examples[node] = Example(
+                result.shape, result.stride(), result.dtype, result.device
+            )
+            if _storage(result) not in self._input_storages:
+                self._computed_storages.add(_storage(result))
+        elif isinstance(result, tuple | list):
+            for index, item in enumerate(result):
+                self._track(item, self._graph.call_function(operator.getitem, (node, index)))
+
+    def _keep_originals(self, target: Tensor) -> None:
+        for index, tensor in enumerate(self._inputs):
+            if index not in self._originals and _storage(tensor) == _storage(target):
+                self._originals[index] = tensor.detach().clone()
+
+    def undo(self) -> None:
+        for index, original in self._originals.items():
+            self._inputs[index].data.copy_(original)
+
+    def finish(self, outputs: tuple[Tensor, ...]) -> Recording:
+        self._graph.output(tuple(map(self._node, outputs)))
+        captured = self._inputs[self._argument_count :]
+        return Recording(self._graph, captured, sorted(self._originals), self._examples)
+
+
+def _refuse_data_dependence(func: Any, args: Any) -> None:
+    if torch.Tag.data_dependent_output in func.tags:
+        raise UntraceableError(
+            "it branches on a tensor's value, or reads one (`if`, `float`, `.item()`, `one_hot`)"
+        )
+    if func is aten.index.Tensor:
+        depends = any(index is not None and index.dtype == torch.bool for index in args[1])
+    else:
+        depends = torch.Tag.dynamic_output_shape in func.tags
+    if depends:
+        raise UntraceableError(f"the shape of the result of {func} depends on the data")

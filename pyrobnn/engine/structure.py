@@ -1,0 +1,205 @@
+"""What one careful run of a model tells: its sites, their starting values, its data's format."""
+
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import reduce
+from typing import Any, NamedTuple
+
+import pyro
+import torch
+from pyro import poutine
+from pyro.poutine.util import site_is_subsample
+from torch import Tensor
+
+from pyrobnn import checks, data, sites
+from pyrobnn.calls import Call, Model, unwrap
+from pyrobnn.data import TensorFormat
+from pyrobnn.engine import layout
+from pyrobnn.engine.frozen import evaluating
+from pyrobnn.engine.reach import reachable_modules
+from pyrobnn.randomness import forked_random_state
+from pyrobnn.sites import Site
+
+Start = Callable[[Site], Tensor]
+
+_DRAWS_PER_MEDIAN = 5
+
+
+def default_start(site: Site) -> Tensor:
+    """The model's own suggestion, such as a network's weights, or else a typical prior value."""
+    suggestion = site["infer"].get(sites.START)
+    if suggestion is None:
+        return typical_value(site)
+    start = suggestion.detach().expand(site["fn"].shape()).clone()
+    support = site["fn"].support
+    if layout.is_real(support):
+        return start
+    bijection = layout.bijection(support)
+    inside = layout.base_support(support).check(start)
+    if bijection.codomain.event_dim:
+        return start if inside.all() else typical_value(site)
+    inside &= bijection.inv(start).isfinite()
+    return torch.where(inside, start, typical_value(site).to(start))
+
+
+def typical_value(site: Site) -> Tensor:
+    """The median of a few prior draws: random, on the prior's scale, and out of its tails."""
+    return _from_prior(site, _DRAWS_PER_MEDIAN)
+
+
+def prior_draw(site: Site) -> Tensor:
+    return _from_prior(site, 1)
+
+
+def _from_prior(site: Site, draws: int) -> Tensor:
+    prior = site["fn"]
+    if prior.support.is_discrete:
+        return prior.sample()
+    bijection = layout.bijection(prior.support)
+    try:
+        free = bijection.inv(prior.sample((draws,))).median(0).values
+    except NotImplementedError:  # an improper prior
+        free = torch.rand(bijection.inverse_shape(prior.shape())) * 4 - 2
+    return bijection(free.nan_to_num(0.0, 0.0, 0.0))
+
+
+class _StartAt(sites.CheckObservations):
+    def __init__(self, start: Start, targets: Iterable[str]) -> None:
+        super().__init__()
+        self._start, self._targets = start, set(targets)
+
+    def _pyro_sample(self, msg: Site) -> None:
+        if msg["value"] is None and not site_is_subsample(msg) and msg["name"] not in self._targets:
+            with torch.no_grad():
+                value = self._start(msg).detach().clone()
+            # A gradient marks everything that is computed from a latent value.
+            msg["value"] = value.requires_grad_(value.is_floating_point())
+
+
+class Outline(NamedTuple):
+    """What a fit must remember of its model for a posterior to be made without the data."""
+
+    observed: tuple[str, ...]
+    param_names: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Structure:
+    latents: dict[str, Site]  # each at its starting value
+    observed: dict[str, Site]
+    subsamples: dict[str, Site]  # by the name of their plate
+    param_names: tuple[str, ...]
+    trace: Any
+
+    @property
+    def outline(self) -> Outline:
+        return Outline(tuple(self.observed), self.param_names)
+
+    def starts(self) -> dict[str, Tensor]:
+        return {name: site["value"].detach() for name, site in self.latents.items()}
+
+    def layout(self) -> layout.Layout:
+        return layout.Layout(
+            {name: site["value"].shape for name, site in self.latents.items()},
+            {name: site["fn"].support for name, site in self.latents.items()},
+        )
+
+    def draws_own_subsample(self, plate: str) -> bool:
+        site = self.subsamples.get(plate)
+        return site is not None and getattr(site["fn"], "subsample_size", None) is not None
+
+    def require_continuous(self, method: str) -> None:
+        """Refuse latent sites that have no fixed map to the real line."""
+        if not self.latents:
+            raise ValueError(
+                f"{method} needs a model with at least one latent site; this has none."
+            )
+        for name, site in self.latents.items():
+            support = site["fn"].support
+            if support.is_discrete:
+                raise ValueError(
+                    f"{method} needs continuous latent sites, but {name!r} is discrete. If it is "
+                    "the target, pass the observations; otherwise sum it out in the model."
+                )
+            if any(getattr(b, "requires_grad", False) for b in layout.bounds(support).values()):
+                raise ValueError(
+                    f"The support of {name!r} depends on another unknown, which {method} cannot "
+                    "follow. Sample it on a fixed interval and rescale it in the model."
+                )
+
+
+def declared_targets(model: Model) -> tuple[str, ...]:
+    """The sites that a model such as `BNN` knows to be its data, even when none are passed."""
+    return tuple(getattr(unwrap(model), "observed_sites", ()))
+
+
+def inspect_model(model: Model, call: Call, start: Start = default_start) -> Structure:
+    """Run the model once, without touching its state, and check its observations."""
+    targets = declared_targets(model)
+    with (
+        poutine.block(),
+        evaluating(reachable_modules(model).values()),
+        torch.enable_grad(),
+        pyro.validation_enabled(False),
+        poutine.trace() as tracer,
+        _StartAt(start, targets),
+    ):
+        call(model)
+    trace = tracer.trace
+    samples = dict(sites.sample_sites(trace))
+    return Structure(
+        {n: s for n, s in samples.items() if not s["is_observed"] and n not in targets},
+        {n: s for n, s in samples.items() if sites.is_data(s)},
+        {n: s for n, s in trace.nodes.items() if site_is_subsample(s)},
+        tuple(n for n, s in trace.nodes.items() if s["type"] == "param"),
+        trace,
+    )
+
+
+def data_format(model: Model, call: Call) -> TensorFormat:
+    """The format of the model's networks or, if it has none, of its latent values."""
+    if found := TensorFormat.of_modules(reachable_modules(model).values()):
+        return found
+    as_given = call.map(lambda value, name: data.map_arrays(data.as_tensor, value, name))
+    # Data of the wrong type may stop the run, but only after the values they meet are drawn.
+    with (
+        forked_random_state(),
+        pyro.get_param_store().scope(pyro.get_param_store().get_state()),
+        poutine.block(),
+        checks.skipped(),
+        pyro.validation_enabled(False),
+        poutine.trace() as tracer,
+        _StartAt(default_start, ()),
+        suppress(RuntimeError, ValueError, TypeError),
+    ):
+        as_given(model)
+    values = [
+        site["value"]
+        for site in tracer.trace.nodes.values()
+        if site["type"] == "param" or (site["type"] == "sample" and not site["is_observed"])
+    ]
+    values = [value for value in values if value.is_floating_point()]
+    if not values:
+        return TensorFormat.default()
+    return TensorFormat(reduce(torch.promote_types, (v.dtype for v in values)), values[0].device)
+
+
+def convert(model: Model, call: Call, tensor_format: TensorFormat) -> Call:
+    """The call with its arrays as tensors in `tensor_format`."""
+
+    def converted(value: Any, name: str) -> Any:
+        # A hand-written model may want its lists as they are.
+        is_table = isinstance(value, Tensor) or (
+            data.is_nested_numbers(value) and declared_targets(model)
+        )
+        return tensor_format.tensor(value, name) if is_table else tensor_format.convert(value, name)
+
+    return call.map(converted)
+
+
+def prepare(model: Model, call: Call, tensor_format: TensorFormat | None = None) -> Call:
+    """The call with its arrays as tensors in the model's format, and checked."""
+    call = convert(model, call, tensor_format or data_format(model, call))
+    call.check_values()
+    return call

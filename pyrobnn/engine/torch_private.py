@@ -1,0 +1,64 @@
+"""Every private name of torch that the engine uses.
+
+The engine treats a failure of anything here as "cannot compile": it warns, and falls back to
+running the Pyro program, which needs none of it.
+"""
+
+import os
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+try:
+    from torch.utils._python_dispatch import TorchDispatchMode
+except ImportError:  # recording then fails on entering the mode
+    TorchDispatchMode = object  # type: ignore[assignment, misc]
+
+# These update their running statistics, though their schemas do not say so.
+_BATCH_NORMS = ("native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm")
+
+
+class DispatchMode(TorchDispatchMode):
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # saves importing Dynamo, which takes seconds
+
+
+def named_arguments(operator: Any, args: Sequence[Any], kwargs: Any) -> dict[str, Any]:
+    arguments = operator._schema.arguments
+    defaults = {argument.name: argument.default_value for argument in arguments}
+    return {**defaults, **dict(zip(defaults, args, strict=False)), **kwargs}
+
+
+def written_arguments(operator: Any, args: Sequence[Any], kwargs: Any) -> Iterator[Any]:
+    """The arguments that an ATen operator changes in place."""
+    schema = operator._schema
+    if schema.name.partition("::")[2] in _BATCH_NORMS:
+        yield from (value for value in args[3:5] if args[5] and value is not None)
+    elif schema.is_mutable:
+        values = named_arguments(operator, args, kwargs)
+        for argument in schema.arguments:
+            if argument.alias_info is not None and argument.alias_info.is_write:
+                value = values[argument.name]
+                yield from value if isinstance(value, list | tuple) else [value]
+
+
+def has_results(operator: Any) -> bool:
+    return bool(operator._schema.returns)
+
+
+def compile_graph(module: fx.GraphModule, inputs: Sequence[Tensor]) -> Callable[..., Any]:
+    """Native code for the graph, from Inductor's cache on disk if any process has built it."""
+    from torch._inductor import config, standalone_compile
+
+    options = {
+        "fallback_random": True,  # torch's own generator, as in an eager run
+        "size_asserts": False,  # the engine checks its inputs before it picks a graph
+        "cpp_wrapper": os.environ.get("CW", "1") == "1",
+    }
+    with warnings.catch_warnings(), config.patch(options), torch.no_grad():
+        warnings.simplefilter("ignore")
+        return standalone_compile(module, list(inputs), dynamic_shapes="from_example_inputs")

@@ -1,0 +1,61 @@
+"""Noticing, at every step, that a Python value behind a recorded graph has changed."""
+
+from collections import deque
+from collections.abc import Iterable
+from operator import attrgetter, getitem, is_
+from typing import Any
+
+import numpy as np
+
+from pyrobnn.engine.reach import CELL, Slot, reachable_slots
+
+_LARGEST_COMPARED_ARRAY = 2**16  # bytes
+_cell_contents = attrgetter("cell_contents")
+
+
+class Watch:
+    """The present contents of every place that `roots` can read."""
+
+    def __init__(self, roots: Iterable[Any]) -> None:
+        slots = reachable_slots(roots)
+        self._items = [s for s in slots if s.key is not CELL and not isinstance(s.holder, tuple)]
+        self._cells = [s for s in slots if s.key is CELL]
+        self._sized = [s for s in slots if isinstance(s.value, dict | list | set | deque)]
+        self._arrays = [
+            s
+            for s in slots
+            if isinstance(s.value, np.ndarray) and s.value.nbytes <= _LARGEST_COMPARED_ARRAY
+        ]
+        # Parallel lists let `map` compare everything without a Python-level loop.
+        self._holders = [s.holder for s in self._items]
+        self._keys = [s.key for s in self._items]
+        self._values = [s.value for s in self._items]
+        self._containers = [s.value for s in self._sized]
+        self._lengths = list(map(len, self._containers))
+        self._bytes = [s.value.tobytes() for s in self._arrays]
+
+    def changed(self) -> str | None:
+        """The path to a value that is no longer what it was, if there is one."""
+        if list(map(len, self._containers)) != self._lengths:
+            pairs = zip(self._sized, self._lengths, strict=True)
+            return next(slot.path for slot, length in pairs if len(slot.value) != length)
+        try:
+            same = all(map(is_, map(getitem, self._holders, self._keys), self._values))
+        except LookupError:
+            same = False
+        for slot in self._cells if same else self._cells + self._items:
+            if not _holds_equal_value(slot):
+                return slot.path
+        for slot, contents in zip(self._arrays, self._bytes, strict=True):
+            if slot.value.tobytes() != contents:
+                return slot.path
+        return None
+
+
+def _holds_equal_value(slot: Slot) -> bool:
+    try:
+        now = _cell_contents(slot.holder) if slot.key is CELL else slot.holder[slot.key]
+    except (LookupError, ValueError):
+        return False
+    is_plain = type(now) is type(slot.value) and isinstance(now, int | float | str)
+    return now is slot.value or (is_plain and now == slot.value)

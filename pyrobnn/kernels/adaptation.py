@@ -1,0 +1,102 @@
+"""Warm-up for Hamiltonian kernels, after Hoffman and Gelman (2014) and Stan's windows."""
+
+import math
+
+import torch
+from torch import Tensor
+
+
+class DualAveraging:
+    """Steers the step size towards a target acceptance rate."""
+
+    def __init__(self, step_size: float, target: float) -> None:
+        self._target, self._anchor = target, math.log(10 * step_size)
+        self._count, self._shortfall = 0, 0.0
+        self._mean_log_size = math.log(step_size)
+
+    def update(self, acceptance: float) -> float:
+        """The step size to try next."""
+        self._count += 1
+        self._shortfall += (self._target - acceptance - self._shortfall) / (self._count + 10)
+        log_size = self._anchor - math.sqrt(self._count) / 0.05 * self._shortfall
+        log_size = min(max(log_size, -70.0), 70.0)
+        self._mean_log_size += self._count**-0.75 * (log_size - self._mean_log_size)
+        return math.exp(log_size)
+
+    @property
+    def settled(self) -> float:
+        return math.exp(self._mean_log_size)
+
+
+class RunningVariance:
+    def __init__(self, like: Tensor) -> None:
+        self._count = 0
+        self._mean, self._squares = torch.zeros_like(like), torch.zeros_like(like)
+
+    def update(self, value: Tensor) -> None:
+        self._count += 1
+        before = value - self._mean
+        self._mean.add_(before, alpha=1 / self._count)
+        self._squares.addcmul_(before, value - self._mean)
+
+    def shrunk_towards(self, guess: Tensor) -> Tensor:
+        """The variance, with five pseudo-observations at `guess`."""
+        variance = self._squares / (self._count - 1)
+        return (self._count * variance + 5 * guess) / (self._count + 5)
+
+
+def mass_windows(warmup_steps: int) -> list[range]:
+    """Doubling windows for the mass, between two stretches that tune the step size alone."""
+    if warmup_steps < 20:
+        return []
+    start, size, tail = 75, 25, 50
+    if warmup_steps < start + size + tail:
+        start, tail = int(0.15 * warmup_steps), max(int(0.1 * warmup_steps), 10)
+        size = warmup_steps - start - tail
+    windows, last = [], warmup_steps - tail
+    while start < last:
+        stop = start + size if start + 3 * size <= last else last
+        windows.append(range(start, stop))
+        start, size = stop, 2 * size
+    return windows
+
+
+class WindowedAdaptation:
+    """One chain's step size, and its `scale`: the root of the inverse mass, updated in place."""
+
+    def __init__(
+        self,
+        step_size: float,
+        scale: Tensor,
+        warmup_steps: int,
+        target_acceptance: float | None,
+        adapts_mass: bool,
+    ) -> None:
+        self.step_size = step_size
+        self._scale, self._warmup_steps, self._target = scale, warmup_steps, target_acceptance
+        self._windows = mass_windows(warmup_steps) if adapts_mass else []
+        self._averaging = DualAveraging(step_size, target_acceptance or 0.0)
+        self._variance = RunningVariance(scale)
+        self._count = 0
+
+    def update(self, position: Tensor, acceptance: float) -> None:
+        step, self._count = self._count, self._count + 1
+        if step >= self._warmup_steps:
+            return
+        if self._target is not None:
+            trial = self._averaging.update(acceptance)
+            self.step_size = self._averaging.settled if self._count == self._warmup_steps else trial
+        if self._windows and step in self._windows[0]:
+            self._variance.update(position)
+            if self._count == self._windows[0].stop:
+                self._finish_window()
+
+    def _finish_window(self) -> None:
+        # Shrinking towards the last estimate, not a constant, suits sites of any scale.
+        scale = self._variance.shrunk_towards(1e-3 * self._scale.square()).sqrt()
+        if self._target is not None:
+            self.step_size = self._averaging.settled * float((self._scale / scale).median())
+            self._averaging = DualAveraging(self.step_size, self._target)
+        self._scale.copy_(scale)
+        self._variance = RunningVariance(scale)
+        del self._windows[0]

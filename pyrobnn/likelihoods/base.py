@@ -1,0 +1,105 @@
+"""What a likelihood is."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributions import Distribution
+
+from pyrobnn import checks, data
+
+Setting = float | Sequence[float] | Tensor | Distribution | None
+
+
+class Likelihood(nn.Module):
+    """Maps a network's output to the distribution of the targets.
+
+    Subclasses define `distribution`, and `latents` if they have unknowns of their own. Their
+    `nn.Parameter`s are learned by SVI, and saved with a posterior, as are their buffers.
+    """
+
+    def latents(self, like: Tensor) -> dict[str, Distribution]:
+        """The priors of this likelihood's unknowns, which have one entry per output.
+
+        `like` is a scalar with the output's dtype and device. The sites are `likelihood.{name}`.
+        """
+        return {}
+
+    def starts(self) -> dict[str, float]:
+        """Where inference should start, for those unknowns where it matters."""
+        return {}
+
+    def distribution(self, output: Tensor, **latents: Tensor) -> Distribution:
+        """The distribution of the targets, for `output` of shape (..., rows, outputs).
+
+        Each of `latents` broadcasts against `output`. No `to_event` is needed.
+        """
+        raise TypeError(f"{type(self).__name__} must define distribution(output).")
+
+
+class WithPositiveSettings(Likelihood):
+    """A likelihood whose settings are each fixed by numbers, or inferred under a prior."""
+
+    def __init__(self, **settings: Setting) -> None:
+        super().__init__()
+        self.priors: dict[str, Distribution | None] = {}
+        for name, setting in settings.items():
+            if setting is None or isinstance(setting, Distribution):
+                if setting is not None:
+                    checks.positive_support(name, setting)
+                self.priors[name] = setting
+                continue
+            fixed = data.as_tensor(setting, name).detach().to(torch.float64, copy=True)
+            if fixed.dim() > 1 or not (fixed.isfinite() & (fixed > 0)).all():
+                raise ValueError(
+                    f"{name} must be a positive number, or one for each output; got {setting!r}."
+                )
+            self.register_buffer(name, fixed)
+
+    def default_prior(self, name: str, like: Tensor) -> Distribution:
+        raise TypeError(f"{type(self).__name__} has no default prior for {name}.")
+
+    def latents(self, like: Tensor) -> dict[str, Distribution]:
+        return {
+            name: self.default_prior(name, like) if prior is None else prior
+            for name, prior in self.priors.items()
+        }
+
+    def setting(self, name: str, output: Tensor, latents: dict[str, Tensor]) -> Tensor:
+        """The sampled or fixed value, without the axis of outputs if there is only one."""
+        value = latents[name] if name in self.priors else getattr(self, name)
+        if value.dim() and value.shape[-1] not in (1, output.shape[-1]):
+            raise ValueError(
+                f"The likelihood's {name} has {value.shape[-1]} entries, but the network has "
+                f"{output.shape[-1]} output(s)."
+            )
+        value = value.to(output)
+        return value.squeeze(-1) if output.shape[-1] == 1 else value
+
+    def extra_repr(self) -> str:
+        fixed = [f"{name}={value.tolist()}" for name, value in self.named_buffers()]
+        return ", ".join(fixed + [f"{name}={prior!r}" for name, prior in self.priors.items()])
+
+
+class _Function(Likelihood):
+    def __init__(self, function: Callable[[Tensor], Distribution]) -> None:
+        super().__init__()
+        self.function = function
+
+    def distribution(self, output: Tensor, **latents: Tensor) -> Distribution:
+        return self.function(output)
+
+
+def as_likelihood(likelihood: Any) -> Likelihood:
+    if isinstance(likelihood, Likelihood):
+        return likelihood
+    if isinstance(likelihood, type):
+        name = likelihood.__name__
+        raise TypeError(f"likelihood is the class {name}; call it: likelihoods.{name}().")
+    if callable(likelihood) and not isinstance(likelihood, Distribution):
+        return _Function(likelihood)
+    raise TypeError(
+        "A likelihood is an object from pyrobnn.likelihoods, or a function from the network's "
+        f"output to a Pyro distribution; got {likelihood!r}."
+    )

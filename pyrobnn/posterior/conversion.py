@@ -1,0 +1,109 @@
+"""The contents of a posterior, from a guide, from Pyro's MCMC, or from bare draws."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+from pyro.infer.autoguide import AutoGuide
+from torch import Tensor, nn
+
+from pyrobnn import data
+from pyrobnn.calls import Call, Model
+from pyrobnn.engine.frozen import ModelState
+from pyrobnn.engine.reach import reachable_modules
+from pyrobnn.engine.structure import Outline, declared_targets, inspect_model, prepare
+from pyrobnn.posterior.from_guides import guide_source
+from pyrobnn.posterior.sources import Source, StoredDraws
+from pyrobnn.posterior.storage import Contents
+from pyrobnn.randomness import forked_random_state
+
+Arguments = tuple[Any, ...]
+
+
+def guide_contents(
+    model: Model, guide: Any, args: Arguments, kwargs: dict[str, Any], num_samples: int
+) -> Contents:
+    call = Call.padded(model if isinstance(guide, AutoGuide) else guide, args, kwargs)
+    outline = _outline(model, args, kwargs)
+    if outline is not None:
+        call = prepare(model, call)
+    elif getattr(guide, "model", None) is model:
+        outline = getattr(guide, "outline", None)
+    source = guide_source(guide, call, num_samples)
+    ignored = list(guide.parameters()) if isinstance(guide, nn.Module) else []
+    return _contents(model, source, outline, "variational", ignored)
+
+
+def mcmc_contents(mcmc: Any, args: Arguments, kwargs: dict[str, Any]) -> Contents:
+    model = getattr(mcmc.kernel, "model", None)
+    if model is None:
+        raise ValueError("The kernel has no model, so its draws cannot predict; use from_samples.")
+    try:
+        samples = mcmc.get_samples(group_by_chain=True)
+    except (AttributeError, TypeError) as error:
+        raise ValueError("The MCMC has no draws yet; call run first.") from error
+    contents = sample_contents(model, samples, True, args, kwargs)
+    outline = getattr(mcmc.kernel, "outline", None)
+    if outline is not None:
+        contents = _contents(model, contents.source, outline, "mcmc", [])
+    settings = getattr(mcmc.kernel, "settings", {})
+    return replace(contents, method="mcmc", sample_stats=_sample_stats(mcmc), settings=settings)
+
+
+def _sample_stats(mcmc: Any) -> dict[str, Tensor]:
+    if mcmc.num_samples < 4:  # Pyro gives no diagnostics for fewer
+        return {}
+    diagnostics = mcmc.diagnostics()
+    chains = [f"chain {index}" for index in range(mcmc.num_chains)]
+    if "sample_stats" in diagnostics:
+        by_chain = [diagnostics["sample_stats"][chain] for chain in chains]
+        return {name: torch.tensor([stats[name] for stats in by_chain]) for name in by_chain[0]}
+    if "divergences" not in diagnostics:
+        return {}
+    diverging = torch.zeros(mcmc.num_chains, mcmc.num_samples, dtype=torch.bool)
+    for index, chain in enumerate(chains):
+        diverging[index, diagnostics["divergences"][chain]] = True
+    return {"diverging": diverging}
+
+
+def sample_contents(
+    model: Model,
+    samples: Mapping[str, Any],
+    group_by_chain: bool,
+    args: Arguments,
+    kwargs: dict[str, Any],
+) -> Contents:
+    outline = _outline(model, args, kwargs)
+    targets = (*declared_targets(model), *(outline.observed if outline else ()))
+    tensor_format = data.TensorFormat.of_modules(reachable_modules(model).values())
+    leading = 2 if group_by_chain else 1
+    draws = {}
+    for name, given in samples.items():
+        if name not in targets:
+            value = data.as_tensor(given, f"samples[{name!r}]").detach()
+            if tensor_format is None and not isinstance(given, Tensor):
+                value = data.TensorFormat.default().tensor(value, name)
+            draws[name] = (tensor_format.tensor(value, name) if tensor_format else value).clone()
+    data.check_values(draws, "samples")
+    sizes = {name: tuple(value.shape[:leading]) for name, value in draws.items()}
+    if len(set(sizes.values())) != 1 or len(next(iter(sizes.values()))) != leading:
+        axes = "(chains, draws)" if group_by_chain else "draws"
+        raise ValueError(f"Every site needs the same leading {axes}; got {sizes}.")
+    source = StoredDraws(draws if group_by_chain else {n: v[None] for n, v in draws.items()})
+    return _contents(model, source, outline, "samples", [])
+
+
+def _outline(model: Model, args: Arguments, kwargs: dict[str, Any]) -> Outline | None:
+    if not args and not kwargs:
+        return None
+    with forked_random_state():
+        return inspect_model(model, prepare(model, Call.padded(model, args, kwargs))).outline
+
+
+def _contents(
+    model: Model, source: Source, outline: Outline | None, method: str, ignored: list[Any]
+) -> Contents:
+    observed = declared_targets(model) or (outline.observed if outline else ())
+    state = ModelState.capture(model, outline.param_names if outline else None, ignored)
+    return Contents(source, state, observed or None, method)

@@ -1,0 +1,95 @@
+"""From any guide to a source of draws."""
+
+from operator import attrgetter
+from typing import Any
+
+import pyro
+import torch
+from pyro import poutine
+from pyro.distributions import constraints
+from pyro.infer import autoguide
+
+from pyrobnn import sites
+from pyrobnn.calls import Call
+from pyrobnn.engine.frozen import evaluating
+from pyrobnn.engine.layout import Layout
+from pyrobnn.engine.reach import reachable_modules
+from pyrobnn.posterior.sources import GaussianDraws, Source, StoredDraws
+
+_JOINT_GAUSSIANS = (
+    autoguide.AutoDiagonalNormal,
+    autoguide.AutoLowRankMultivariateNormal,
+    autoguide.AutoMultivariateNormal,
+)
+
+
+def guide_source(guide: Any, call: Call, num_samples: int) -> Source:
+    """The guide's own distribution where its form is known, and stored draws otherwise."""
+    if isinstance(guide, autoguide.AutoGuide) and guide.prototype_trace is None:
+        raise ValueError("The guide has not been fitted: it has never seen its model run.")
+    with torch.no_grad(), poutine.block():
+        return _known_source(guide) or _stored_draws(guide, call, num_samples)
+
+
+def _known_source(guide: Any) -> Source | None:
+    if hasattr(guide, "draw_source"):
+        source: Source = guide.draw_source()
+        return source
+    kind = type(guide)  # a subclass may sample something else
+    if kind is autoguide.AutoGuideList:
+        parts = [_known_source(part) for part in guide]
+        gaussians = [part for part in parts if isinstance(part, GaussianDraws)]
+        return GaussianDraws.product(gaussians) if len(gaussians) == len(parts) else None
+    if kind not in (autoguide.AutoNormal, autoguide.AutoDelta, *_JOINT_GAUSSIANS):
+        return None
+    latents = dict(guide.prototype_trace.iter_stochastic_nodes())
+    frames = [frame for site in latents.values() for frame in site["cond_indep_stack"]]
+    if any(frame.full_size not in (None, frame.size) for frame in frames):
+        return None
+    shapes = {name: site["value"].shape for name, site in latents.items()}
+    if kind is autoguide.AutoDelta:
+        layout = Layout(shapes, dict.fromkeys(shapes, constraints.real))
+        loc = layout.flatten({name: attrgetter(name)(guide) for name in shapes})
+        return GaussianDraws(layout, loc, torch.zeros_like(loc), None)
+    layout = Layout(shapes, {name: site["fn"].support for name, site in latents.items()})
+    if kind is autoguide.AutoNormal:
+        loc, scale = (
+            layout.flatten({name: attrgetter(name)(table) for name in shapes})
+            for table in (guide.locs, guide.scales)
+        )
+        return GaussianDraws(layout, loc, scale, None)
+    joint = guide.get_posterior()
+    if kind is autoguide.AutoLowRankMultivariateNormal:
+        return GaussianDraws(layout, joint.loc, joint.cov_diag.sqrt(), joint.cov_factor)
+    if kind is autoguide.AutoMultivariateNormal:
+        return GaussianDraws(layout, joint.loc, torch.zeros_like(joint.loc), joint.scale_tril)
+    return GaussianDraws(layout, joint.mean, joint.stddev, None)
+
+
+def _stored_draws(guide: Any, call: Call, count: int) -> StoredDraws:
+    draws: dict[str, torch.Tensor] = {}
+    with evaluating(reachable_modules(guide).values()), pyro.validation_enabled(False):
+        for index in range(count):
+            for name, value in _draw(guide, call).items():
+                if index == 0:
+                    draws[name] = value.new_empty(1, count, *value.shape)
+                draws[name][0, index] = value
+    if not draws:
+        raise ValueError("The guide samples no site.")
+    return StoredDraws(draws)
+
+
+def _draw(guide: Any, call: Call) -> dict[str, torch.Tensor]:
+    try:
+        trace = poutine.trace(guide).get_trace(*call.args, **call.kwargs)
+    except (TypeError, AttributeError, ValueError) as error:
+        if call.args or any(value is not None for value in call.kwargs.values()):
+            raise
+        raise ValueError(
+            "This guide needs its arguments: call Posterior.from_guide(model, guide, x, y)."
+        ) from error
+    return {
+        name: site["value"]
+        for name, site in sites.sample_sites(trace)
+        if not site["is_observed"] and not site["infer"].get("is_auxiliary")
+    }

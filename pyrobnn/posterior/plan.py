@@ -1,0 +1,137 @@
+"""One checked run of a model at one draw, which tells how to run it at all the others."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import pyro
+import torch
+from pyro import poutine
+from pyro.poutine.messenger import Messenger
+from pyro.poutine.util import site_is_subsample
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from pyrobnn import checks, sites
+from pyrobnn.calls import Call
+from pyrobnn.engine.frozen import FrozenModel
+from pyrobnn.errors import warn
+from pyrobnn.randomness import forked_random_state
+from pyrobnn.sites import Site
+
+
+class Conditioned(Messenger):
+    """Gives latent sites their drawn values, and keeps every finished site."""
+
+    def __init__(self, values: Mapping[str, Tensor]) -> None:
+        super().__init__()
+        self._values = values
+        self.sites: dict[str, Site] = {}
+
+    def _pyro_sample(self, msg: Site) -> None:
+        name = msg["name"]
+        if site_is_subsample(msg):
+            drawn = getattr(msg["fn"], "subsample_size", None)
+            if msg["value"] is None and drawn is not None and drawn < msg["fn"].size:
+                raise ValueError(
+                    f"The plate {name!r} draws a random subsample, so predictions would not line "
+                    "up with the rows. Make subsample_size an argument, and pass None here."
+                )
+        elif msg["value"] is None and name in self._values:
+            value, shape = self._values[name], msg["fn"].shape()
+            if [n for n in value.shape if n != 1] != [n for n in shape if n != 1]:
+                raise ValueError(
+                    f"The posterior has shape {tuple(value.shape)} at {name!r}, where the model "
+                    f"has {tuple(shape)}. It belongs to another model, or the site has one value "
+                    "for each training row and so says nothing about new rows."
+                )
+            msg["value"] = value.reshape(shape)
+
+    def _pyro_post_sample(self, msg: Site) -> None:
+        if not site_is_subsample(msg):
+            self.sites[msg["name"]] = msg
+
+
+def run_at(
+    model: FrozenModel, call: Call, values: Mapping[str, Tensor]
+) -> tuple[dict[str, Site], dict[str, Tensor]]:
+    """The model's sites and its networks' outputs, given the values of some sites."""
+    with (
+        poutine.block(),
+        checks.skipped(),
+        pyro.validation_enabled(False),
+        sites.recorded_outputs() as outputs,
+        Conditioned(values) as conditioned,
+    ):
+        call(model)
+    return conditioned.sites, outputs
+
+
+@dataclass(frozen=True)
+class Plan:
+    sites: dict[str, Site]
+    outputs: dict[str, Tensor]
+    targets: tuple[str, ...]  # the data sites, observed in this call or not
+    placeholders: dict[str, Tensor]  # a value for a final target, which need not be sampled
+    largest_tensor: int
+
+
+def make_plan(
+    model: FrozenModel, call: Call, draw: Mapping[str, Tensor], observed: tuple[str, ...] | None
+) -> Plan:
+    with forked_random_state(), torch.no_grad(), _unknown_modules(model), _LargestTensor() as size:
+        found, outputs = run_at(model, call, draw)
+    if unknown := draw.keys() - found.keys():
+        raise ValueError(
+            f"The posterior belongs to another model: this one has no site {sorted(unknown)}."
+        )
+    given = [name for name, site in found.items() if sites.is_data(site)]
+    for name in given:
+        sites.check_observation(name, found[name])
+    undrawn = [name for name, site in found.items() if not site["is_observed"] and name not in draw]
+    if observed is None:
+        # With nothing else to go by, a single site without draws must be the target.
+        observed = tuple(undrawn) if len(undrawn) == 1 and not given else ()
+    if missing := [name for name in undrawn if name not in observed]:
+        raise ValueError(
+            f"The posterior has no draws of {missing}, which would come from the prior. If some "
+            "of these are targets, pass the training data when you make the posterior."
+        )
+    last = next(reversed(found), None)
+    placeholders = {last: found[last]["value"]} if last in undrawn and last is not None else {}
+    targets = tuple(name for name in found if name in given or name in undrawn)
+    return Plan(found, outputs, targets, placeholders, size.elements)
+
+
+class _LargestTensor(TorchFunctionMode):
+    elements = 1
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        for item in result if isinstance(result, tuple) else (result,):
+            if isinstance(item, Tensor):
+                self.elements = max(self.elements, item.numel())
+        return result
+
+
+@contextmanager
+def _unknown_modules(model: FrozenModel) -> Iterator[None]:
+    """Warn of layers that run although the snapshot does not cover them."""
+    known = {id(layer) for module in model.modules for layer in module.modules()}
+    strangers: set[str] = set()
+
+    def note(layer: nn.Module, _: Any) -> None:
+        has_state = [*layer.parameters(False), *layer.buffers(False)] or "Dropout" in str(
+            type(layer)
+        )
+        if id(layer) not in known and has_state:
+            strangers.add(type(layer).__name__)
+
+    with nn.modules.module.register_module_forward_pre_hook(note):
+        yield
+    if strangers:
+        warn(
+            f"The model runs layers ({', '.join(sorted(strangers))}) that it holds in no variable "
+            "or attribute. The posterior neither saves them nor puts them in evaluation mode."
+        )

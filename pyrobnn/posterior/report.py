@@ -1,0 +1,128 @@
+"""A posterior evaluated on its data, for ArviZ and for the diagnosis."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pyrobnn import diagnostics
+from pyrobnn.calls import Call
+from pyrobnn.engine.batching import join
+from pyrobnn.engine.frozen import FrozenModel
+from pyrobnn.errors import warn
+from pyrobnn.posterior import export
+from pyrobnn.posterior.evaluator import Evaluator, Results
+from pyrobnn.posterior.prior import ImproperPriorError, prior_blocks, prior_draw
+from pyrobnn.posterior.sources import Draws, StoredDraws
+from pyrobnn.posterior.storage import Contents
+
+_LARGEST_EXPORT = 2**31  # bytes of weights
+
+
+class Report:
+    def __init__(
+        self, contents: Contents, model: FrozenModel, evaluator: Evaluator, call: Call, count: int
+    ) -> None:
+        self._contents, self._model, self._evaluator = contents, model, evaluator
+        self._call, self._count = call, count
+        self._plan = evaluator.plan(call)
+        self._chains = contents.source.chains
+
+    def to_arviz(self, weights: bool, prior_count: int) -> Any:
+        source, plan = self._contents.source, self._plan
+        example = source.example()
+        size = (self._count + prior_count) * sum(value.nbytes for value in example.values())
+        if weights and size > _LARGEST_EXPORT:
+            raise ValueError(
+                f"The draws of the weights would take {size / 2**30:.1f} GiB. Pass weights=False "
+                "to export only outputs and log-likelihoods, or a smaller num_samples."
+            )
+        latent, results = self._evaluate(source.blocks(self._count), self._count, weights)
+        posterior = {**latent, **export.function_values(plan, results)}
+        predictive = {name: value.sample() for name, value in results.predictions.items()}
+        observed = export.observations(plan, results)
+        dims = export.dimensions(plan, {**posterior, **predictive})
+        groups = {
+            "posterior": export.by_chain(posterior, self._chains),
+            "posterior_predictive": export.by_chain(predictive, self._chains),
+            "log_likelihood": export.by_chain(results.log_likelihood, self._chains),
+            "sample_stats": export.by_chain(self._sample_stats(), self._chains),
+            "observed_data": {name: export.to_numpy(value) for name, value in observed.items()},
+            **self._prior_groups(prior_count, weights),
+        }
+        attributes = {"inference_method": self._contents.method, **self._contents.settings}
+        return diagnostics.build_inference_data(groups, dims, attributes)
+
+    def diagnose(self) -> diagnostics.Diagnosis:
+        blocks = self._contents.source.blocks(self._count)
+        _, results = self._evaluate(blocks, self._count, keep_draws=False)
+        if not results.log_likelihood:
+            raise ValueError("diagnose needs the training data, targets included: diagnose(x, y).")
+        coverage = {}
+        for name, target in export.observations(self._plan, results).items():
+            prediction, site = results.predictions[name], self._plan.sites[name]
+            if site["mask"] is not None or "_mask" in vars(site["fn"]):
+                continue  # some of its values are not observations
+            if prediction.is_classification:
+                coverage[name] = _set_coverage(prediction.probs, target)
+            else:
+                lower, upper = prediction.interval(diagnostics.COVERAGE_MASS)
+                inside = (lower <= target) & (target <= upper)
+                coverage[name] = diagnostics.Coverage(
+                    export.to_numpy(inside), prediction.is_discrete
+                )
+        return diagnostics.diagnose(
+            method=self._contents.method,
+            settings=self._contents.settings,
+            predictions=export.by_chain(export.predicted_means(results), self._chains),
+            log_likelihood=export.by_chain(results.log_likelihood, self._chains),
+            sample_stats={n: export.to_numpy(v) for n, v in self._contents.sample_stats.items()},
+            coverage=coverage,
+        )
+
+    def _evaluate(
+        self, blocks: Iterable[Draws], count: int, keep_draws: bool
+    ) -> tuple[Draws, Results]:
+        kept: list[Draws] = []
+
+        def keeping() -> Iterator[Draws]:
+            for block in blocks:
+                kept.extend([block] if keep_draws else [])
+                yield block
+
+        results = self._evaluator.run(self._call, keeping(), count, self._plan.targets, export=True)
+        draws = join(torch.cat, kept) if kept else {}
+        shapes = {name: self._plan.sites[name]["value"].shape for name in draws}
+        return {name: value.reshape(count, *shapes[name]) for name, value in draws.items()}, results
+
+    def _sample_stats(self) -> dict[str, Tensor]:
+        source = self._contents.source
+        if not isinstance(source, StoredDraws):
+            return {}
+        index = source.positions(self._count)
+        return {name: values[index] for name, values in self._contents.sample_stats.items()}
+
+    def _prior_groups(self, count: int, weights: bool) -> dict[str, Any]:
+        if not count:
+            return {}
+        context = self._model, self._call, self._plan.targets
+        try:
+            example = prior_draw(*context)
+        except ImproperPriorError as reason:
+            warn(f"{reason} The prior groups are left out; num_prior_samples=0 asks for that.")
+            return {}
+        latent, results = self._evaluate(prior_blocks(*context, example, count), count, weights)
+        predictive = {name: value.sample() for name, value in results.predictions.items()}
+        return {
+            "prior": export.by_chain({**latent, **export.function_values(self._plan, results)}, 1),
+            "prior_predictive": export.by_chain(predictive, 1),
+        }
+
+
+def _set_coverage(probs: Tensor, labels: Tensor) -> diagnostics.Coverage:
+    """Whether each label is among the likeliest classes that together reach the nominal mass."""
+    labels = labels.argmax(-1) if labels.shape == probs.shape else labels.long()
+    own = probs.gather(-1, labels.unsqueeze(-1))
+    ahead = (probs * (probs > own)).sum(-1)
+    return diagnostics.Coverage(export.to_numpy(ahead < diagnostics.COVERAGE_MASS), True)

@@ -1,0 +1,123 @@
+"""Posterior files: safetensors, with a JSON header. The format is in docs/saving.md."""
+
+import json
+import os
+import uuid
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from pyrobnn.data import TensorFormat
+from pyrobnn.engine.frozen import ModelState, ModuleState
+from pyrobnn.posterior.sources import SOURCES, Source
+
+FORMAT = "pyrobnn.posterior"
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Contents:
+    """All of a posterior but its model's code."""
+
+    source: Source
+    state: ModelState
+    observed: tuple[str, ...] | None  # `None` where the fit did not tell
+    method: str  # "variational", "mcmc" or "samples"
+    sample_stats: dict[str, Tensor] = field(default_factory=dict)  # each (chains, draws)
+    settings: dict[str, Any] = field(default_factory=dict)  # of the sampler
+
+
+def write(path: str | os.PathLike[str], contents: Contents) -> None:
+    source_tensors, description = contents.source.state()
+    groups = {
+        "source": source_tensors,
+        "params": contents.state.params,
+        "sample_stats": contents.sample_stats,
+        **{f"module{i}": module.tensors for i, module in enumerate(contents.state.modules)},
+    }
+    header = {
+        "source": {"kind": contents.source.kind, "description": description},
+        "modules": [{"path": m.path, "layers": m.layers} for m in contents.state.modules],
+        "observed": contents.observed,
+        "method": contents.method,
+        "settings": contents.settings,
+    }
+    tensors = {
+        f"{group}/{name}": tensor.detach().cpu().contiguous()
+        for group, members in groups.items()
+        for name, tensor in members.items()
+    }
+    metadata = {
+        "format": FORMAT,
+        "format_version": str(FORMAT_VERSION),
+        "header": json.dumps(header),
+    }
+    target = Path(path).resolve()
+    if not target.parent.is_dir():
+        raise FileNotFoundError(
+            f"Cannot save to {path}: the folder {target.parent} does not exist."
+        )
+    # A reader sees the old file or the whole new one, whenever this process stops.
+    partial = target.with_name(f".{target.name}.{uuid.uuid4().hex}.tmp")
+    try:
+        save_file(tensors, partial, metadata)
+        with partial.open("rb+") as file:
+            os.fsync(file.fileno())
+        partial.replace(target)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def read(path: str | os.PathLike[str], tensor_format: TensorFormat | None) -> Contents:
+    if not Path(path).is_file():
+        raise FileNotFoundError(f"There is no file at {path}.")
+    try:
+        with safe_open(path, framework="pt") as file:
+            metadata = file.metadata() or {}
+            # Copies, because the originals are mapped from a file that may be overwritten.
+            tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+    except SafetensorError as error:
+        raise ValueError(
+            f"{path} is cut short, damaged or not a safetensors file ({error})."
+        ) from error
+    if metadata.get("format") != FORMAT:
+        raise ValueError(f"{path} is a safetensors file, but not a pyrobnn posterior.")
+    if (version := metadata.get("format_version")) != str(FORMAT_VERSION):
+        raise ValueError(
+            f"{path} has format version {version}, and this release reads version "
+            f"{FORMAT_VERSION}. Upgrade pyrobnn."
+        )
+    try:
+        return _assemble(json.loads(metadata["header"]), tensors, tensor_format)
+    except (KeyError, TypeError, json.JSONDecodeError) as error:
+        raise ValueError(
+            f"{path} is damaged, or from a newer release: its header fails at {error}."
+        ) from error
+
+
+def _assemble(
+    header: Any, tensors: Mapping[str, Tensor], tensor_format: TensorFormat | None
+) -> Contents:
+    def group(name: str, convert: bool = True) -> dict[str, Tensor]:
+        prefix = f"{name}/"
+        members = {k.removeprefix(prefix): v for k, v in tensors.items() if k.startswith(prefix)}
+        return tensor_format.convert(members, name) if tensor_format and convert else members
+
+    modules = [
+        ModuleState(module["path"], module["layers"], group(f"module{index}", convert=False))
+        for index, module in enumerate(header["modules"])
+    ]
+    source = header["source"]
+    return Contents(
+        SOURCES[source["kind"]].from_state(group("source"), source["description"]),
+        ModelState(modules, group("params")),
+        None if header["observed"] is None else tuple(header["observed"]),
+        header["method"],
+        group("sample_stats", convert=False),
+        header["settings"],
+    )

@@ -1,0 +1,22 @@
+"""Priors over a network's parameters. See docs/priors.md."""
+
+from pyrobnn.priors.base import Parameter, Prior
+from pyrobnn.priors.hierarchical import Hierarchical, Horseshoe, MatrixNormal
+from pyrobnn.priors.independent import Cauchy, Laplace, Logistic, Normal, ScaleMixture, StudentT
+from pyrobnn.priors.structured import CorrelatedFilters, Pretrained
+
+__all__ = [
+    "Cauchy",
+    "CorrelatedFilters",
+    "Hierarchical",
+    "Horseshoe",
+    "Laplace",
+    "Logistic",
+    "MatrixNormal",
+    "Normal",
+    "Parameter",
+    "Pretrained",
+    "Prior",
+    "ScaleMixture",
+    "StudentT",
+]

@@ -1,0 +1,176 @@
+"""What the library knows about Pyro sites: their kinds, shapes and annotations."""
+
+from collections.abc import Iterator, Mapping
+from contextvars import ContextVar
+from typing import Any
+
+import pyro
+import pyro.distributions as dist
+import torch
+from pyro.poutine.messenger import Messenger
+from pyro.poutine.util import site_is_subsample
+from torch import Tensor
+from torch.distributions import Distribution
+
+from pyrobnn import checks
+
+Site = Any  # one of Pyro's messages
+
+DATA_PLATE = "data"
+
+# Keys of a site's `infer` dict.
+START = "pyrobnn_start"  # set by a model: the value that inference should start from
+IS_WEIGHT = "pyrobnn_is_weight"  # set by `BayesianNet`, which can apply layer rules
+LAYER_RULE = "pyrobnn_layer_rule"  # set by a guide that samples activations
+
+
+def sample_sites(trace: Any) -> Iterator[tuple[str, Site]]:
+    for name, site in trace.nodes.items():
+        if site["type"] == "sample" and not site_is_subsample(site):
+            yield name, site
+
+
+def is_deterministic(site: Site) -> bool:
+    """Whether the site only records a value, as `pyro.deterministic` and reparametrisers do."""
+    return site["is_observed"] and isinstance(base_distribution(site["fn"]), dist.Delta)
+
+
+def is_data(site: Site) -> bool:
+    """Whether the site observes data. Factors and deterministic sites only look as if they did."""
+    return site["is_observed"] and not isinstance(
+        base_distribution(site["fn"]), dist.Delta | dist.Unit
+    )
+
+
+def base_distribution(distribution: Any) -> Any:
+    """The distribution under any `to_event`, `mask` and `expand`."""
+    wrappers = (
+        torch.distributions.Independent,
+        dist.MaskedDistribution,
+        dist.torch_distribution.ExpandedDistribution,
+    )
+    while isinstance(distribution, wrappers):
+        distribution = distribution.base_dist
+    return distribution
+
+
+def weighted_sum(site: Site, terms: Tensor) -> Tensor:
+    """The sum of `terms` under the site's scale and mask."""
+    return dist.util.scale_and_mask(terms, site["scale"], site["mask"]).sum()
+
+
+def log_density(site: Site) -> Tensor:
+    return weighted_sum(site, site["fn"].log_prob(site["value"]))
+
+
+def check_observation(name: str, site: Site) -> None:
+    """Refuse observations that would broadcast by accident or lie outside the support."""
+    distribution, value = site["fn"], site["value"]
+    if not isinstance(value, Tensor):
+        raise TypeError(f"Site {name!r} observes a {type(value).__name__}; it needs a tensor.")
+    expected, given = tuple(distribution.batch_shape + distribution.event_shape), tuple(value.shape)
+    pairs = list(zip(reversed(expected), reversed(given), strict=False))
+    stretches_data = len(expected) > len(given) or any(a > b for a, b in pairs)
+    stretches_model = len(given) > len(expected) or any(a < b for a, b in pairs)
+    repeats_rows = value.numel() > 1 and torch.Size(expected).numel() > value.numel()
+    if (
+        any(a != b and 1 not in (a, b) for a, b in pairs)
+        or (stretches_data and stretches_model and value.numel() > 1)
+        or (repeats_rows and max(given) in expected[: -len(given)])
+    ):
+        raise ValueError(
+            f"Site {name!r} observes shape {given}, but its distribution has shape {expected}. "
+            "Give both one entry per row, for example with .squeeze(-1)."
+        )
+    if site["mask"] is None and not isinstance(distribution, dist.MaskedDistribution):
+        check_support(distribution, value, f"Site {name!r}")
+
+
+def check_support(distribution: Distribution, value: Tensor, subject: str) -> None:
+    base = base_distribution(distribution)
+    support = base.support
+    if support is None or support is dist.constraints.real:
+        return
+    if not support.is_discrete and any(map(torch.is_tensor, vars(support).values())):
+        return  # the bounds may be latent; a value outside them has a non-finite density
+
+    def message(invalid: Tensor) -> str:
+        index = checks.first_index(invalid)
+        found = value[index].tolist() if value.shape[: len(index)] == invalid.shape else "a value"
+        if isinstance(base, torch.distributions.Categorical):
+            allowed = f"labels must be whole numbers in the range 0 to {base.param_shape[-1] - 1}"
+        elif isinstance(base, torch.distributions.Bernoulli):
+            allowed = "labels must be 0 or 1"
+        elif support is dist.constraints.nonnegative_integer:
+            allowed = "counts must be non-negative whole numbers"
+        else:
+            allowed = f"values must satisfy {support}"
+        return (
+            f"{subject} has {found} at index {list(index)}, outside the support of "
+            f"{type(base).__name__}: {allowed}."
+        )
+
+    checks.require(lambda: support.check(value), message)
+
+
+class CheckObservations(Messenger):
+    def _pyro_post_sample(self, msg: Site) -> None:
+        if is_data(msg):
+            check_observation(msg["name"], msg)
+
+
+class _LastSample(Messenger):
+    site: Site
+
+    def _pyro_post_sample(self, msg: Site) -> None:
+        self.site = msg
+
+
+def sample_global(
+    name: str, distribution: Any, infer: Mapping[str, Any] | None = None
+) -> tuple[Tensor, Site]:
+    """Sample a variable that all rows share, and return it with its finished site.
+
+    A parallel `Predictive` supplies draws without the axes of the enclosing plates; they are put
+    back, so that the draws of every site line up.
+    """
+    with _LastSample() as last:
+        value = pyro.sample(name, distribution, infer=dict(infer or {}))  # type: ignore[arg-type]
+    site, event_shape = last.site, distribution.event_shape
+    if any(frame.name == DATA_PLATE for frame in site["cond_indep_stack"]):
+        raise ValueError(
+            f"Site {name!r} is inside the plate {DATA_PLATE!r}, which would give every row "
+            "weights of its own. Call the network before you enter the plate."
+        )
+    if value.shape[max(value.dim() - len(event_shape), 0) :] != event_shape:
+        raise ValueError(
+            f"Site {name!r} has shape {tuple(event_shape)}, but was given a value of shape "
+            f"{tuple(value.shape)}."
+        )
+    in_plates = site["fn"].batch_shape + event_shape
+    if len(in_plates) > value.dim() and in_plates.numel() == value.numel():
+        value = value.reshape(in_plates)
+    return value, site
+
+
+def draw_shape(value: Tensor, event_dim: int) -> torch.Size:
+    """The axes of `value` that count draws, less the last if it only makes room for rows."""
+    batch = value.shape[: value.dim() - event_dim]
+    return batch[:-1] if len(batch) > 1 and batch[-1] == 1 else batch
+
+
+_outputs: ContextVar[dict[str, Tensor] | None] = ContextVar("outputs", default=None)
+
+
+def recorded_outputs() -> Any:
+    """A context that gathers the networks' outputs in a dict.
+
+    They are not `pyro.deterministic` sites, which `az.from_pyro` would take for observations.
+    """
+    return checks.assigned(_outputs, {})
+
+
+def record_output(name: str, value: Any) -> None:
+    outputs = _outputs.get()
+    if outputs is not None and isinstance(value, Tensor):
+        outputs[name] = value

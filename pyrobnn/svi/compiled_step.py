@@ -1,0 +1,136 @@
+"""A whole SVI step (loss, gradient, checks and update) as one tensor function."""
+
+from collections.abc import Mapping
+from contextlib import nullcontext
+from operator import is_
+from typing import Any
+
+import pyro
+import torch
+from pyro import poutine
+from torch import Tensor
+
+from pyrobnn import checks
+from pyrobnn.calls import Call, FlatCall, Model
+from pyrobnn.engine.minibatch import ScaleData
+from pyrobnn.engine.optimizers import fuse
+from pyrobnn.engine.program import Program
+from pyrobnn.engine.reach import reachable_modules
+from pyrobnn.engine.recorder import UntraceableError
+from pyrobnn.svi import finite
+from pyrobnn.svi.elbo import ELBO, total
+from pyrobnn.svi.stock_losses import stock_loss
+
+
+class CompiledStep:
+    """Follows a step that ran in Python, which created the parameters and the optimiser's state."""
+
+    def __init__(
+        self,
+        model: Model,
+        guide: Model,
+        optim: Any,
+        loss: Any,
+        call: Call,
+        scale: ScaleData | None,
+        parameters: Mapping[str, Tensor],
+    ) -> None:
+        self._model, self._guide, self._optim, self._loss = model, guide, optim, loss
+        self._call, self._scale = call, scale
+        self._leaves = list(parameters.values())
+        self._trained = {name: p for name, p in parameters.items() if p.grad is not None}
+        self._parameters = list(self._trained.values())
+        self._fused = fuse(optim, self._parameters)
+        stored = dict(pyro.get_param_store().named_parameters())
+        self._store_names = [name for name, p in parameters.items() if stored.get(name) is p]
+        self._stored = [stored[name] for name in self._store_names]
+        # Numbers that change from step to step enter the graph through this tensor.
+        self._numbers = torch.zeros(len(self._next_numbers()), dtype=torch.float64)
+        self._numbers_view = self._numbers.numpy()
+        self._device = self._parameters[0].device if self._parameters else torch.device("cpu")
+        self._is_tempered = False
+
+    def is_current(self) -> bool:
+        """False once the param store or the optimiser has been cleared or loaded."""
+        store = pyro.get_param_store().named_parameters().mapping  # type: ignore[attr-defined]
+        if not all(map(is_, map(store.get, self._store_names), self._stored)):
+            return False
+        return self._fused is None or self._fused.is_current()
+
+    def attempt(
+        self, program: Program, flat: FlatCall, key: Any, step: int, upcoming: int
+    ) -> float | None:
+        """Take the step and return the loss, or change nothing and return `None`."""
+        numbers = self._next_numbers()
+        self._numbers_view[:] = numbers
+        self._is_tempered = numbers[1] != 1
+        arguments = [self._numbers, *flat.tensors]
+        loss = self._loss
+        options = getattr(loss, "num_particles", 1), getattr(loss, "vectorize_particles", False)
+        run = program.prepare(
+            self._function,
+            arguments,
+            key=(key, self._is_tempered, options),
+            extra_roots=flat.objects,
+            upcoming=upcoming,
+        )
+        if run is None:
+            return None
+        value, *gradients = run(*arguments)
+        result = float(value)
+        if result != result:  # a check failed; the same step in Python will say which
+            return None
+        if self._fused is not None:
+            self._fused.commit()
+        else:
+            self._step_real_optimizer(gradients, step)
+        if isinstance(loss, ELBO):
+            loss.step += 1
+        return result
+
+    def _next_numbers(self) -> list[float]:
+        controls = self._loss.controls() if isinstance(self._loss, ELBO) else (1.0, 1.0)
+        return [*controls, *(self._fused.next_coefficients() if self._fused else ())]
+
+    def _step_real_optimizer(self, gradients: list[Tensor], step: int) -> None:
+        for parameter, gradient in zip(self._parameters, gradients, strict=True):
+            parameter.grad = gradient.clone(memory_format=torch.contiguous_format)
+        finite.guarded_update(self._optim, self._trained, step)
+
+    def _function(self, numbers: Tensor, *tensors: Tensor) -> tuple[Tensor, ...]:
+        """The loss, NaN if anything is amiss; then the gradients, unless the update is fused."""
+        numbers, call = numbers.to(self._device), self._call.with_tensors(tensors)
+        buffers = finite.moving_buffers(reachable_modules((self._model, self._guide)).values())
+        originals = [buffer.clone() for buffer in buffers]
+        with (
+            torch.enable_grad(),
+            checks.collected() as conditions,
+            poutine.trace(param_only=True) as capture,
+            self._scale or nullcontext(),
+        ):
+            call.check_values()
+            loss = self._objective(call, numbers)
+            gradients = torch.autograd.grad(loss, self._parameters)
+        if set(map(id, finite.leaves(capture.trace).values())) != set(map(id, self._leaves)):
+            raise UntraceableError("it uses other parameters from one step to the next")
+        if self._fused is None and any(hasattr(p, "_pyro_subsample") for p in self._parameters):
+            raise UntraceableError("its optimiser may need to know which rows were subsampled")
+        with torch.no_grad():
+            updates = self._fused.updates(gradients, numbers[2:]) if self._fused else []
+            trained = set(map(id, self._parameters))
+            watched = [new for old, new in updates if id(old) in trained] or gradients
+            # x - x is 0 for a finite x and NaN otherwise, so one sum tests everything.
+            alarm = sum((tensor - tensor).sum() for tensor in (loss, *watched))
+            is_good = torch.stack([alarm == 0, *conditions]).all()  # type: ignore[list-item]
+            for old, new in updates:
+                old.copy_(torch.where(is_good, new, old))
+            for buffer, original in zip(buffers, originals, strict=True):
+                buffer.copy_(torch.where(is_good, buffer, original))
+            return torch.where(is_good, loss, torch.nan), *(() if self._fused else gradients)
+
+    def _objective(self, call: Call, numbers: Tensor) -> Tensor:
+        if not isinstance(self._loss, ELBO):
+            return stock_loss(self._loss, self._model, self._guide, call)
+        kl_weight, temperature = numbers[:2].to(self._parameters[0].dtype)
+        tempering = temperature if self._is_tempered else None
+        return total(self._loss.terms(self._model, self._guide, call, kl_weight, tempering))

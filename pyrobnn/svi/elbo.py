@@ -1,0 +1,127 @@
+"""The evidence lower bound, with a KL weight and a temperature."""
+
+from collections.abc import Callable
+from typing import Any
+
+import pyro
+import torch
+from pyro import poutine
+from torch import Tensor
+
+from pyrobnn import checks
+from pyrobnn.calls import Call, Model
+from pyrobnn.engine.batching import Mapper, PerMemberNoise
+from pyrobnn.svi import finite
+from pyrobnn.svi.terms import loss_terms, run_particle
+
+Schedule = float | Callable[[int], float]
+
+
+def linear_warmup(steps: int, start: float = 0.0, end: float = 1.0) -> Callable[[int], float]:
+    """A schedule that goes from `start` to `end` in `steps` steps, and stays there."""
+    checks.count("steps", steps)
+    return lambda step: start + (end - start) * min(step / steps, 1.0)
+
+
+class ELBO(pyro.infer.ELBO):
+    """The loss -E log p(data | z) + kl_weight KL(q ‖ prior), for stock SVI or `pyrobnn.SVI`.
+
+    A `kl_weight` β targets prior x likelihood^(1/β). A `temperature` T targets the whole
+    unconstrained posterior density to the power 1/T. Either may be a function of `step`, the
+    number of gradients taken so far. The KL is exact where torch knows a closed form, and
+    sampled elsewhere.
+    """
+
+    def __init__(
+        self, *, kl_weight: Schedule = 1.0, temperature: Schedule = 1.0, num_particles: int = 1
+    ) -> None:
+        super().__init__(num_particles=checks.count("num_particles", num_particles))
+        self.kl_weight = kl_weight
+        self.temperature = temperature
+        self.step = 0
+        self._mapper = Mapper()
+        self._has_run: set[int] = set()
+        self.controls()
+
+    def controls(self) -> tuple[float, float]:
+        """The KL weight and the temperature at the present step."""
+        weight, temperature = self.kl_weight, self.temperature
+        return (
+            checks.positive(
+                "kl_weight", weight(self.step) if callable(weight) else weight, or_zero=True
+            ),
+            checks.positive(
+                "temperature", temperature(self.step) if callable(temperature) else temperature
+            ),
+        )
+
+    def terms(
+        self,
+        model: Model,
+        guide: Model,
+        call: Call,
+        kl_weight: float | Tensor,
+        temperature: float | Tensor | None,
+    ) -> dict[str, Tensor]:
+        """Each site's share of the loss, with no branch on a tensor's value."""
+
+        def particle() -> dict[str, Tensor]:
+            return loss_terms(*run_particle(model, guide, call), kl_weight, temperature)
+
+        def mapped_particle(member: Tensor) -> dict[str, Tensor]:
+            with PerMemberNoise(member):
+                return particle()
+
+        # Pyro's own validation would stop at a NaN without naming its site.
+        with pyro.validation_enabled(False):
+            if self.num_particles == 1:
+                return particle()
+            if id(guide) not in self._has_run:  # parameters must not be created inside vmap
+                with torch.no_grad():
+                    particle()
+                self._has_run.add(id(guide))
+            stacked = self._mapper(mapped_particle, torch.zeros(self.num_particles))
+        return {name: term.mean() for name, term in stacked.items()}
+
+    def differentiable_loss(self, model: Model, guide: Model, *args: Any, **kwargs: Any) -> Tensor:
+        """The loss as a tensor. A call with gradients enabled counts as a step."""
+        loss = self._checked_loss(model, guide, args, kwargs)
+        self.step += torch.is_grad_enabled()
+        return loss
+
+    def loss(self, model: Model, guide: Model, *args: Any, **kwargs: Any) -> float:
+        with torch.no_grad():
+            return float(self._checked_loss(model, guide, args, kwargs))
+
+    def loss_and_grads(self, model: Model, guide: Model, *args: Any, **kwargs: Any) -> float:
+        with poutine.trace(param_only=True) as capture:
+            loss = self._checked_loss(model, guide, args, kwargs)
+        if loss.requires_grad:
+            loss.backward()
+        finite.check_gradients(finite.leaves(capture.trace), self.step)
+        self.step += 1
+        return float(loss.detach())
+
+    def _checked_loss(
+        self, model: Model, guide: Model, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Tensor:
+        kl_weight, temperature = self.controls()
+        call = Call(args, kwargs, ())
+        terms = self.terms(model, guide, call, kl_weight, None if temperature == 1 else temperature)
+        loss = total(terms)
+        if not loss.isfinite():
+            finite.check_terms(terms, self.step)
+            raise finite.non_finite_loss(self.step, None, float(loss.detach()))
+        return loss
+
+    def _get_trace(self, model: Model, guide: Model, args: Any, kwargs: Any) -> tuple[Any, Any]:
+        guide_trace = poutine.trace(guide).get_trace(*args, **kwargs)
+        replayed = poutine.replay(model, trace=guide_trace)
+        return poutine.trace(replayed).get_trace(*args, **kwargs), guide_trace
+
+
+def total(terms: dict[str, Tensor]) -> Tensor:
+    if not terms:
+        raise ValueError("The model and the guide have no sample sites, so there is no loss.")
+    first, *rest = terms.values()
+    return sum(rest, first)

@@ -1,0 +1,109 @@
+"""Passes over the training data, from arrays or a `DataLoader`, as batches with their scales."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from pyro.infer.autoguide import AutoGuide
+from torch.utils.data import DataLoader
+
+from pyrobnn import checks
+from pyrobnn.calls import Call
+from pyrobnn.engine.minibatch import Rows, ScaleData, check_data_plate, plate_frame
+from pyrobnn.engine.structure import Structure, inspect_model
+from pyrobnn.randomness import forked_random_state
+
+Batch = tuple[Call, ScaleData | None]
+
+
+@dataclass(frozen=True)
+class Epochs:
+    batches: Callable[[], Iterator[Batch]]  # one pass
+    length: int | None  # batches in a pass, if that is known
+
+
+def make_epochs(
+    svi: Any,
+    data: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    batch_size: int | None,
+    batch_args: Sequence[str | int] | None,
+    plate: str,
+) -> Epochs:
+    if len(data) == 1 and isinstance(data[0], DataLoader):
+        if batch_size is not None:
+            raise ValueError("A DataLoader makes its own batches; leave batch_size out.")
+        return _from_loader(svi, data[0], kwargs, batch_args, plate)
+    call = svi.converted(data, kwargs)
+    call.check_values()
+    rows = None if batch_size is None else Rows(call, batch_args)
+    if rows is None or checks.count("batch_size", batch_size) >= rows.count:
+        return Epochs(lambda: iter([(call, None)]), 1)
+    assert batch_size is not None
+    with forked_random_state():
+        _refuse_local_latents(svi.guide, rows.inspect(svi.model, batch_size, plate), plate)
+
+    def batches() -> Iterator[Batch]:
+        for index in torch.randperm(rows.count).split(batch_size):
+            yield rows.take(index), ScaleData(plate, rows.count / len(index))
+
+    return Epochs(batches, -(-rows.count // batch_size))
+
+
+def _from_loader(
+    svi: Any,
+    loader: DataLoader[Any],
+    kwargs: dict[str, Any],
+    batch_args: Sequence[str | int] | None,
+    plate: str,
+) -> Epochs:
+    count, is_checked = _rows_in(loader), False
+
+    def batches() -> Iterator[Batch]:
+        nonlocal is_checked
+        for batch in loader:
+            if isinstance(batch, Mapping):
+                call = svi.converted((), {**batch, **kwargs})
+            else:
+                call = svi.converted(
+                    tuple(batch) if isinstance(batch, list | tuple) else (batch,), kwargs
+                )
+            if not is_checked:
+                _check_loader(svi, call, count, plate)
+                is_checked = True
+            yield call, ScaleData(plate, count / Rows(call, batch_args).count) if count else None
+
+    return Epochs(batches, len(loader) if isinstance(loader.dataset, Sized) else None)
+
+
+def _rows_in(loader: DataLoader[Any]) -> int | None:
+    """The size of the training set: the subset that a sampler names, or else the whole."""
+    sampler = getattr(loader.batch_sampler, "sampler", loader.sampler)
+    if hasattr(sampler, "indices"):
+        return len(sampler.indices)
+    return len(loader.dataset) if isinstance(loader.dataset, Sized) else None
+
+
+def _check_loader(svi: Any, call: Call, count: int | None, plate: str) -> None:
+    call.check_values()
+    with forked_random_state():
+        structure = inspect_model(svi.model, call)
+    frame = check_data_plate(structure, plate, count)
+    _refuse_local_latents(svi.guide, structure, plate)
+    if count is None and frame.full_size == frame.size:
+        raise ValueError(
+            "The DataLoader's data set has no length, so batches cannot be scaled to it. Give the "
+            "model its size: BNN(..., num_data=)."
+        )
+
+
+def _refuse_local_latents(guide: Any, structure: Structure, plate: str) -> None:
+    if isinstance(guide, AutoGuide) and guide.create_plates is None:
+        for name, site in structure.latents.items():
+            if plate_frame(site, plate):
+                raise ValueError(
+                    f"The latent site {name!r} has one value per row, and the guide cannot tell "
+                    "which rows a batch holds. Fit the whole data set at once, or pass the row "
+                    "numbers as an argument and give the guide create_plates."
+                )

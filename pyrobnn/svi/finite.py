@@ -1,0 +1,95 @@
+"""Stopping a fit that has turned NaN or infinite, with the step and the site."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+from pyro.infer.util import zero_grads
+from torch import Tensor, nn
+
+from pyrobnn import ownership
+from pyrobnn.errors import NonFiniteError
+
+_ADVICE = "The parameters are as they were before this step. Try a smaller learning rate"
+
+
+def check_terms(terms: Mapping[str, Tensor], step: int) -> None:
+    for name, term in terms.items():
+        if not term.isfinite():
+            raise non_finite_loss(step, name, float(term.detach()))
+
+
+def non_finite_loss(step: int, site: str | None, value: float) -> NonFiniteError:
+    place = f", at site {site!r}" if site else ""
+    return NonFiniteError(
+        f"The loss became non-finite ({value}) at step {step}{place}. {_ADVICE}, standardised "
+        "data, or a look at the parameters of that site's distribution.",
+        step,
+        site,
+    )
+
+
+def check_tensors(tensors: Mapping[str, Tensor | None], what: str, step: int) -> None:
+    for store_name, tensor in tensors.items():
+        if tensor is not None and not tensor.isfinite().all():
+            name = ownership.local_name(store_name)
+            site = name.removeprefix("loc.").removeprefix("rho.")
+            raise NonFiniteError(
+                f"The {what} of the parameter {name!r} (site {site!r}) became non-finite at step "
+                f"{step}. {_ADVICE}, or look for a root or logarithm of zero in the model.",
+                step,
+                site,
+            )
+
+
+def check_gradients(parameters: Mapping[str, Tensor], step: int) -> None:
+    try:
+        check_tensors({name: p.grad for name, p in parameters.items()}, "gradient", step)
+    except NonFiniteError:
+        clear_gradients(parameters)
+        raise
+
+
+def clear_gradients(parameters: Mapping[str, Tensor]) -> None:
+    for parameter in parameters.values():
+        parameter.grad = None
+
+
+def guarded_update(optim: Any, parameters: Mapping[str, Tensor], step: int) -> None:
+    """The optimiser's step, taken back if it overflows."""
+    originals = [parameter.detach().clone() for parameter in parameters.values()]
+    optim(list(parameters.values()))
+    zero_grads(parameters.values())
+    try:
+        check_tensors(parameters, "new value", step)
+    except NonFiniteError:
+        restore(parameters.values(), originals)
+        raise
+
+
+def restore(tensors: Iterable[Tensor], originals: Iterable[Tensor]) -> None:
+    with torch.no_grad():
+        for tensor, original in zip(tensors, originals, strict=True):
+            tensor.copy_(original)
+
+
+def moving_buffers(modules: Iterable[nn.Module]) -> list[Tensor]:
+    """Running statistics, which a step changes before its loss is known."""
+    return [
+        buffer
+        for module in modules
+        for layer in module.modules()
+        if layer.training and getattr(layer, "track_running_stats", False)
+        for buffer in layer.buffers(recurse=False)
+    ]
+
+
+def leaves(trace: Any) -> dict[str, Tensor]:
+    """The unconstrained tensors behind the param sites of a trace."""
+    found: dict[int, tuple[str, Tensor]] = {}
+    for name, site in trace.nodes.items():
+        if site["type"] == "param":
+            value = site["value"]
+            leaf = value.unconstrained() if hasattr(value, "unconstrained") else value
+            found.setdefault(id(leaf), (name, leaf))
+    return dict(found.values())

@@ -1,0 +1,229 @@
+"""`SVI`: Pyro's step, checked, and compiled when that pays."""
+
+import math
+from collections.abc import Hashable, Iterable, Sequence
+from contextlib import nullcontext
+from typing import Any, NoReturn
+
+import pyro
+import torch
+from pyro import poutine
+from pyro.infer.util import torch_item
+from torch import Tensor
+
+from pyrobnn import checks, sites
+from pyrobnn.calls import Call, Model, positional_parameters, unwrap
+from pyrobnn.data import TensorFormat
+from pyrobnn.engine.minibatch import ScaleData
+from pyrobnn.engine.program import CompileMode, Program, Route
+from pyrobnn.engine.reach import reachable_modules
+from pyrobnn.engine.structure import convert, data_format
+from pyrobnn.errors import NonFiniteError, warn
+from pyrobnn.models import BNN
+from pyrobnn.randomness import seeded
+from pyrobnn.svi import finite
+from pyrobnn.svi.compiled_step import CompiledStep
+from pyrobnn.svi.elbo import ELBO
+from pyrobnn.svi.epochs import make_epochs
+from pyrobnn.svi.fit import Callback, History, run_fit
+from pyrobnn.svi.stock_losses import site_terms
+from pyrobnn.svi.terms import run_particle
+
+_MOST_SIGNATURES = 64
+
+
+class SVI(pyro.infer.SVI):
+    """Pyro's `SVI`, with `loss` defaulting to `ELBO()` and `optim` to Adam at rate 0.01.
+
+    `compile=True` builds native code at the second step, `False` always runs the Pyro program,
+    and `"auto"` moves from one to the other as the run grows long enough to repay it. A step that
+    turns non-finite raises `NonFiniteError` and changes nothing.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        guide: Model,
+        optim: Any = None,
+        loss: Any = None,
+        loss_and_grads: Any = None,
+        *,
+        compile: CompileMode = "auto",
+    ) -> None:
+        loss = ELBO() if loss is None else loss
+        if isinstance(loss, type):
+            raise TypeError(f"loss is the class {loss.__name__}; call it: {loss.__name__}().")
+        optim = pyro.optim.Adam({"lr": 0.01}) if optim is None else optim  # type: ignore[attr-defined]
+        super().__init__(model, guide, optim, loss, loss_and_grads)
+        self.objective = loss
+        self.steps_taken = 0
+        self.parameters: dict[str, Tensor] = {}
+        self._compiles = compile is not False
+        self._program = Program("The SVI step", [model, guide], compile)
+        self._compiled: dict[Hashable, CompiledStep] = {}
+        self._built_for = (model, guide, optim, self.loss_and_grads)
+        self._names = tuple(parameter.name for parameter in positional_parameters(model))
+        self._modules = list(reachable_modules((model, guide)).values())
+        self._first_weight = next(
+            (p for m in reachable_modules(model).values() for p in m.parameters()), None
+        )
+        self._format: TensorFormat | None = None
+        self._unscaled_rows: set[int] = set()
+
+    @property
+    def route(self) -> Route:
+        """How the last step ran: "eager" in Pyro, as a recorded "graph", or as "native" code."""
+        return self._program.route
+
+    def step(self, *args: Any, **kwargs: Any) -> float:
+        """Take one gradient step on these arguments of the model, and return the loss."""
+        return self.step_on(self.converted(args, kwargs))
+
+    def evaluate_loss(self, *args: Any, **kwargs: Any) -> float:
+        call = self.converted(args, kwargs)
+        call.check_values()
+        buffers = finite.moving_buffers(self._modules)
+        originals = [buffer.clone() for buffer in buffers]
+        try:
+            return float(super().evaluate_loss(*call.args, **call.kwargs))
+        finally:  # held-out rows must not reach the running statistics
+            finite.restore(buffers, originals)
+
+    def fit(
+        self,
+        *data: Any,
+        epochs: int | None = None,
+        num_steps: int | None = None,
+        batch_size: int | None = None,
+        batch_args: Sequence[str | int] | None = None,
+        data_plate: str = sites.DATA_PLATE,
+        validation: Sequence[Any] | None = None,
+        patience: int | None = None,
+        callbacks: Iterable[Callback] = (),
+        progress: bool = True,
+        seed: int | None = None,
+        **kwargs: Any,
+    ) -> History:
+        """Train on the model's arguments, or on one `DataLoader` that yields them.
+
+        The run lasts `epochs` or `num_steps`, by default 5,000 steps. Batches are shuffled, and
+        scaled to the whole data set. `validation` is a tuple of held-out arguments, scored after
+        each epoch. With `patience`, the run stops after that many epochs without a better
+        validation loss (training loss, if there is none) and returns to the best parameters.
+        Each callback gets the `History` after every epoch, and may return `True` to stop.
+        """
+        with seeded(seed):
+            source = make_epochs(self, data, kwargs, batch_size, batch_args, data_plate)
+            return run_fit(
+                self, source, epochs, num_steps, validation, patience, list(callbacks), progress
+            )
+
+    def converted(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
+        names = self._names[: len(args)]
+        call = (
+            Call(args, kwargs, names)
+            if len(names) == len(args)
+            else Call.of(self.model, args, kwargs)
+        )
+        if self._first_weight is not None and self._first_weight.is_floating_point():
+            return convert(self.model, call, TensorFormat.of(self._first_weight))
+        self._format = self._format or data_format(self.model, call)
+        return convert(self.model, call, self._format)
+
+    def step_on(self, call: Call, scale: ScaleData | None = None, upcoming: int = 0) -> float:
+        flat = call.flatten()
+        key = flat.key, scale and (scale.plate, scale.scale)
+        signature = key, flat.signature
+        compiled = self._compiled.get(signature)
+        loss = None
+        if compiled is not None and self._is_current(compiled):
+            loss = compiled.attempt(self._program, flat, key, self._step_number, upcoming)
+        if loss is None:
+            loss = self._eager_step(call, scale)
+            if scale is None:
+                self._note_batch_size(call)
+            if self._compiles:
+                self._prepare_next_step(signature, call, scale)
+        self.steps_taken += 1
+        return loss
+
+    @property
+    def _step_number(self) -> int:
+        return self.objective.step if isinstance(self.objective, ELBO) else self.steps_taken
+
+    def _is_current(self, compiled: CompiledStep) -> bool:
+        parts = (self.model, self.guide, self.optim, self.loss_and_grads)
+        if parts == self._built_for and compiled.is_current():
+            return True
+        if parts[3] != self._built_for[3]:
+            self.objective = self.loss_and_grads
+        self._built_for = parts
+        self._compiled.clear()
+        self._program.forget([self.model, self.guide])
+        return False
+
+    def _prepare_next_step(self, signature: Hashable, call: Call, scale: ScaleData | None) -> None:
+        if len(self._compiled) >= _MOST_SIGNATURES:
+            del self._compiled[next(iter(self._compiled))]
+        self._compiled[signature] = CompiledStep(
+            self.model, self.guide, self.optim, self.objective, call, scale, self.parameters
+        )
+
+    def _eager_step(self, call: Call, scale: ScaleData | None) -> float:
+        call.check_values()
+        step, buffers = self._step_number, finite.moving_buffers(self._modules)
+        originals = [buffer.clone() for buffer in buffers]
+        try:
+            with scale or nullcontext():
+                loss, parameters = self._loss_and_gradients(call, step)
+            finite.guarded_update(self.optim, parameters, step)
+        except Exception:
+            finite.restore(buffers, originals)
+            if isinstance(self.objective, ELBO):
+                self.objective.step = step
+            raise
+        self.parameters = parameters
+        return loss
+
+    def _loss_and_gradients(self, call: Call, step: int) -> tuple[Any, dict[str, Tensor]]:
+        with poutine.trace(param_only=True) as capture:
+            if isinstance(self.objective, ELBO):
+                loss = self.loss_and_grads(self.model, self.guide, *call.args, **call.kwargs)
+                return loss, finite.leaves(capture.trace)
+            random_state = torch.get_rng_state()
+            try:
+                with sites.CheckObservations():
+                    loss = self.loss_and_grads(self.model, self.guide, *call.args, **call.kwargs)
+            except ValueError as error:  # Pyro's validation, which names neither step nor site
+                self._blame(call, step, random_state, error)
+        parameters = finite.leaves(capture.trace)
+        values = [torch_item(v) for v in (loss if isinstance(loss, tuple) else [loss])]
+        if not all(map(math.isfinite, values)):
+            finite.clear_gradients(parameters)
+            self._blame(call, step, random_state, finite.non_finite_loss(step, None, values[0]))
+        finite.check_gradients(parameters, step)
+        return tuple(values) if isinstance(loss, tuple) else values[0], parameters
+
+    def _blame(self, call: Call, step: int, random_state: Tensor, error: Exception) -> NoReturn:
+        """Run the failed particle again, to raise an error that names its site."""
+        torch.set_rng_state(random_state)
+        try:
+            with torch.no_grad(), pyro.validation_enabled(False), checks.skipped():
+                terms = site_terms(*run_particle(self.model, self.guide, call), uses_kl=False)
+            if "parameter" in str(error) or isinstance(error, NonFiniteError):
+                finite.check_terms(terms, step)
+        except NonFiniteError as named:
+            raise named from error
+        except (ValueError, RuntimeError, IndexError):
+            pass  # the first error says more
+        raise error
+
+    def _note_batch_size(self, call: Call) -> None:
+        model = unwrap(self.model)
+        if isinstance(model, BNN) and model.num_data is None and len(self._unscaled_rows) < 2:
+            self._unscaled_rows.add(len(call.flatten().tensors[0]))
+            if len(self._unscaled_rows) == 2:
+                warn(
+                    f"Steps have had {sorted(self._unscaled_rows)} rows, and each is taken for the "
+                    "whole data set. For minibatches, give BNN num_data=len(x)."
+                )

@@ -1,0 +1,139 @@
+"""The negative ELBO of one particle, site by site."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import pyro.distributions as dist
+import torch
+from pyro import poutine
+from torch import Tensor
+from torch.distributions import kl_divergence
+
+from pyrobnn import sites
+from pyrobnn.calls import Call, Model
+from pyrobnn.engine import layout
+from pyrobnn.sites import Site
+
+Sites = dict[str, Site]
+
+
+def run_particle(model: Model, guide: Model, call: Call) -> tuple[Sites, Sites]:
+    """The sites of the guide, and of the model at the guide's draw."""
+    with poutine.trace() as guide_tracer:
+        call(guide)
+    with poutine.trace() as model_tracer, poutine.replay(trace=guide_tracer.trace):
+        call(model)
+    model_sites = dict(sites.sample_sites(model_tracer.trace))
+    for name, site in model_sites.items():
+        if sites.is_data(site):
+            sites.check_observation(name, site)
+    return model_sites, dict(sites.sample_sites(guide_tracer.trace))
+
+
+def loss_terms(
+    model_sites: Sites,
+    guide_sites: Sites,
+    kl_weight: float | Tensor,
+    temperature: float | Tensor | None,
+) -> dict[str, Tensor]:
+    """Terms of -E log p(data | z) + kl_weight (KL + (1 - temperature) H).
+
+    H is the guide's entropy over the unconstrained values. `None` stands for temperature 1.
+    """
+    check_pairing(model_sites, guide_sites)
+    in_closed_form = set(_with_ordered_parents(model_sites, guide_sites))
+    terms = {}
+    for name in {**model_sites, **guide_sites}:
+        p, q = model_sites.get(name), guide_sites.get(name)
+        if p is not None and p["is_observed"]:
+            if p["mask"] is not False:
+                terms[name] = -checked_log_density(p)
+            continue
+        if p is None:  # an auxiliary site or a factor of the guide
+            divergence = sites.log_density(q)
+        else:
+            divergence = _divergence(q, p, name in in_closed_form)
+        if temperature is not None:
+            divergence = divergence + (1 - temperature) * _unconstrained_entropy(q, p)
+        terms[name] = kl_weight * divergence
+    return terms
+
+
+def checked_log_density(site: Site) -> Tensor:
+    """The log density, or NaN for probabilities out of range, which torch would clamp."""
+    base = sites.base_distribution(site["fn"])
+    given = next((key for key in vars(base) if key in ("probs", "logits")), None)
+    term = sites.log_density(site)
+    if given != "probs":
+        return term
+    return torch.where(((base.probs >= 0) & (base.probs <= 1)).all(), term, torch.nan)
+
+
+def check_pairing(model_sites: Sites, guide_sites: Sites) -> None:
+    latent = {name for name, site in model_sites.items() if not site["is_observed"]}
+    if missing := latent - guide_sites.keys():
+        raise ValueError(
+            f"The guide does not sample {sorted(missing)}. If these are targets, pass their "
+            "observations; if they are to be summed out, use pyro.infer.TraceEnum_ELBO."
+        )
+    for name, site in guide_sites.items():
+        if site["is_observed"]:
+            continue
+        if name not in latent and not site["infer"].get("is_auxiliary"):
+            raise ValueError(
+                f"The guide samples {name!r}, which is not a latent site of the model. If it is "
+                "the target, the guide was first called without observations: make a new one."
+            )
+        if not site["fn"].has_rsample:
+            raise ValueError(
+                f"The guide's site {name!r} has no reparameterised sampler, which pyrobnn.ELBO "
+                "needs. Use pyro.infer.TraceGraph_ELBO or TraceEnum_ELBO."
+            )
+        if name in latent and site["fn"].shape() != (shape := model_sites[name]["fn"].shape()):
+            raise ValueError(
+                f"Site {name!r} has shape {tuple(shape)} in the model and "
+                f"{tuple(site['fn'].shape())} in the guide."
+            )
+
+
+def _with_ordered_parents(model_sites: Sites, guide_sites: Sites) -> Iterator[str]:
+    """Sites whose prior cannot depend on anything that the guide draws from them."""
+    position, latest = {name: index for index, name in enumerate(guide_sites)}, -1
+    for name, site in model_sites.items():
+        if not site["is_observed"]:
+            if position[name] > latest:
+                yield name
+            latest = max(latest, position[name])
+
+
+def _divergence(q: Site, p: Site, may_be_exact: bool) -> Tensor:
+    # Pyro's KL from a Delta drops the Jacobian that autoguides keep in its log density.
+    is_point = isinstance(sites.base_distribution(q["fn"]), dist.Delta)
+    same_weight = all(_same(q[key], p[key]) for key in ("scale", "mask"))
+    if may_be_exact and same_weight and not is_point:
+        try:
+            return sites.weighted_sum(p, kl_divergence(q["fn"], p["fn"]))
+        except NotImplementedError:
+            pass  # no closed form: the sampled difference has the same expectation
+    return sites.log_density(q) - sites.log_density(p)
+
+
+def _same(first: Any, second: Any) -> bool:
+    if isinstance(first, Tensor) or isinstance(second, Tensor):
+        return first is second
+    return bool(first == second)
+
+
+def _unconstrained_entropy(q: Site, p: Site | None) -> Tensor:
+    if type(sites.base_distribution(q["fn"])) is dist.Normal and not isinstance(
+        q["fn"], dist.MaskedDistribution
+    ):
+        entropy = sites.weighted_sum(q, q["fn"].entropy())
+    else:
+        entropy = -sites.log_density(q)
+    if p is None or layout.is_real(p["fn"].support):
+        return entropy
+    bijection = layout.bijection(p["fn"].support)
+    jacobian = bijection.log_abs_det_jacobian(bijection.inv(q["value"]), q["value"])
+    per_batch = dist.util.sum_rightmost(jacobian, jacobian.dim() - len(q["fn"].batch_shape))
+    return entropy - sites.weighted_sum(q, per_batch)
