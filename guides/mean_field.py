@@ -26,7 +26,7 @@ from pyrobnn.sites import Site
 
 _RULES = {"weights": None, "local": LocalReparameterisation, "flipout": Flipout}
 _INITIAL_SCALE = 0.01
-_INITIAL_SHARE_OF_WEIGHTS = 0.05
+_INITIAL_SHARE_OF_WEIGHTS = 0.01
 
 
 class AutoMeanField(Guide):
@@ -34,7 +34,7 @@ class AutoMeanField(Guide):
 
     `estimator` chooses how a step samples: one draw of the `"weights"` for the whole batch, or
     noise for each row by `"local"` reparameterisation or `"flipout"`. `init_scale` is the first
-    standard deviation: by default 0.01, or 5% of a tensor's typical weight if that is less.
+    standard deviation: by default 0.01, or 1% of a tensor's typical weight if that is less.
     `init_loc_fn` and `create_plates` are as in Pyro's `AutoNormal`.
     """
 
@@ -95,7 +95,9 @@ class AutoMeanField(Guide):
             infer: Any = {sites.LAYER_RULE: rule(loc, scale)} if rule and _takes_rule(site) else {}
             with plates:
                 if site["cond_indep_stack"]:
-                    loc, scale = (pyro.subsample(part, event_dim) for part in (loc, scale))
+                    loc, scale = (
+                        pyro.subsample(part, event_dim=event_dim) for part in (loc, scale)
+                    )
                 distribution = _on_support(loc, scale, event_dim, site["fn"].support)
                 values[name] = pyro.sample(name, distribution, infer=infer)
         return values

@@ -51,7 +51,7 @@ class BayesianNet(PyroModule):
 
     @property
     def module(self) -> nn.Module:
-        """The copy of the network. Its random parameters hold the values that inference starts at."""
+        """The copy of the network. Its random parameters hold the starting values."""
         # Read as an attribute, a PyroModule would register it under a name that others share.
         module = self._modules["module"]
         assert module is not None

@@ -95,7 +95,7 @@ class Call:
         tensors: list[Tensor] = []
         objects: list[Any] = []
 
-        def skeleton(value: Any) -> Hashable:
+        def skeleton(value: Any) -> Any:
             if isinstance(value, Tensor):
                 tensors.append(value)
                 return Tensor

@@ -135,7 +135,7 @@ def sample_global(
     back, so that the draws of every site line up.
     """
     with _LastSample() as last:
-        value = pyro.sample(name, distribution, infer=dict(infer or {}))  # type: ignore[arg-type]
+        value = pyro.sample(name, distribution, infer=dict(infer or {}))
     site, event_shape = last.site, distribution.event_shape
     if any(frame.name == DATA_PLATE for frame in site["cond_indep_stack"]):
         raise ValueError(

@@ -44,7 +44,8 @@ def _dataset(
     import xarray
 
     leading = ["chain", "draw"] if has_draws else []
-    variables, coordinates = {}, {}
+    variables = {}
+    coordinates: dict[str, np.ndarray] = {}
     for name, array in arrays.items():
         own = [*dims.get(name, []), *(f"{name}_dim_{axis}" for axis in range(array.ndim))]
         axes = [_safe(axis) for axis in [*leading, *own][: array.ndim]]

@@ -125,7 +125,10 @@ def _rhat(rhat: np.ndarray, chains: int) -> Finding:
         text = "One chain cannot show whether others would agree with it."
         return Finding("R-hat", "note", None, text, "num_chains=4.")
     worst = float(np.max(np.nan_to_num(rhat, nan=np.inf, posinf=np.inf)))
-    text = f"worst {worst:.3f}, median {np.median(rhat):.3f}, over {rhat.size} predictions and log-likelihoods."
+    text = (
+        f"worst {worst:.3f}, median {np.median(rhat):.3f}, over {rhat.size} predictions and "
+        "log-likelihoods."
+    )
     if worst <= _LARGEST_RHAT:
         return Finding("R-hat", "ok", worst, f"The chains agree: {text}")
     advice = (
@@ -137,7 +140,10 @@ def _rhat(rhat: np.ndarray, chains: int) -> Finding:
 
 def _ess(ess: np.ndarray, total: int) -> Finding:
     least = float(np.nanmin(ess))
-    text = f"{total} draws are worth {least:.0f} independent ones for the worst prediction, {np.nanmedian(ess):.0f} for the median."
+    text = (
+        f"{total} draws are worth {least:.0f} independent ones for the worst prediction, and "
+        f"{np.nanmedian(ess):.0f} for the median."
+    )
     if least >= _SMALLEST_ESS:
         return Finding("ESS", "ok", least, text)
     advice = f"more draws, until the worst passes {_SMALLEST_ESS}; with SGLD, more thinning."

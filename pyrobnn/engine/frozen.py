@@ -60,7 +60,7 @@ class ModuleState:
             (self.layers, live.layers),
         ]
         for saved, present in tables:
-            for name in {**saved, **present}:
+            for name in {**present, **saved}:
                 if saved.get(name) != present.get(name):
                     return (
                         f"{name or 'the network'!r} is {saved.get(name, 'absent')} in the "

@@ -126,7 +126,7 @@ def _lift_noise(graph: fx.Graph, examples: dict[fx.Node, Example]) -> list[Calla
     first_operation = next(node for node in graph.nodes if node.op != "placeholder")
     with graph.inserting_before(first_operation):
         inputs = [graph.placeholder(f"noise_{index}") for index in range(len(nodes))]
-    draws = []
+    draws: list[Callable[[], Tensor]] = []
     for node, noise in zip(nodes, inputs, strict=True):
         shape, stride, dtype, device = examples[node]
         args: list[Any] = list(node.args)

@@ -106,7 +106,7 @@ class Potential:
         call, scale = self.call, nullcontext()
         if self.rows and self.batching and batch is not None:
             call = self.rows.take(batch)
-            scale = ScaleData(self.batching.plate, self.rows.count / len(batch))  # type: ignore[assignment]
+            scale = ScaleData(self.batching.plate, self.rows.count / len(batch))
         with (
             poutine.block(),
             checks.skipped(),

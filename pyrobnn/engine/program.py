@@ -102,6 +102,8 @@ class Program:
                     self._audit(variant, variant.graph, function, arguments)
                 if variant.route == "graph" and self._should_compile(variant, upcoming):
                     self._compile(variant, variant.graph, signature, arguments)
+        except torch.linalg.LinAlgError:
+            return None  # a fault of these values, not of the function; the caller meets it next
         except UntraceableError as reason:
             self._enabled = False
             self._variants.clear()
@@ -175,7 +177,7 @@ class Program:
                 raise UntraceableError(f"running it changes the Python value `{changed}`")
             run = graph.bind(graph.interpreted(arguments))
             agrees = _agree(graph, function, run, arguments)
-        except UntraceableError:
+        except (UntraceableError, torch.linalg.LinAlgError):
             raise
         except Exception as error:
             raise UntraceableError(f"recording it failed ({_first_line(error)})") from error
@@ -194,7 +196,7 @@ class Program:
         if not _agree(graph, function, graph.bind(graph.module.forward), arguments):
             raise UntraceableError(
                 "it reads a value that changed out of the engine's sight: up to the last "
-                f"{min(age, _LONGEST_AUDIT_GAP)} steps used the old value (compile=False avoids this)"
+                f"{min(age, _LONGEST_AUDIT_GAP)} steps used the old value"
             )
         variant.audit_after = variant.calls + min(age, _LONGEST_AUDIT_GAP)
 
@@ -207,6 +209,8 @@ class Program:
             code = self._native.get(key) or graph.compiled(arguments)
             if not _agree(graph, variant.run, graph.bind(code), arguments, tolerance=1e-3):
                 raise ArithmeticError("the compiled code gave another result")
+        except torch.linalg.LinAlgError:
+            raise
         except Exception as error:
             self._has_compiler = False
             warn(

@@ -118,20 +118,20 @@ class _Recorder(torch_private.DispatchMode):
         if func is aten.lift_fresh.default:
             return self._literal(args[0])
         _refuse_data_dependence(func, args)
-        node_args, node_kwargs = fx.node.map_aggregate((args, kwargs), self._node)  # type: ignore[misc]
+        node_args, node_kwargs = fx.node.map_aggregate((args, kwargs), self._node)
         for tensor in torch_private.written_arguments(func, args, kwargs):
             self._keep_originals(tensor)
         result = func(*args, **kwargs)
         if func is aten.detach.default:
-            self._nodes[id(result)] = result, node_args[0]  # type: ignore[index]
+            self._nodes[id(result)] = result, node_args[0]
         elif result is None or isinstance(result, Tensor | tuple | list):
-            self._track(result, self._graph.call_function(func, node_args, dict(node_kwargs)))  # type: ignore[arg-type]
+            self._track(result, self._graph.call_function(func, node_args, dict(node_kwargs)))
         return result
 
     def _literal(self, tensor: Tensor) -> Tensor:
         """`torch.tensor(...)`: a single number becomes a constant that a compiler can fold."""
         if tensor.numel() == 1:
-            options = {"dtype": tensor.dtype, "device": tensor.device}
+            options: Any = {"dtype": tensor.dtype, "device": tensor.device}
             fill = (list(tensor.shape), tensor.item())
             self._track(tensor, self._graph.call_function(aten.full.default, fill, options))
             return tensor

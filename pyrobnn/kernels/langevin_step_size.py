@@ -10,6 +10,7 @@ _POWER_ITERATIONS = 8
 _NOISE_BATCHES = 8
 _RELATIVE_PROBE = 1e-2
 _BIAS = 0.05
+_STABLE_SHARE = 0.25  # of 1 / λ; beyond 2 a chain diverges
 
 
 class StepSizeTuner:
@@ -23,22 +24,21 @@ class StepSizeTuner:
         self._potential, self._temperature, self._generator = potential, temperature, generator
         self._direction: Tensor | None = None
 
-    def __call__(self, position: Tensor, previous: Tensor | None) -> Tensor:
+    def __call__(self, position: Tensor, previous: Tensor | None, descends: bool) -> Tensor:
+        """While a chain `descends` to the posterior's bulk, the step need only be stable."""
         potential, chains = self._potential, len(position)
-        count = _NOISE_BATCHES if potential.is_noisy else 1
+        count = _NOISE_BATCHES if potential.is_noisy and not descends else 1
         batches = [potential.draw_batches((chains,), self._generator) for _ in range(count)]
         gradients = torch.stack([potential.value_and_gradient(position, *b)[1] for b in batches], 1)
         centred = (gradients - gradients.mean(1, keepdim=True)).double().nan_to_num(0, 0, 0)
         noise = torch.linalg.eigvalsh(centred @ centred.mT)[:, -1] / max(count - 1, 1)
         stiffness = self._curvature(position, batches[0], previous) + noise / self._temperature
-        # In a flat region any step is stable; this keeps it from leaping out of the region.
-        steepness = gradients[:, 0].abs().amax(-1)
-        size = (2 * _BIAS / torch.maximum(stiffness, _BIAS * steepness).clamp(min=1e-6)).to(
-            position
-        )
+        size = (_STABLE_SHARE if descends else 2 * _BIAS) / stiffness.clamp(min=1e-7).to(position)
+        # On a straight slope any step is stable; this keeps it from leaping off the slope.
+        size = size.minimum(1 / gradients[:, 0].abs().amax(-1))
         if previous is None:
             return size.nan_to_num(1e-8)
-        return torch.minimum(size, 4 * previous).where(size > 0, previous / 4)
+        return size.minimum(4 * previous).where(size > 0, previous / 4)
 
     def _curvature(
         self, position: Tensor, batch: tuple[Tensor, ...], previous: Tensor | None

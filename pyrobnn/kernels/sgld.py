@@ -24,6 +24,7 @@ from pyrobnn.randomness import spawn_generator
 
 _BLOCK_ELEMENTS, _LONGEST_BLOCK = 2**18, 256
 _EVEN_TUNINGS = 10
+_DESCENT_SHARE = 0.65  # of warm-up
 
 
 class SGLD(Kernel):
@@ -80,6 +81,7 @@ class _SGLDSampler(Sampler):
         self._generator = spawn_generator(start.device)
         self._tuner = StepSizeTuner(potential, kernel.temperature, spawn_generator(start.device))
         self._tunings = _tuning_steps(warmup_steps) if kernel.step_size is None else []
+        self._descent_steps = _DESCENT_SHARE * warmup_steps
         self._tuned: Tensor | None = None
         length = min(max(_BLOCK_ELEMENTS // start.numel(), 1), _LONGEST_BLOCK)
         self._noise = start.new_empty(length, *start.shape)
@@ -131,7 +133,7 @@ class _SGLDSampler(Sampler):
         """Step sizes and random inputs for some steps, up to the next tuning."""
         first, chains = self._steps_taken, len(self.position)
         if self._tunings and self._tunings[0] == first:
-            self._tuned = self._tuner(self.position, self._tuned)
+            self._tuned = self._tuner(self.position, self._tuned, first < self._descent_steps)
             del self._tunings[0]
         offset = first % len(self._noise)
         if offset == 0:

@@ -17,7 +17,7 @@ from pyrobnn.posterior import Posterior
 from pyrobnn.randomness import forked_random_state
 
 _JITTER = 0.1  # of a tensor's typical value
-_JITTER_AT_ZERO = 0.01
+_SMALLEST_NORM = 0.1  # so that a tensor of zeros moves too
 
 
 def starting_points(potential: Potential, init: Any, chains: int, compile: CompileMode) -> Tensor:
@@ -60,7 +60,9 @@ def _from_model(potential: Potential, start: Start, chains: int) -> dict[str, Te
 def _jittered(potential: Potential, name: str, values: Tensor) -> Tensor:
     if name in potential.layout.bijections:
         return values + _JITTER * torch.randn_like(values)
-    spread = _JITTER * float(values.square().mean().sqrt()) or _JITTER_AT_ZERO
+    spread = (
+        _JITTER * (float(values.square().mean()) + _SMALLEST_NORM**2 / values[0].numel()) ** 0.5
+    )
     return values + spread * torch.randn_like(values)
 
 

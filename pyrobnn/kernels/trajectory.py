@@ -116,7 +116,7 @@ def grow(tree: Tree, controls: Controls, target: ValueAndGradient, max_depth: in
     point = Point(near.position, near.gradient, potential, energy)
     candidate = _where(pick < (log_weight - branch_log_weight).exp(), point, tree.candidate)
 
-    sizes = 2 ** torch.arange(1, tree.first_position.shape[1] + 1, device=leaf.device)
+    sizes = leaf.new_tensor([2 << level for level in range(tree.first_position.shape[1])])
     begins, ends = ((index[:, None] & (sizes - 1)) == 0 for index in (leaf, leaf + 1))
     # A sub-branch that ends here began at an earlier leaf, so the old records serve.
     spans = (near.position[:, None] - tree.first_position) / controls.scale[:, None]
@@ -169,4 +169,4 @@ def _has_turned(span: Tensor, first_momentum: Tensor, last_momentum: Tensor) -> 
 def _where(mask: Tensor, chosen: _Record, other: _Record) -> _Record:
     column = mask[:, None]
     pairs = zip(chosen, other, strict=True)
-    return type(chosen)(*(torch.where(mask if a.dim() == 1 else column, a, b) for a, b in pairs))  # type: ignore[arg-type]
+    return type(chosen)(*(torch.where(mask if a.dim() == 1 else column, a, b) for a, b in pairs))

@@ -196,7 +196,7 @@ class Posterior:
 
 
 def load(path: str | os.PathLike[str], model: Model) -> Posterior:
-    """Read a saved posterior. `model` is built as before; it need not have run, and is unchanged."""
+    """Read a saved posterior. `model` is built as before, and need not have run."""
     contents = storage.read(path, TensorFormat.of_modules(reachable_modules(model).values()))
     try:
         return Posterior(model, contents)

@@ -52,7 +52,7 @@ class CompiledStep:
 
     def is_current(self) -> bool:
         """False once the param store or the optimiser has been cleared or loaded."""
-        store = pyro.get_param_store().named_parameters().mapping  # type: ignore[attr-defined]
+        store = pyro.get_param_store().named_parameters().mapping
         if not all(map(is_, map(store.get, self._store_names), self._stored)):
             return False
         return self._fused is None or self._fused.is_current()

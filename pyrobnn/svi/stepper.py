@@ -53,7 +53,7 @@ class SVI(pyro.infer.SVI):
         loss = ELBO() if loss is None else loss
         if isinstance(loss, type):
             raise TypeError(f"loss is the class {loss.__name__}; call it: {loss.__name__}().")
-        optim = pyro.optim.Adam({"lr": 0.01}) if optim is None else optim  # type: ignore[attr-defined]
+        optim = pyro.optim.Adam({"lr": 0.01}) if optim is None else optim
         super().__init__(model, guide, optim, loss, loss_and_grads)
         self.objective = loss
         self.steps_taken = 0

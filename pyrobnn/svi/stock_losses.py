@@ -25,7 +25,7 @@ def stock_loss(elbo: Any, model: Model, guide: Model, call: Call) -> Tensor:
     if elbo.vectorize_particles and repeats > 1:
         plate = pyro.plate("num_particles_vectorized", repeats, dim=-elbo.max_plate_nesting)
         model, guide, repeats = plate(model), plate(guide), 1
-    terms = []
+    terms: list[Tensor] = []
     for _ in range(repeats):
         model_sites, guide_sites = run_particle(model, guide, call)
         for name, site in guide_sites.items():

@@ -1,0 +1,34 @@
+PYTHON ?= python3
+PYTHON312 ?= python3.12
+BIN := .venv/bin
+
+.PHONY: test lint demo test-arviz1 clean
+
+test: .venv/.installed
+	$(BIN)/python -m pytest -q -n 2
+
+lint: .venv/.installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy -p pyrobnn
+	$(BIN)/lint-imports
+
+demo: .venv/.installed
+	$(BIN)/python examples/demo.py
+
+# ArviZ 1.x needs Python 3.12. The code that talks to it needs no torch.
+test-arviz1: .venv-arviz1/.installed
+	.venv-arviz1/bin/python -m pytest -q -c /dev/null --rootdir . --noconftest tests/diagnostics
+
+.venv/.installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install -q -c constraints.txt -e ".[dev]"
+	touch $@
+
+.venv-arviz1/.installed: Makefile
+	$(PYTHON312) -m venv .venv-arviz1
+	.venv-arviz1/bin/python -m pip install -q "arviz[h5netcdf]==1.3.0" h5py pytest
+	touch $@
+
+clean:
+	rm -rf .venv .venv-* build dist output *.egg-info

@@ -1,0 +1,28 @@
+"""The data folder, and results that survive an interrupted run."""
+
+import json
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+RESULTS = Path("output/benchmarks")
+
+
+def load(name: str) -> Any:
+    folder = os.environ.get("PYROBNN_DATA")
+    if not folder:
+        raise SystemExit("Set PYROBNN_DATA to the data folder; see docs/results.md.")
+    return np.load(Path(folder) / name)
+
+
+def remembered(name: str, measure: Callable[[], Any]) -> Any:
+    """The result of `measure`, which runs only if no earlier run has stored one."""
+    path = RESULTS / f"{name}.json"
+    if not path.exists():
+        result = measure()
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(json.dumps(result))
+    return json.loads(path.read_text())

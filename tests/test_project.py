@@ -1,0 +1,116 @@
+"""The package as it is shipped, and the code in its manual."""
+
+import ast
+import os
+import re
+import shutil
+import subprocess
+import sys
+import tomllib
+import zipfile
+from pathlib import Path
+
+import pytest
+from packaging.requirements import Requirement
+
+ROOT = Path(__file__).parents[1]
+SOURCES = [path for room in ("pyrobnn", "models", "guides") for path in (ROOT / room).rglob("*.py")]
+SOURCES = sorted({path.resolve() for path in SOURCES})
+
+
+def run(*command, cwd, **variables):
+    environment = {**os.environ, "OMP_NUM_THREADS": "1", **variables}
+    child = subprocess.run(
+        [sys.executable, *command], cwd=cwd, env=environment, capture_output=True, text=True
+    )
+    assert child.returncode == 0, child.stderr[-3000:]
+    assert "PyrobnnWarning" not in child.stderr
+    return child.stdout
+
+
+def code_in(page):
+    return "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
+
+
+def test_the_wheel_holds_every_module_and_runs_the_readme_outside_the_checkout(tmp_path):
+    copy, installed = tmp_path / "checkout", tmp_path / "installed"
+    leftovers = shutil.ignore_patterns(".*", "output", "build", "*.egg-info", "__pycache__")
+    shutil.copytree(ROOT, copy, symlinks=True, ignore=leftovers)
+    run("-m", "build", "--no-isolation", cwd=copy)  # the sdist, then the wheel from that
+    (wheel,) = (copy / "dist").glob("*.whl")
+    names = {name for name in zipfile.ZipFile(wheel).namelist() if "dist-info" not in name}
+    modules = {
+        "pyrobnn/" + path.relative_to(ROOT).as_posix().removeprefix("pyrobnn/") for path in SOURCES
+    }
+    assert names == modules | {"pyrobnn/py.typed"}
+    run(
+        "-m",
+        "pip",
+        "install",
+        "--no-deps",
+        "--no-index",
+        "--target",
+        installed,
+        wheel,
+        cwd=tmp_path,
+    )
+    (tmp_path / "models.py").write_text("raise ImportError('a user has a models.py too')")
+    program = code_in(ROOT / "README.md") + "\nprint(pyrobnn.models.__file__)"
+    output = run("-c", program, cwd=tmp_path, PYTHONPATH=str(installed))
+    assert str(installed) in output
+    assert "Coverage" in output
+
+
+def number_after(label, output):
+    return float(re.search(rf"{label}'?: (-?[\d.]+)", output)[1])
+
+
+EXAMPLES = {
+    "regression": lambda out: number_after("rmse", out) < 0.15,
+    "classification": lambda out: (
+        number_after("accuracy", out) > 0.93 and number_after("digits", out) > 0.8
+    ),
+    "hand_written": lambda out: re.search(r"offsets: tensor\(\[-0\.[5-7]", out),
+    "compare_priors": lambda out: re.search(r"^Cauchy +0 ", out, re.MULTILINE),
+}
+
+
+@pytest.mark.parametrize("name", EXAMPLES)
+def test_the_example_runs_and_gets_its_answer(name, tmp_path):
+    output = run(ROOT / "examples" / f"{name}.py", cwd=tmp_path, PYTHONPATH=str(ROOT))
+    assert EXAMPLES[name](output), output
+
+
+@pytest.mark.parametrize(
+    "page", [p for p in sorted(ROOT.glob("docs/*.md")) if code_in(p)], ids=lambda p: p.name
+)
+def test_the_code_of_the_manual_runs(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = {"__name__": "__main__"}
+    exec(code_in(page), names)
+    assert "pyrobnn" in names
+
+
+def test_no_private_name_of_pyro_or_arviz_is_imported():
+    imported = []
+    for node in (node for path in SOURCES for node in ast.walk(ast.parse(path.read_text()))):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            imported += [
+                f"{getattr(node, 'module', '')}.{alias.name}".strip(".") for alias in node.names
+            ]
+    theirs = [name for name in imported if re.match(r"(pyro|arviz)\b", name)]
+    assert theirs
+    assert not [name for name in theirs if "._" in name]
+
+
+@pytest.mark.parametrize(
+    ("package", "tested", "untested"),
+    [
+        ("pyro-ppl", ["1.9.1", "1.9.2"], ["1.9.0", "1.9.3"]),
+        ("arviz", ["0.23.4", "1.3.0"], ["0.23.3", "1.4"]),
+    ],
+)
+def test_only_tested_ranges_of_pyro_and_arviz_are_declared(package, tested, untested):
+    listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    (allowed,) = [r.specifier for r in map(Requirement, listed) if r.name == package]
+    assert list(allowed.filter(tested + untested)) == tested
