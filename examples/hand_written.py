@@ -33,5 +33,9 @@ posterior = mcmc.run(x, group, y).posterior()
 print(posterior.diagnose(x, group, y))
 offset = posterior.sample(600)["offset"]
 # The network's bias can absorb a common shift, so only differences between offsets are identified.
-print("Centred offsets:", (offset - offset.mean(1, keepdim=True)).mean(0), "true:", true_offset)
+offset = offset - offset.mean(1, keepdim=True)
+print("Offsets:", offset.mean(0), "true:", true_offset)
+print(
+    f"Largest error, in posterior sds: {((offset.mean(0) - true_offset) / offset.std(0)).abs().max():.1f}"
+)
 print("90% intervals of three new counts:", *posterior.predict(x[:3], group[:3]).interval(0.9))

@@ -70,7 +70,7 @@ EXAMPLES = {
     "classification": lambda out: (
         number_after("accuracy", out) > 0.93 and number_after("digits", out) > 0.8
     ),
-    "hand_written": lambda out: re.search(r"offsets: tensor\(\[-0\.[5-7]", out),
+    "hand_written": lambda out: number_after("sds", out) < 4,
     "compare_priors": lambda out: re.search(r"^Cauchy +0 ", out, re.MULTILINE),
 }
 

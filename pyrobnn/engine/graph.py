@@ -114,7 +114,7 @@ def _has_effect(node: fx.Node) -> bool:
     if not hasattr(node.target, "tags"):
         return node.op != "call_function"
     writes = any(True for _ in torch_private.written_arguments(node.target, node.args, node.kwargs))
-    return writes or _is_random(node) or not torch_private.has_results(node.target)
+    return writes or _is_random(node)
 
 
 def _lift_noise(graph: fx.Graph, examples: dict[fx.Node, Example]) -> list[Callable[[], Tensor]]:

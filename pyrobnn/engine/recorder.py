@@ -124,7 +124,9 @@ class _Recorder(torch_private.DispatchMode):
         result = func(*args, **kwargs)
         if func is aten.detach.default:
             self._nodes[id(result)] = result, node_args[0]
-        elif result is None or isinstance(result, Tensor | tuple | list):
+        elif result is None:
+            self._poison_where_failed(func, args[0])
+        elif isinstance(result, Tensor | tuple | list):
             self._track(result, self._graph.call_function(func, node_args, dict(node_kwargs)))
         return result
 
@@ -136,6 +138,22 @@ class _Recorder(torch_private.DispatchMode):
             self._track(tensor, self._graph.call_function(aten.full.default, fill, options))
             return tensor
         return self.__torch_dispatch__(aten.clone.default, (), (tensor,))
+
+    def _poison_where_failed(self, check: Any, info: Tensor) -> None:
+        """A graph cannot raise, so a factorisation that fails gives NaN instead."""
+        source = self._node(info)
+        if not torch_private.checks_factorisation(check) or source.target is not operator.getitem:
+            raise UntraceableError(f"it calls {check}, which has no result to record")
+
+        def apply(func: Any, *args: Any) -> Any:
+            return self.__torch_dispatch__(func, (), args)
+
+        for tensor, node in list(self._nodes.values()):
+            if node in source.args[0].users and tensor.is_floating_point():
+                shape = [*info.shape, *[1] * (tensor.dim() - info.dim())]
+                failed = apply(aten.reshape.default, apply(aten.ne.Scalar, info, 0), shape)
+                poisoned = apply(aten.masked_fill.Scalar, tensor, failed, torch.nan)
+                self._nodes[id(tensor)] = tensor, self._node(poisoned)
 
     def _node(self, value: Any) -> Any:
         if not isinstance(value, Tensor):

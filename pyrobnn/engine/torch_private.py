@@ -46,8 +46,8 @@ def written_arguments(operator: Any, args: Sequence[Any], kwargs: Any) -> Iterat
                 yield from value if isinstance(value, list | tuple) else [value]
 
 
-def has_results(operator: Any) -> bool:
-    return bool(operator._schema.returns)
+def checks_factorisation(operator: Any) -> bool:
+    return bool(operator is torch.ops.aten._linalg_check_errors.default)
 
 
 def compile_graph(module: fx.GraphModule, inputs: Sequence[Tensor]) -> Callable[..., Any]:
