@@ -35,7 +35,6 @@ offset = posterior.sample(600)["offset"]
 # The network's bias can absorb a common shift, so only differences between offsets are identified.
 offset = offset - offset.mean(1, keepdim=True)
 print("Offsets:", offset.mean(0), "true:", true_offset)
-print(
-    f"Largest error, in posterior sds: {((offset.mean(0) - true_offset) / offset.std(0)).abs().max():.1f}"
-)
+error = ((offset.mean(0) - true_offset) / offset.std(0)).abs().max()
+print(f"Largest error, in posterior sds: {error:.1f}")
 print("90% intervals of three new counts:", *posterior.predict(x[:3], group[:3]).interval(0.9))

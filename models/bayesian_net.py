@@ -12,6 +12,7 @@ from torch.func import functional_call
 
 from pyrobnn import data, sites
 from pyrobnn.engine.batching import Mapper
+from pyrobnn.engine.reach import reachable_slots
 from pyrobnn.errors import warn
 from pyrobnn.layer_rules import ApplyRules, LayerRule
 from pyrobnn.models.parameters import Row, Summary, aliases, describe
@@ -41,7 +42,7 @@ class BayesianNet(PyroModule):
         super().__init__()
         _check_network(net)
         self.name = name
-        self._modules["module"] = copy.deepcopy(net)
+        self._modules["module"] = _copy_of(net)
         self.priors = assign_priors(prior, _random_parameters(self.module, only))
         for random in self.priors:
             self.module.get_parameter(random).requires_grad_(False)
@@ -184,6 +185,19 @@ class BayesianNet(PyroModule):
                 "that one dense or convolutional layer uses once, with rows first. These weights "
                 "are sampled directly, which gives the same objective with noisier gradients."
             )
+
+
+def _copy_of(net: nn.Module) -> nn.Module:
+    twin = copy.deepcopy(net)
+    originals = {id(p) for p in net.parameters()} | {id(m) for m in net.modules()}
+    for slot in reachable_slots([twin]):
+        if id(slot.value) in originals:
+            raise ValueError(
+                f"The network reaches its own layers through the variable `{slot.path}` of a "
+                "function or lambda, which a copy cannot follow: the sampled weights would go "
+                "unused. Make that function a method."
+            )
+    return twin
 
 
 def _random_parameters(net: nn.Module, only: str | Iterable[str] | None) -> Aliases:

@@ -20,6 +20,7 @@ _NORMALISATIONS = (
     nn.LayerNorm,
     nn.RMSNorm,
 )
+_CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 _TRANSPOSED = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 
 
@@ -44,8 +45,9 @@ def describe(net: nn.Module, name: str, site: str, value: Tensor) -> Parameter:
         return Parameter(name, site, value, "embedding", 1, input_axis=0)
     if isinstance(layer, _TRANSPOSED):
         fan_in = layer.in_channels // layer.groups * math.prod(layer.kernel_size)
-        return Parameter(name, site, value, "weight", fan_in, input_axis=0)
-    return Parameter(name, site, value, "weight", max(math.prod(value.shape[1:]), 1))
+        return Parameter(name, site, value, "weight", fan_in, input_axis=0, is_filter=True)
+    fan_in, is_filter = max(math.prod(value.shape[1:]), 1), isinstance(layer, _CONVOLUTIONS)
+    return Parameter(name, site, value, "weight", fan_in, is_filter=is_filter)
 
 
 class Row(NamedTuple):

@@ -61,7 +61,10 @@ class MCMC:
     def run(self, *args: Any, **kwargs: Any) -> "MCMC":
         """Sample the model at these arguments. After an error, the draws so far are kept."""
         with seeded(self.seed):
-            potential = self.kernel.potential(args, kwargs)
+            continues = isinstance(self.init, Posterior) and self.init.model is self.kernel.target
+            potential = self.kernel.potential(
+                args, kwargs, self.init._contents.state if continues else None
+            )
             start = starting_points(potential, self.init, self.num_chains, self.compile)
             sampler = self.kernel.sampler(potential, start, self.warmup_steps, self.compile)
             self._run = run = _Run(potential, sampler, self.num_samples)
@@ -116,7 +119,7 @@ class MCMC:
         return report
 
     def posterior(self) -> Posterior:
-        potential, model = self._started().potential, self.kernel.model
+        potential, model = self._started().potential, self.kernel.target
         contents = Contents(
             StoredDraws(self.get_samples(group_by_chain=True)),
             potential.frozen.state,

@@ -54,6 +54,10 @@ def base_distribution(distribution: Any) -> Any:
     return distribution
 
 
+def plate_frame(site: Site, plate: str) -> Any:
+    return next((frame for frame in site["cond_indep_stack"] if frame.name == plate), None)
+
+
 def weighted_sum(site: Site, terms: Tensor) -> Tensor:
     """The sum of `terms` under the site's scale and mask."""
     return dist.util.scale_and_mask(terms, site["scale"], site["mask"]).sum()
@@ -69,21 +73,28 @@ def check_observation(name: str, site: Site) -> None:
     if not isinstance(value, Tensor):
         raise TypeError(f"Site {name!r} observes a {type(value).__name__}; it needs a tensor.")
     expected, given = tuple(distribution.batch_shape + distribution.event_shape), tuple(value.shape)
-    pairs = list(zip(reversed(expected), reversed(given), strict=False))
-    stretches_data = len(expected) > len(given) or any(a > b for a, b in pairs)
-    stretches_model = len(given) > len(expected) or any(a < b for a, b in pairs)
-    repeats_rows = value.numel() > 1 and torch.Size(expected).numel() > value.numel()
-    if (
-        any(a != b and 1 not in (a, b) for a, b in pairs)
-        or (stretches_data and stretches_model and value.numel() > 1)
-        or (repeats_rows and max(given) in expected[: -len(given)])
-    ):
+    if not _broadcasts_soundly(site, expected, given):
         raise ValueError(
             f"Site {name!r} observes shape {given}, but its distribution has shape {expected}. "
             "Give both one entry per row, for example with .squeeze(-1)."
         )
     if site["mask"] is None and not isinstance(distribution, dist.MaskedDistribution):
         check_support(distribution, value, f"Site {name!r}")
+
+
+def _broadcasts_soundly(site: Site, expected: tuple[int, ...], given: tuple[int, ...]) -> bool:
+    """Observations may be repeated along a plate of particles or groups, but not elsewhere."""
+    event_dim = len(site["fn"].event_shape)
+    plates = {f.dim - event_dim: f.name for f in site["cond_indep_stack"] if f.dim is not None}
+    for axis in range(-len(expected), 0):
+        size, is_given = expected[axis], -axis <= len(given)
+        if size == 1 or (is_given and given[axis] == size):
+            continue
+        if is_given and (given[axis] != 1 or plates.get(axis, DATA_PLATE) == DATA_PLATE):
+            return False
+        if not is_given and size in given and axis not in plates:
+            return False
+    return True
 
 
 def check_support(distribution: Distribution, value: Tensor, subject: str) -> None:
@@ -134,10 +145,17 @@ def sample_global(
     A parallel `Predictive` supplies draws without the axes of the enclosing plates; they are put
     back, so that the draws of every site line up.
     """
-    with _LastSample() as last:
-        value = pyro.sample(name, distribution, infer=dict(infer or {}))
+    try:
+        with _LastSample() as last:
+            value = pyro.sample(name, distribution, infer=dict(infer or {}))
+    except RuntimeError as error:
+        if "Multiple sample sites" in str(error):
+            error.args = (
+                f"{error}. Give each network its own name=; to apply one twice, use g = f.draw().",
+            )
+        raise
     site, event_shape = last.site, distribution.event_shape
-    if any(frame.name == DATA_PLATE for frame in site["cond_indep_stack"]):
+    if plate_frame(site, DATA_PLATE):
         raise ValueError(
             f"Site {name!r} is inside the plate {DATA_PLATE!r}, which would give every row "
             "weights of its own. Call the network before you enter the plate."

@@ -3,7 +3,7 @@ import pyro.distributions as dist
 import pytest
 import torch
 
-from pyrobnn import BNN, MCMC, SVI, NonFiniteError
+from pyrobnn import BNN, MCMC, SVI, NonFiniteError, load
 from pyrobnn.guides import AutoMeanField
 from pyrobnn.kernels import NUTS, SGLD
 from tests.problems import ONE_WEIGHT, assert_moments, mlp, regression_data
@@ -137,3 +137,13 @@ def test_misuse_is_named():
         MCMC(NUTS(model), 1).run(ONE_WEIGHT.x)
     with pytest.raises(ValueError, match="num_chains"):
         MCMC(NUTS(model), 1, num_chains=0)
+
+
+def test_a_loaded_posterior_starts_chains_with_its_learned_parameters(tmp_path):
+    (x, y), models = regression_data(), [BNN(mlp(3, 4, 1), only="2.*") for _ in range(2)]
+    AutoMeanField(models[0], init_scale=1e-6).posterior(x, y).save(tmp_path / "p")
+    loaded = load(tmp_path / "p", models[1])
+    with pytest.warns(UserWarning, match="Held fixed"):
+        mcmc = MCMC(SGLD(models[1], 1e-20), 1, 0, init=loaded, progress=False).run(x, y)
+    expected = models[0].net.module(x).detach().squeeze(-1)
+    torch.testing.assert_close(mcmc.posterior().predict(x).mean, expected, atol=1e-4, rtol=0)

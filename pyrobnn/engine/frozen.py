@@ -35,6 +35,14 @@ def evaluating(modules: Iterable[nn.Module]) -> Iterator[None]:
             layer.training = True
 
 
+def depends_on_mode(layer: nn.Module) -> bool:
+    """Whether training mode may change what the layer computes; a user's own layer may."""
+    kind = type(layer)
+    has_dropout = "Drop" in kind.__name__ or bool(getattr(layer, "dropout", 0))
+    is_known = kind.__module__.startswith(("torch.", "pyro.", "pyrobnn."))
+    return has_dropout or hasattr(layer, "running_mean") or kind is nn.RReLU or not is_known
+
+
 @dataclass(frozen=True)
 class ModuleState:
     """One outermost module's tensors, and enough about it to recognise it again."""

@@ -4,15 +4,16 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from pyro.poutine.messenger import Messenger
 from torch import Tensor
 
-from pyrobnn import data, sites
+from pyrobnn import checks, data, sites
 from pyrobnn.calls import Call, Model
 from pyrobnn.engine.structure import Structure, inspect_model
 from pyrobnn.errors import warn
 from pyrobnn.randomness import forked_random_state
-from pyrobnn.sites import Site
+from pyrobnn.sites import Site, plate_frame
 
 
 class ScaleData(Messenger):
@@ -23,12 +24,8 @@ class ScaleData(Messenger):
         self.plate, self.scale = plate, scale
 
     def _pyro_sample(self, msg: Site) -> None:
-        if frame := plate_frame(msg, self.plate):
-            msg["scale"] = msg["scale"] * self.scale * frame.size / (frame.full_size or frame.size)
-
-
-def plate_frame(site: Site, plate: str) -> Any:
-    return next((frame for frame in site["cond_indep_stack"] if frame.name == plate), None)
+        if plate_frame(msg, self.plate):
+            msg["scale"] = _own_scale(msg, self.plate) * self.scale
 
 
 class Rows:
@@ -56,8 +53,6 @@ class Rows:
                 "Minibatches need the data as arguments, with one row per observation."
             )
         self.count = Counter(self.lengths.values()).most_common(1)[0][0]
-        if batch_args is not None and len(set(self.lengths.values())) > 1:
-            raise ValueError(f"The batch_args must have equal lengths; they have {self.lengths}.")
 
     def _resolve(self, argument: str | int) -> str:
         if isinstance(argument, int) and argument < len(self._names):
@@ -76,34 +71,52 @@ class Rows:
         """The model's structure on a batch, after checking that batches are sound for it."""
         try:
             structure = inspect_model(model, self.take(slice(batch_size)))
-            with forked_random_state():
-                larger = inspect_model(model, self.take(slice(batch_size + 1)))
-        except (ValueError, RuntimeError) as error:
-            if len(set(self.lengths.values())) == 1:
+            with forked_random_state(), checks.skipped():
+                larger = inspect_model(model, self.take(torch.arange(batch_size + 1) % self.count))
+        except (ValueError, RuntimeError, IndexError) as error:
+            if isinstance(error, ValueError) and len(set(self.lengths.values())) == 1:
                 raise
             raise ValueError(
-                f"The arguments have different lengths, {self.lengths}, and the model failed on "
-                f"a batch of those with {self.count} rows: {error}"
+                f"The model failed on a batch: {error}\nThe arguments have lengths {self.lengths}, "
+                f"and those with {self.count} rows were cut; batch_args names others."
             ) from error
-        check_data_plate(structure, plate, self.count)
+        data_frame(structure, plate)
         for name, site in sites.sample_sites(structure.trace):
-            follows = site["value"].shape != larger.trace.nodes[name]["value"].shape
-            in_plate = plate_frame(site, plate) is not None
-            if follows != in_plate and not sites.is_deterministic(site):
-                raise ValueError(
-                    f"Site {name!r} is inside the plate {plate!r} but does not follow the batch: "
-                    "pass all its data as arguments."
-                    if in_plate
-                    else f"Site {name!r} follows the batch but is outside the plate {plate!r}, so "
-                    "it would not be scaled to the whole data set."
-                )
+            if not sites.is_deterministic(site):
+                _check_follows_batch(name, site, larger.trace.nodes[name], plate)
         return structure
 
 
-def check_data_plate(structure: Structure, plate: str, rows: int | None) -> Any:
+def _check_follows_batch(name: str, site: Site, on_more_rows: Site, plate: str) -> None:
+    follows = site["value"].shape != on_more_rows["value"].shape
+    if plate_frame(site, plate) is None:
+        if follows:
+            raise ValueError(
+                f"Site {name!r} follows the batch but is outside the plate {plate!r}, so it would "
+                "not be scaled to the whole data set."
+            )
+    elif not follows:
+        raise ValueError(
+            f"Site {name!r} is inside the plate {plate!r} but does not follow the batch: pass all "
+            "its data as arguments."
+        )
+    first, second = (torch.as_tensor(_own_scale(s, plate)) for s in (site, on_more_rows))
+    if first.numel() == second.numel() == 1 and not torch.allclose(first, second, rtol=1e-6):
+        raise ValueError(
+            f"The model scales site {name!r} by the size of its batch, so it would be scaled "
+            "twice. Remove that poutine.scale, or give the plate its full size and a subsample."
+        )
+
+
+def _own_scale(site: Site, plate: str) -> Any:
+    """The site's scale without the plate's factor."""
+    frame = plate_frame(site, plate)
+    return site["scale"] * (frame.size / (frame.full_size or frame.size) if frame else 1.0)
+
+
+def data_frame(structure: Structure, plate: str) -> Any:
     """The frame of the plate that batches are scaled in."""
-    frames = [plate_frame(site, plate) for _, site in sites.sample_sites(structure.trace)]
-    frame = next(filter(None, frames), None)
+    frame = structure.frame(plate)
     if frame is None:
         raise ValueError(
             f"Minibatches need the observations inside a plate named {plate!r} (or name yours "
@@ -111,9 +124,12 @@ def check_data_plate(structure: Structure, plate: str, rows: int | None) -> Any:
         )
     if structure.draws_own_subsample(plate):
         raise ValueError(f"The plate {plate!r} draws its own subsample, so leave batch_size out.")
-    if rows is not None and frame.full_size not in (frame.size, rows):
+    return frame
+
+
+def check_declared_rows(frame: Any, rows: int) -> None:
+    if frame.full_size not in (frame.size, rows):
         warn(
             f"The model declares {frame.full_size} rows (num_data), but the data have {rows}. "
-            f"Batches are scaled to {rows}."
+            f"The likelihood is scaled to {rows}."
         )
-    return frame

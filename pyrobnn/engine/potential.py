@@ -16,7 +16,7 @@ from pyrobnn import checks, data, sites
 from pyrobnn.calls import Call, Model
 from pyrobnn.engine.batching import Mapper
 from pyrobnn.engine.frozen import FrozenModel, ModelState
-from pyrobnn.engine.minibatch import Rows, ScaleData, plate_frame
+from pyrobnn.engine.minibatch import Rows, ScaleData, check_declared_rows
 from pyrobnn.engine.structure import declared_targets, inspect_model, prepare
 from pyrobnn.sites import Site
 
@@ -51,14 +51,22 @@ class _LogDensities(Messenger):
 class Potential:
     """U(z) = -log p(data, constrain(z)) - log |Jacobian|, or its estimate from a batch.
 
-    The model is held in evaluation mode, with its learned parameters as they are now.
+    The model is held in evaluation mode, with the parameters of `state` or its present ones.
     """
 
-    def __init__(self, model: Model, call: Call, method: str, batching: Batching | None) -> None:
+    def __init__(
+        self,
+        model: Model,
+        call: Call,
+        method: str,
+        batching: Batching | None,
+        state: ModelState | None = None,
+    ) -> None:
         self.call = prepare(model, call).map(_detached)
         self.rows = Rows(self.call, batching.args) if batching else None
         if batching and self.rows and batching.size < self.rows.count:
             self.structure = self.rows.inspect(model, batching.size, batching.plate)
+            check_declared_rows(self.structure.frame(batching.plate), self.rows.count)
             self._check_rest_of_data(model, self.rows, batching)
             self.batching: Batching | None = batching
         else:
@@ -68,14 +76,16 @@ class Potential:
             raise ValueError(f"{method} was given no observations for {sorted(missing)}.")
         self.structure.require_continuous(method)
         self.layout = self.structure.layout()
-        self.frozen = FrozenModel(model, ModelState.capture(model, self.structure.param_names))
+        self.frozen = FrozenModel(
+            model, state or ModelState.capture(model, self.structure.param_names)
+        )
         self.device = next(iter(self.structure.starts().values())).device
         self.roots = [model, *self.call.flatten().objects]
         self._mapper = Mapper()
 
     def _check_rest_of_data(self, model: Model, rows: Rows, batching: Batching) -> None:
         for name, site in self.structure.latents.items():
-            if plate_frame(site, batching.plate):
+            if sites.plate_frame(site, batching.plate):
                 raise ValueError(
                     f"The latent site {name!r} has one value per row, so this model cannot be "
                     "sampled in minibatches. Leave batch_size out."

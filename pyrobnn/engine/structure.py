@@ -105,6 +105,10 @@ class Structure:
             {name: site["fn"].support for name, site in self.latents.items()},
         )
 
+    def frame(self, plate: str) -> Any:
+        frames = (sites.plate_frame(site, plate) for _, site in sites.sample_sites(self.trace))
+        return next(filter(None, frames), None)
+
     def draws_own_subsample(self, plate: str) -> bool:
         site = self.subsamples.get(plate)
         return site is not None and getattr(site["fn"], "subsample_size", None) is not None

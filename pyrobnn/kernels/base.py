@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -10,8 +11,10 @@ from torch import Tensor, nn
 
 from pyrobnn import checks, ownership, sites
 from pyrobnn.calls import Call, Model
+from pyrobnn.engine.frozen import ModelState, depends_on_mode, evaluating
 from pyrobnn.engine.potential import Batching, Potential
 from pyrobnn.engine.program import CompileMode, Program
+from pyrobnn.engine.reach import reachable_modules
 from pyrobnn.engine.structure import Outline
 from pyrobnn.errors import warn
 from pyrobnn.kernels.starts import check_starts, starting_points
@@ -47,7 +50,7 @@ class Kernel(MCMCKernel):
     ) -> None:
         if not callable(model):
             raise TypeError(f"model must be a Pyro program; got {type(model).__name__}.")
-        self.model = model
+        self.target = model
         self.temperature = checks.positive("temperature", temperature)
         self.thinning = checks.count("thinning", thinning)
         self.transforms: dict[str, Any] | None = None
@@ -55,6 +58,15 @@ class Kernel(MCMCKernel):
         self._batching = batching
         self._given_start: Mapping[str, Tensor] | None = None
         self._chain: _PyroChain | None = None
+
+    @property
+    def model(self) -> Model:
+        """The model in the mode that it is sampled in, for `az.from_pyro` to run again."""
+        modules = reachable_modules(self.target).values()
+        layers = (layer for module in modules for layer in module.modules())
+        if any(layer.training and depends_on_mode(layer) for layer in layers):
+            return partial(_in_evaluation_mode, self.target)
+        return self.target
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -69,9 +81,13 @@ class Kernel(MCMCKernel):
     def accepts_noisy_gradients(self) -> bool:
         return False
 
-    def potential(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Potential:
+    def potential(
+        self, args: tuple[Any, ...], kwargs: Mapping[str, Any], state: ModelState | None = None
+    ) -> Potential:
         name = type(self).__name__
-        potential = Potential(self.model, Call.of(self.model, args, kwargs), name, self._batching)
+        potential = Potential(
+            self.target, Call.of(self.target, args, kwargs), name, self._batching, state
+        )
         self._refuse_partial_data(potential)
         structure = potential.structure
         if structure.param_names:
@@ -143,6 +159,11 @@ class Kernel(MCMCKernel):
     def cleanup(self) -> None:
         # Sequential chains share this object, and each needs a start of its own.
         self._chain = self._given_start = None
+
+
+def _in_evaluation_mode(model: Model, *args: Any, **kwargs: Any) -> Any:
+    with evaluating(reachable_modules(model).values()):
+        return model(*args, **kwargs)
 
 
 def summarise(stats: Mapping[str, list[Any]]) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """Likelihoods for real-valued targets."""
 
 import pyro.distributions as dist
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.distributions import Distribution
@@ -53,7 +54,9 @@ class HeteroscedasticGaussian(Likelihood):
 
     def __init__(self, min_scale: float = 1e-3) -> None:
         super().__init__()
-        self.min_scale = checks.positive("min_scale", min_scale, or_zero=True)
+        self.min_scale: Tensor
+        floor = checks.positive("min_scale", min_scale, or_zero=True)
+        self.register_buffer("min_scale", torch.tensor(floor, dtype=torch.float64))
 
     def distribution(self, output: Tensor, **latents: Tensor) -> Distribution:
         if output.shape[-1] % 2:
@@ -62,4 +65,4 @@ class HeteroscedasticGaussian(Likelihood):
                 f"level; the network has {output.shape[-1]}."
             )
         mean, raw = output.chunk(2, dim=-1)
-        return dist.Normal(mean.squeeze(-1), F.softplus(raw.squeeze(-1)) + self.min_scale)
+        return dist.Normal(mean.squeeze(-1), F.softplus(raw.squeeze(-1)) + self.min_scale.to(raw))

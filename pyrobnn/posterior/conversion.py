@@ -35,10 +35,15 @@ def guide_contents(
     return _contents(model, source, outline, "variational", ignored)
 
 
-def mcmc_contents(mcmc: Any, args: Arguments, kwargs: dict[str, Any]) -> Contents:
-    model = getattr(mcmc.kernel, "model", None)
+def sampled_model(kernel: Any) -> Model:
+    model: Model | None = getattr(kernel, "target", getattr(kernel, "model", None))
     if model is None:
         raise ValueError("The kernel has no model, so its draws cannot predict; use from_samples.")
+    return model
+
+
+def mcmc_contents(mcmc: Any, args: Arguments, kwargs: dict[str, Any]) -> Contents:
+    model = sampled_model(mcmc.kernel)
     try:
         samples = mcmc.get_samples(group_by_chain=True)
     except (AttributeError, TypeError) as error:

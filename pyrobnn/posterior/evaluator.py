@@ -13,7 +13,6 @@ from pyrobnn import sites
 from pyrobnn.calls import Call
 from pyrobnn.engine.batching import Mapper, select
 from pyrobnn.engine.frozen import FrozenModel
-from pyrobnn.engine.minibatch import plate_frame
 from pyrobnn.engine.program import CompileMode, Program
 from pyrobnn.engine.watch import Watch
 from pyrobnn.posterior.families import Family, elementwise
@@ -51,7 +50,7 @@ class Evaluator:
         flat = call.flatten()
         known = self._plans.get(flat.signature)
         # A plan holds the observations of its call, so only a call without any can reuse one.
-        if known is None or known[1].changed() or _observes(known[0]):
+        if known is None or known[1].changed() or any(map(sites.is_data, known[0].sites.values())):
             if len(self._plans) >= _MOST_PLANS:
                 self._plans.clear()
             plan = make_plan(self._model, call, self._example, self._observed)
@@ -138,7 +137,7 @@ class _Task:
         self.is_stackable = not self._kept
         keys = [(f"parameter/{n}", p) for n, f in families.items() if f for p in f.names]
         if export:
-            keys += [("log_likelihood", n) for n, s in plan.sites.items() if sites.is_data(s)]
+            keys += [("log_likelihood", name) for name in plan.observed]
             keys += [("output", name) for name in _outputs(plan.sites, plan.outputs)]
         self.keys = tuple(keys)
 
@@ -171,10 +170,6 @@ class _Task:
         return Results(predictions, of_kind("log_likelihood"), of_kind("output"))
 
 
-def _observes(plan: Plan) -> bool:
-    return any(map(sites.is_data, plan.sites.values()))
-
-
 def _distribution(site: Site) -> Any:
     if sites.is_deterministic(site):
         return dist.Delta(site["value"])
@@ -187,7 +182,7 @@ def _outputs(found: dict[str, Site], networks: dict[str, Tensor]) -> dict[str, T
 
 def row_axis(site: Site) -> int:
     """The axis of the site's value that the data plate indexes, or else the first."""
-    frame = plate_frame(site, sites.DATA_PLATE)
+    frame = sites.plate_frame(site, sites.DATA_PLATE)
     if frame is None or frame.dim is None:
         return 0
     return max(site["value"].dim() - len(site["fn"].event_shape) + int(frame.dim), 0)

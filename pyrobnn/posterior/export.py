@@ -45,9 +45,8 @@ def predicted_means(results: Results) -> dict[str, Tensor]:
 
 def observations(plan: Plan, results: Results) -> dict[str, Tensor]:
     return {
-        name: results.predictions[name].aligned(site["value"], check=False)
-        for name, site in plan.sites.items()
-        if sites.is_data(site)
+        name: results.predictions[name].aligned(plan.sites[name]["value"], check=False)
+        for name in plan.observed
     }
 
 

@@ -73,6 +73,8 @@ class Plan:
     sites: dict[str, Site]
     outputs: dict[str, Tensor]
     targets: tuple[str, ...]  # the data sites, observed in this call or not
+    observed: tuple[str, ...]  # those of them that this call observes
+    per_row_latents: list[str]
     placeholders: dict[str, Tensor]  # a value for a final target, which need not be sampled
     largest_tensor: int
 
@@ -80,7 +82,12 @@ class Plan:
 def make_plan(
     model: FrozenModel, call: Call, draw: Mapping[str, Tensor], observed: tuple[str, ...] | None
 ) -> Plan:
-    with forked_random_state(), torch.no_grad(), _unknown_modules(model), _LargestTensor() as size:
+    with (
+        forked_random_state(),
+        torch.no_grad(),
+        _warning_of_layers(model),
+        _LargestTensor() as size,
+    ):
         found, outputs = run_at(model, call, draw)
     if unknown := draw.keys() - found.keys():
         raise ValueError(
@@ -89,6 +96,7 @@ def make_plan(
     given = [name for name, site in found.items() if sites.is_data(site)]
     for name in given:
         sites.check_observation(name, found[name])
+    given = [name for name in given if observed is None or name in observed]
     undrawn = [name for name, site in found.items() if not site["is_observed"] and name not in draw]
     if observed is None:
         # With nothing else to go by, a single site without draws must be the target.
@@ -101,7 +109,8 @@ def make_plan(
     last = next(reversed(found), None)
     placeholders = {last: found[last]["value"]} if last in undrawn and last is not None else {}
     targets = tuple(name for name in found if name in given or name in undrawn)
-    return Plan(found, outputs, targets, placeholders, size.elements)
+    per_row = [name for name in draw if sites.plate_frame(found[name], sites.DATA_PLATE)]
+    return Plan(found, outputs, targets, tuple(given), per_row, placeholders, size.elements)
 
 
 class _LargestTensor(TorchFunctionMode):
@@ -116,10 +125,11 @@ class _LargestTensor(TorchFunctionMode):
 
 
 @contextmanager
-def _unknown_modules(model: FrozenModel) -> Iterator[None]:
-    """Warn of layers that run although the snapshot does not cover them."""
+def _warning_of_layers(model: FrozenModel) -> Iterator[None]:
+    """Warn of layers that the snapshot does not cover, or that mix rows."""
     known = {id(layer) for module in model.modules for layer in module.modules()}
     strangers: set[str] = set()
+    coupling: set[str] = set()
 
     def note(layer: nn.Module, _: Any) -> None:
         has_state = [*layer.parameters(False), *layer.buffers(False)] or "Dropout" in str(
@@ -127,9 +137,13 @@ def _unknown_modules(model: FrozenModel) -> Iterator[None]:
         )
         if id(layer) not in known and has_state:
             strangers.add(type(layer).__name__)
+        if "BatchNorm" in type(layer).__name__ and getattr(layer, "running_mean", 0) is None:
+            coupling.add(type(layer).__name__)
 
     with nn.modules.module.register_module_forward_pre_hook(note):
         yield
+    if coupling:
+        warn(f"{coupling.pop()} keeps no running statistics, so a prediction depends on its batch.")
     if strangers:
         warn(
             f"The model runs layers ({', '.join(sorted(strangers))}) that it holds in no variable "

@@ -18,6 +18,7 @@ from pyrobnn.engine.frozen import FrozenModel, ModelState
 from pyrobnn.engine.program import CompileMode, check_mode
 from pyrobnn.engine.reach import reachable_modules
 from pyrobnn.engine.structure import declared_targets, inspect_model, prepare
+from pyrobnn.errors import warn
 from pyrobnn.posterior import conversion, storage
 from pyrobnn.posterior.evaluator import Evaluator
 from pyrobnn.posterior.plan import Plan, run_at
@@ -65,7 +66,7 @@ class Posterior:
             own: Posterior = mcmc.posterior()
             return own
         contents = conversion.mcmc_contents(mcmc, data, kwargs)
-        return cls(mcmc.kernel.model, contents)
+        return cls(conversion.sampled_model(mcmc.kernel), contents)
 
     @classmethod
     def from_samples(
@@ -126,7 +127,13 @@ class Posterior:
         """
         call = self._call(inputs, kwargs)
         count = self._count(num_samples, _DRAWS_TO_PREDICT)
-        name = _choose_site(self._evaluator.plan(call), site)
+        plan = self._evaluator.plan(call)
+        name = _choose_site(plan, site)
+        if plan.per_row_latents:
+            warn(
+                f"The latent sites {plan.per_row_latents} have one value for each training row, so "
+                "this prediction is right for those rows only, in their order."
+            )
         with seeded(seed):
             results = self._evaluator.run(
                 call,

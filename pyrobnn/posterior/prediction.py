@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from functools import cached_property
+from operator import attrgetter
 from typing import Any
 
 import pyro.distributions as dist
@@ -58,7 +59,7 @@ class Prediction:
         """Each draw's mean, with shape (draws, rows, ...); for classes, its probabilities."""
         if isinstance(self._example, td.Categorical):
             return self._draw_probs
-        return self._tidy(self._map(lambda draw: draw.mean))
+        return self._moment("mean")
 
     @property
     def mean(self) -> Tensor:
@@ -86,7 +87,7 @@ class Prediction:
         """The mean of the draws' variances; for classes, the mean of their entropies."""
         if self.is_classification:
             return torch.special.entr(self._draw_probs).sum(-1).mean(0)
-        return self._tidy(self._map(lambda draw: draw.variance)).mean(0)
+        return self._moment("variance").mean(0)
 
     @property
     def probs(self) -> Tensor:
@@ -143,7 +144,9 @@ class Prediction:
         draws: Any = self._draws
         loc, scale = (data.as_tensor(v, "loc and scale").to(draws.loc) for v in (loc, scale))
         for value in (loc, scale):
-            if value.numel() != 1 and value.shape != self._target_shape[1:][-1:]:
+            if value.numel() != 1 and (
+                self._row_axis or value.shape != self._target_shape[1:][-1:]
+            ):
                 raise ValueError(
                     f"loc and scale need one entry, or one for each output of {self!r}; got shape "
                     f"{tuple(value.shape)}."
@@ -233,6 +236,15 @@ class Prediction:
             reached = self._cdf(middle) >= level
             lower, upper = torch.where(reached, lower, middle), torch.where(reached, middle, upper)
         return upper.to(self._format.dtype)
+
+    def _moment(self, name: str) -> Tensor:
+        try:
+            return self._tidy(self._map(attrgetter(name)))
+        except NotImplementedError:
+            raise NotImplementedError(
+                f"{type(self._example).__name__} has no formula for its {name}; use log_prob, "
+                "interval or sample."
+            ) from None
 
     def _map(self, function: Callable[[Any], Tensor]) -> Tensor:
         if isinstance(self._draws, list):

@@ -24,6 +24,7 @@ class Parameter:
     kind: Kind  # a gain is the multiplier of a normalisation layer
     fan_in: int
     input_axis: int = 1
+    is_filter: bool = False  # the kernel of a convolutional layer
 
     @property
     def shape(self) -> torch.Size:

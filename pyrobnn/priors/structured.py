@@ -26,7 +26,7 @@ class CorrelatedFilters(LocationScale):
 
     def distribution(self, parameter: Parameter) -> Distribution:
         loc, scale = self.loc_and_scale(parameter)
-        if len(parameter.shape) < 3:
+        if not parameter.is_filter:
             return dist.Normal(loc, scale)
         axes = [torch.arange(size, dtype=torch.float64) for size in parameter.shape[2:]]
         pixels = torch.stack(torch.meshgrid(*axes, indexing="ij"), -1).flatten(0, -2)

@@ -8,9 +8,9 @@ import torch
 from pyro.infer.autoguide import AutoGuide
 from torch.utils.data import DataLoader
 
-from pyrobnn import checks
-from pyrobnn.calls import Call
-from pyrobnn.engine.minibatch import Rows, ScaleData, check_data_plate, plate_frame
+from pyrobnn import checks, sites
+from pyrobnn.calls import Call, Model
+from pyrobnn.engine.minibatch import Rows, ScaleData, check_declared_rows
 from pyrobnn.engine.structure import Structure, inspect_model
 from pyrobnn.randomness import forked_random_state
 
@@ -39,10 +39,10 @@ def make_epochs(
     call.check_values()
     rows = None if batch_size is None else Rows(call, batch_args)
     if rows is None or checks.count("batch_size", batch_size) >= rows.count:
-        return Epochs(lambda: iter([(call, None)]), 1)
+        scale = _whole_data_scale(svi.model, call, plate)
+        return Epochs(lambda: iter([(call, scale)]), 1)
     assert batch_size is not None
-    with forked_random_state():
-        _refuse_local_latents(svi.guide, rows.inspect(svi.model, batch_size, plate), plate)
+    _check_batches(svi, rows, batch_size, rows.count, plate)
 
     def batches() -> Iterator[Batch]:
         for index in torch.randperm(rows.count).split(batch_size):
@@ -63,16 +63,15 @@ def _from_loader(
     def batches() -> Iterator[Batch]:
         nonlocal is_checked
         for batch in loader:
-            if isinstance(batch, Mapping):
-                call = svi.converted((), {**batch, **kwargs})
-            else:
-                call = svi.converted(
-                    tuple(batch) if isinstance(batch, list | tuple) else (batch,), kwargs
-                )
+            args = tuple(batch) if isinstance(batch, list | tuple) else (batch,)
+            args, named = ((), dict(batch)) if isinstance(batch, Mapping) else (args, {})
+            call = svi.converted(args, {**named, **kwargs})
+            rows = Rows(call, batch_args or [*call.names, *named])
             if not is_checked:
-                _check_loader(svi, call, count, plate)
+                call.check_values()
+                _check_batches(svi, rows, rows.count, count, plate)
                 is_checked = True
-            yield call, ScaleData(plate, count / Rows(call, batch_args).count) if count else None
+            yield call, ScaleData(plate, count / rows.count) if count else None
 
     return Epochs(batches, len(loader) if isinstance(loader.dataset, Sized) else None)
 
@@ -85,13 +84,24 @@ def _rows_in(loader: DataLoader[Any]) -> int | None:
     return len(loader.dataset) if isinstance(loader.dataset, Sized) else None
 
 
-def _check_loader(svi: Any, call: Call, count: int | None, plate: str) -> None:
-    call.check_values()
+def _whole_data_scale(model: Model, call: Call, plate: str) -> ScaleData | None:
     with forked_random_state():
-        structure = inspect_model(svi.model, call)
-    frame = check_data_plate(structure, plate, count)
+        structure = inspect_model(model, call)
+    frame = structure.frame(plate)
+    if frame is None or frame.full_size == frame.size or structure.draws_own_subsample(plate):
+        return None
+    check_declared_rows(frame, frame.size)
+    return ScaleData(plate, 1.0)
+
+
+def _check_batches(svi: Any, rows: Rows, batch_size: int, count: int | None, plate: str) -> None:
+    with forked_random_state():
+        structure = rows.inspect(svi.model, batch_size, plate)
     _refuse_local_latents(svi.guide, structure, plate)
-    if count is None and frame.full_size == frame.size:
+    frame = structure.frame(plate)
+    if count is not None:
+        check_declared_rows(frame, count)
+    elif frame.full_size == frame.size:
         raise ValueError(
             "The DataLoader's data set has no length, so batches cannot be scaled to it. Give the "
             "model its size: BNN(..., num_data=)."
@@ -101,7 +111,7 @@ def _check_loader(svi: Any, call: Call, count: int | None, plate: str) -> None:
 def _refuse_local_latents(guide: Any, structure: Structure, plate: str) -> None:
     if isinstance(guide, AutoGuide) and guide.create_plates is None:
         for name, site in structure.latents.items():
-            if plate_frame(site, plate):
+            if sites.plate_frame(site, plate):
                 raise ValueError(
                     f"The latent site {name!r} has one value per row, and the guide cannot tell "
                     "which rows a batch holds. Fit the whole data set at once, or pass the row "

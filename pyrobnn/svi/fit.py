@@ -65,7 +65,7 @@ def run_fit(
             if validation is not None:
                 history.validation_losses.append(_validation_loss(svi, validation))
             bar.set_postfix_str(_status(history), refresh=False)
-            requests = [callback(history) is True for callback in callbacks]
+            requests = [_is_true(callback(history)) for callback in callbacks]
             history.stopped_early = bool(stopper and stopper.is_out_of_patience(history)) or any(
                 requests
             )
@@ -83,6 +83,12 @@ def _total_steps(epochs: int | None, num_steps: int | None, length: int | None) 
         raise ValueError("Give epochs or num_steps, not both.")
     checks.count("epochs", epochs)
     return epochs * length if length else None
+
+
+def _is_true(answer: Any) -> bool:
+    """Only a truth value asks to stop; a lambda that logs may return anything."""
+    is_scalar_array = getattr(answer, "shape", None) == ()
+    return (answer.item() if is_scalar_array else answer) is True
 
 
 def _status(history: History) -> str:

@@ -4,6 +4,7 @@ import pyro
 import pyro.distributions as dist
 import pytest
 import torch
+from torch import nn
 
 from pyrobnn import BNN, Posterior
 from pyrobnn.kernels import NUTS, SGLD
@@ -69,3 +70,13 @@ def test_a_stock_run_reaches_arviz_both_ways(make):
         assert list(theirs.log_likelihood) == ["y"]
         expected = ours["log_likelihood"]["y"].values
         assert theirs.log_likelihood["y"].values == pytest.approx(expected, rel=1e-3, abs=1e-4)
+
+
+def test_the_kernels_model_runs_in_the_mode_that_was_sampled():
+    model, (x, y) = BNN(nn.Sequential(nn.Dropout(0.5), nn.Linear(3, 1))), regression_data()
+    mcmc = stock(SGLD(model, 1e-5), 4, 0)
+    mcmc.run(x, y)
+    trace = pyro.infer.Predictive(mcmc.kernel.model, mcmc.get_samples()).get_vectorized_trace(x, y)
+    expected = Posterior.from_mcmc(mcmc).log_likelihood(x, y)["y"]
+    torch.testing.assert_close(trace.nodes["y"]["fn"].log_prob(y), expected)
+    assert model.net.module[0].training

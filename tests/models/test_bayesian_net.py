@@ -225,3 +225,22 @@ def test_misuse_is_named():
     broken.bias.data.fill_(torch.nan)
     with pytest.raises(ValueError, match="'bias' holds NaN"):
         BayesianNet(broken)
+
+
+def test_a_network_that_a_copy_cannot_follow_is_refused():
+    class Closed(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layer, self.apply_layer = nn.Linear(3, 1), lambda x: self.layer(x)
+
+        def forward(self, x):
+            return self.apply_layer(x)
+
+    with pytest.raises(ValueError, match="variable `self`"):
+        BayesianNet(Closed())
+
+
+def test_calling_a_network_twice_points_to_draw():
+    f, x = BayesianNet(nn.Linear(2, 1)), torch.randn(3, 2)
+    with pytest.raises(RuntimeError, match=r"f\.draw\(\)"):
+        poutine.trace(lambda: f(x) + f(x))()

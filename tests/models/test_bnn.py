@@ -175,3 +175,20 @@ def test_a_hand_written_model_may_not_broadcast_rows_against_rows(method):
     }[method]
     with pytest.raises(ValueError, match=r"shape \(3,\), but its distribution has shape \(3, 1\)"):
         run(*ONE_WEIGHT.data)
+
+
+@pytest.mark.parametrize("shape", [(4, 1), (1, 2)])
+def test_observations_are_not_stretched_over_rows_or_outputs(shape):
+    def model(y):
+        w = pyro.sample("w", dist.Normal(0.0, 1.0).expand([2]).to_event(1))
+        with pyro.plate("data", 4):
+            pyro.sample("y", dist.Normal(w, 1.0).to_event(1), obs=y)
+
+    with pytest.raises(ValueError, match=r"distribution has shape \(4, 2\)"):
+        pyrobnn.SVI(model, guides.AutoMeanField(model)).step(torch.zeros(shape))
+
+
+def test_as_many_particles_as_rows_are_no_mismatch():
+    model, loss = ONE_WEIGHT.model(), pyro.infer.Trace_ELBO(3, vectorize_particles=True)
+    svi = pyrobnn.SVI(model, ONE_WEIGHT.exact_guide, loss=loss)
+    assert svi.step(*ONE_WEIGHT.data) == pytest.approx(4.5775, abs=1e-4)

@@ -236,3 +236,24 @@ def test_nothing_is_silently_drawn_from_the_prior():
 def test_the_prior_predictive_of_the_linear_problem():
     prediction = pyrobnn.prior_predictive(ONE_WEIGHT.model(), X, num_samples=1000)
     assert_moments(prediction.sample(), torch.zeros(3), X @ X.T + torch.eye(3))
+
+
+def test_predictions_that_hold_only_for_their_batch_are_warned_of():
+    def per_row(x, y=None):
+        with pyro.plate("data", len(x)):
+            pyro.sample("y", dist.Normal(pyro.sample("u", dist.Normal(x, 1.0)), 1.0), obs=y)
+
+    with pytest.warns(pyrobnn.PyrobnnWarning, match=r"\['u'\] have one value for each training"):
+        Posterior.from_samples(per_row, {"u": torch.zeros(2, 3)}).predict(Y)
+    model = BNN(nn.BatchNorm1d(1, track_running_stats=False))
+    with pytest.warns(pyrobnn.PyrobnnWarning, match="depends on its batch"):
+        AutoMeanField(model).posterior(X, Y).predict(X)
+
+
+def test_a_conditioned_site_of_a_bnn_is_not_taken_for_data():
+    model = poutine.condition(
+        BNN(nn.Linear(1, 1, bias=False)), {"likelihood.scale": torch.tensor(2.0)}
+    )
+    posterior = Posterior.from_samples(model, {"weight": torch.ones(1)})
+    assert posterior.predict(X).variance.tolist() == [4, 4, 4]
+    assert list(posterior.log_likelihood(X, Y)) == ["y"]

@@ -238,3 +238,9 @@ def test_draws_of_every_method_lie_in_the_support_of_the_prior(prior):
     for draws in (guide.posterior().sample(5), mcmc.run(x, y).get_samples()):
         trace = Predictive(model, draws, parallel=True).get_vectorized_trace(x, y)
         assert trace.log_prob_sum().isfinite()
+
+
+def test_only_convolution_kernels_get_correlated_filters():
+    gain = site_of(priors.CorrelatedFilters(), nn.LayerNorm((2, 4, 4)))["fn"].base_dist
+    assert isinstance(gain, dist.Normal)
+    assert (gain.loc == 1).all()

@@ -1,5 +1,6 @@
 import copy
 
+import numpy as np
 import pyro
 import pyro.distributions as dist
 import pytest
@@ -179,3 +180,49 @@ def test_evaluating_the_loss_leaves_running_statistics_alone():
     model = BNN(nn.Sequential(nn.BatchNorm1d(3), nn.Linear(3, 1)))
     SVI(model, AutoMeanField(model)).evaluate_loss(*regression_data())
     assert not model.net.module[0].running_mean.any()
+
+
+def test_a_model_that_scales_its_own_batches_is_not_scaled_twice():
+    def model(x, y):
+        w = pyro.sample("w", dist.Normal(0.0, 1.0))
+        with pyro.plate("data", len(x)), pyro.poutine.scale(scale=3 / len(x)):
+            pyro.sample("y", dist.Normal(w * x[:, 0], 1.0), obs=y)
+
+    svi = SVI(model, AutoMeanField(model))
+    for run in (
+        lambda: svi.fit(X, Y, batch_size=1),
+        lambda: svi.fit(DataLoader(TensorDataset(X, Y)), progress=False),
+        lambda: pyrobnn.MCMC(pyrobnn.kernels.SGLD(model, 0.01, 1), 1).run(X, Y),
+    ):
+        with pytest.raises(ValueError, match="scaled twice"):
+            run()
+
+
+def likelihood_at_one(model, *data, **options):
+    guide = AutoMeanField(model, init_scale=1e-6, init_loc_fn=lambda site: torch.ones(1, 1))
+    svi = SVI(model, guide, pyro.optim.SGD({"lr": 0.0}), ELBO(kl_weight=0.0))
+    return svi.fit(*data, epochs=1, progress=False, **options).epoch_losses[0]
+
+
+@pytest.mark.parametrize("batch_size", [None, 1])
+def test_a_wrong_num_data_is_warned_of_and_overruled(batch_size):
+    with pytest.warns(pyrobnn.PyrobnnWarning, match="declares 30 rows"):
+        found = likelihood_at_one(ONE_WEIGHT.model(num_data=30), X, Y, batch_size=batch_size)
+    assert found == pytest.approx(3 * 0.9189385 + 0.5, abs=1e-4)
+
+
+def test_constant_arguments_do_not_count_as_a_loaders_rows():
+    def model(x, y, **constants):
+        by_hand(x, y)
+
+    constants = dict.fromkeys("abc", torch.ones(2))
+    found = likelihood_at_one(model, DataLoader(TensorDataset(X, Y)), **constants)
+    assert found == pytest.approx(3 * 0.9189385 + 0.5, abs=1e-4)
+
+
+@pytest.mark.parametrize(("answer", "epochs"), [(np.True_, 1), (torch.tensor(True), 1), (7, 3)])
+def test_any_truth_value_stops_a_fit_and_nothing_else_does(answer, epochs):
+    svi = SVI(by_hand, AutoMeanField(by_hand))
+    assert (
+        len(svi.fit(X, Y, epochs=3, callbacks=[lambda _: answer], progress=False).losses) == epochs
+    )

@@ -1,0 +1,100 @@
+"""Prints the tables of docs/performance.md. Finished rows are kept in output/benchmarks."""
+
+import sys
+import tempfile
+from dataclasses import replace
+from functools import partial
+
+from benchmarks.common import remembered
+from benchmarks.speed.workers import Entry, Worker, compare
+from benchmarks.speed.workloads import WORKLOADS, tenfold
+
+OURS = Entry("pyrobnn")
+PYRO = {"Pyro": Entry("pyro"), "Pyro, no validation": Entry("pyro", {"validate": False})}
+OTHERS = {
+    "svi": {**PYRO, "NumPyro": Entry("numpyro"), "NumPyro, scan": Entry("numpyro", {"scan": True})},
+    "nuts": {
+        "Pyro": Entry("pyro"),
+        "NumPyro": Entry("numpyro"),
+        "NumPyro, vectorized": Entry("numpyro", {"vectorized": True}),
+    },
+    "sgld": {"BlackJAX": Entry("blackjax"), "posteriors": Entry("posteriors")},
+    "predict": {**PYRO, "NumPyro": Entry("numpyro")},
+}
+SCALED = {
+    "SVI step, small": ("rows", "weights"),
+    "NUTS leapfrog, 277 rows": ("rows", "weights"),
+    "SGLD step, small": ("rows", "weights"),
+    "100 predictive draws": ("rows", "weights", "draws"),
+}
+
+
+def row(*cells: object) -> None:
+    print("|", " | ".join(map(str, cells)), "|", flush=True)
+
+
+def header(*cells: str) -> None:
+    print()
+    row(*cells)
+    row(*["---"] * len(cells))
+
+
+def speed() -> None:
+    header("Work", "Library", "µs", "pyrobnn is faster by", "Peak MiB")
+    for name, work in WORKLOADS.items():
+        entries = {k: (entry, work) for k, entry in {"pyrobnn": OURS, **OTHERS[work.task]}.items()}
+        results = remembered(f"speed-{name}", partial(compare, entries))
+        for library, result in results.items():
+            time, is_ours = result["microseconds"], library == "pyrobnn"
+            ratio = "" if is_ours else f"{time / results['pyrobnn']['microseconds']:.2f}"
+            row(name if is_ours else "", library, f"{time:,.0f}", ratio, f"{result['memory']:.0f}")
+
+
+def scaling() -> None:
+    header("Work", "Ten times the", "Time grows by", "Peak MiB")
+    for name, kinds in SCALED.items():
+        base = WORKLOADS[name]
+        entries = {"base": (OURS, base), **{kind: (OURS, tenfold(base, kind)) for kind in kinds}}
+        results = remembered(f"scaling-{name}", partial(compare, entries, rounds=2))
+        for kind in kinds:
+            growth = results[kind]["microseconds"] / results["base"]["microseconds"]
+            row(name, kind, f"{growth:.1f}", f"{results[kind]['memory']:.0f}")
+
+
+def first_results(entry: Entry, steps: int, processes: int) -> list[float]:
+    """Seconds for some small SVI steps in each of several processes that share an empty cache."""
+    seconds = []
+    with tempfile.TemporaryDirectory() as cache:
+        for _ in range(processes):
+            work = replace(WORKLOADS["SVI step, small"], units=steps)
+            worker = Worker(entry, work, TORCHINDUCTOR_CACHE_DIR=cache, TMPDIR=cache)
+            seconds.append(worker.run()[0])
+            worker.close()
+    return seconds
+
+
+def start_up() -> None:
+    lengths = (2, 110, 1000)
+    header("Seconds from a new process", *(f"{steps:,} steps" for steps in lengths))
+    for label, entry in {
+        "`compile=False`": Entry("pyrobnn", {"compile": False}),
+        '`compile="auto"`': Entry("pyrobnn", {"compile": "auto"}),
+        "NumPyro": Entry("numpyro"),
+    }.items():
+        runs = [
+            remembered(
+                f"start-{label.strip('`')}-{n}".replace('"', ""),
+                partial(first_results, entry, n, 2),
+            )
+            for n in lengths
+        ]
+        row(label, *(f"{min(seconds):.1f}" for seconds in runs))
+    cold, warm = remembered("start-native", partial(first_results, OURS, 2, 2))
+    row("`compile=True`, empty cache", f"{cold:.1f}", "", "")
+    row("`compile=True`, cache of an earlier process", f"{warm:.1f}", "", "")
+
+
+if __name__ == "__main__":
+    tables = {table.__name__: table for table in (speed, scaling, start_up)}
+    for wanted in sys.argv[1:] or tables:
+        tables[wanted]()

@@ -1,0 +1,63 @@
+"""The problems that every library is timed on. This file imports none of them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+# A timed function does some work, and returns how many units (steps, leapfrogs, calls) it did.
+Timed = Callable[[], int]
+
+NUTS_STEP_SIZE = 0.002  # small enough for trees of hundreds of steps, as on real networks
+SGLD_STEP_SIZE = 1e-6
+CHAINS = 4
+
+
+@dataclass(frozen=True)
+class Workload:
+    task: str
+    sizes: tuple[int, ...]
+    rows: int  # in one step or call
+    total_rows: int
+    units: int  # steps, trees or calls in one timing of a compiled library
+    draws: int = 100
+
+    @property
+    def classifies(self) -> bool:
+        return self.sizes[-1] > 1
+
+    def data(self) -> tuple[np.ndarray, np.ndarray]:
+        generator = np.random.default_rng(0)
+        x = generator.normal(size=(self.total_rows, self.sizes[0])).astype(np.float32)
+        if self.classifies:
+            return x, x[:, : self.sizes[-1]].argmax(1)
+        return x, (np.sin(x[:, 0]) + 0.3 * generator.normal(size=len(x))).astype(np.float32)
+
+    def batches(self) -> list[tuple[np.ndarray, np.ndarray]]:
+        x, y = self.data()
+        starts = range(0, self.total_rows - self.rows + 1, self.rows)
+        return [(x[i : i + self.rows], y[i : i + self.rows]) for i in starts]
+
+    def layers(self) -> list[tuple[int, int]]:
+        return list(zip(self.sizes, self.sizes[1:], strict=False))
+
+
+SMALL, LARGE = (8, 50, 1), (784, 400, 400, 10)
+WORKLOADS = {
+    "SVI step, small": Workload("svi", SMALL, 128, 1280, 4000),
+    "SVI step, large": Workload("svi", LARGE, 128, 1280, 60),
+    "NUTS leapfrog, 277 rows": Workload("nuts", (6, 50, 1), 277, 277, 20),
+    "NUTS leapfrog, 927 rows": Workload("nuts", SMALL, 927, 927, 10),
+    "SGLD step, small": Workload("sgld", SMALL, 128, 1280, 50_000),
+    "SGLD step, large": Workload("sgld", LARGE, 128, 1280, 500),
+    "100 predictive draws": Workload("predict", SMALL, 128, 128, 400),
+}
+
+
+def tenfold(base: Workload, what: str) -> Workload:
+    units = max(base.units // 5, 2)
+    if what == "rows":
+        return replace(base, rows=10 * base.rows, total_rows=10 * base.total_rows, units=units)
+    if what == "weights":
+        return replace(base, sizes=(base.sizes[0], 10 * base.sizes[1], base.sizes[2]), units=units)
+    return replace(base, draws=10 * base.draws, units=units)
