@@ -1,6 +1,6 @@
 """Bayes by Backprop (Blundell et al. 2015): an independent Gaussian for every latent number.
 
-Each unconstrained value is μ + softplus(ρ) ξ. The optimum on a Gaussian posterior with precision
+Each unconstrained value is μ + exp(ρ) ξ. The optimum on a Gaussian posterior with precision
 Λ has the right mean and the variances 1 / Λ_jj, which are too small where values are correlated.
 """
 
@@ -10,7 +10,6 @@ from typing import Any, Literal
 import pyro
 import pyro.distributions as dist
 import torch
-import torch.nn.functional as F
 from pyro.ops.tensor_utils import periodic_repeat
 from torch import Tensor
 
@@ -61,7 +60,7 @@ class AutoMeanField(Guide):
                 raise ValueError(f"The starting value of {name!r} is not inside its support.")
             scale = torch.full_like(loc, self._initial_scale(site))
             self.add_parameter(f"loc.{name}", loc)
-            self.add_parameter(f"rho.{name}", scale + (-torch.expm1(-scale)).log())
+            self.add_parameter(f"rho.{name}", scale.log())
         self._layout = layout.Layout(shapes, supports)
         if self.estimator != "weights":
             self._warn_of_unreachable_sites()
@@ -90,7 +89,7 @@ class AutoMeanField(Guide):
     def forward(self, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
         values, rule = {}, _RULES[self.estimator]
         for name, site, plates in self.latent_sites(*args, **kwargs):
-            loc, scale = self.parameter(f"loc.{name}"), F.softplus(self.parameter(f"rho.{name}"))
+            loc, scale = self.parameter(f"loc.{name}"), self.parameter(f"rho.{name}").exp()
             event_dim = site["fn"].event_dim + loc.dim() - site["value"].dim()
             infer: Any = {sites.LAYER_RULE: rule(loc, scale)} if rule and _takes_rule(site) else {}
             with plates:
@@ -119,7 +118,7 @@ class AutoMeanField(Guide):
             self._layout.flatten({n: self.stored_parameter(f"{kind}.{n}") for n in self._latents})
             for kind in ("loc", "rho")
         )
-        return GaussianDraws(self._layout, loc, F.softplus(rho), None)
+        return GaussianDraws(self._layout, loc, rho.exp(), None)
 
 
 def _takes_rule(site: Site) -> bool:

@@ -54,7 +54,7 @@ class FlatCall(NamedTuple):
         return self.key, *[(t.shape, t.dtype) for t in self.tensors]
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Call:
     """Positional and keyword arguments, and the names that the model gives the former."""
 
@@ -92,6 +92,8 @@ class Call:
         )
 
     def flatten(self) -> "FlatCall":
+        if not self.kwargs and all(type(argument) is Tensor for argument in self.args):
+            return FlatCall(list(self.args), len(self.args), [])
         tensors: list[Tensor] = []
         objects: list[Any] = []
 

@@ -1,8 +1,7 @@
 """Data as people hold it, turned into the tensors that a model expects."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -11,8 +10,7 @@ from torch import Tensor, nn
 from pyrobnn import checks
 
 
-@dataclass(frozen=True)
-class TensorFormat:
+class TensorFormat(NamedTuple):
     """The floating-point type and the device that a model computes in."""
 
     dtype: torch.dtype
@@ -32,13 +30,18 @@ class TensorFormat:
         parameters = (p for module in modules for p in module.parameters())
         return next((cls.of(p) for p in parameters if p.is_floating_point()), None)
 
+    def holds(self, value: Any) -> bool:
+        """Whether `value` is a tensor that needs no conversion."""
+        return (
+            isinstance(value, Tensor)
+            and (value.dtype is self.dtype or not value.dtype.is_floating_point)
+            and value.device == self.device
+        )
+
     def tensor(self, value: Any, name: str) -> Tensor:
         """One array as a tensor. Integers and booleans keep their kind: they may be indices."""
         tensor = as_tensor(value, name)
-        dtype = self.dtype if tensor.is_floating_point() else tensor.dtype
-        if tensor.dtype == dtype and tensor.device == self.device:
-            return tensor
-        return tensor.to(self.device, dtype)
+        return tensor.to(self.device, self.dtype if tensor.is_floating_point() else tensor.dtype)
 
     def convert(self, value: Any, name: str) -> Any:
         """Every array inside `value` as a tensor; other things stay as they are."""

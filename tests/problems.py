@@ -113,5 +113,5 @@ def averaged_fit(svi, guide, step, site="weight", steps=2000):
         if index >= steps // 3:
             means.append(guide.stored_parameter(f"loc.{site}").detach().flatten().clone())
             rho = guide.stored_parameter(f"rho.{site}").detach().flatten()
-            variances.append(nn.functional.softplus(rho).square())
+            variances.append((2 * rho).exp())
     return torch.stack(means)[None], torch.stack(variances)[None]

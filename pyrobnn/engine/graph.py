@@ -1,29 +1,31 @@
 """A recording, tidied and made runnable: by an interpreter at once, or as native code."""
 
-import copy
 import warnings
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from operator import attrgetter
+from operator import attrgetter, call
 from typing import Any
 
+import pyro
 import torch
 from torch import Tensor, fx, nn
 
 from pyrobnn.engine import torch_private
 from pyrobnn.engine.recorder import Example, Function, Recording
+from pyrobnn.engine.rewrites import with_fast_products
 from pyrobnn.randomness import forked_random_state
 
 aten = torch.ops.aten
+Code = Callable[[list[Tensor]], Any]  # takes all the graph's inputs
 
-_FILL_IN_PLACE = (
-    aten.normal_.default,
-    aten.uniform_.default,
-    aten.bernoulli_.float,
-    aten.exponential_.default,
-    aten.cauchy_.default,
-)
+_FILL_IN_PLACE: dict[Any, Any] = {
+    aten.normal_.default: Tensor.normal_,
+    aten.uniform_.default: Tensor.uniform_,
+    aten.bernoulli_.float: Tensor.bernoulli_,
+    aten.exponential_.default: Tensor.exponential_,
+    aten.cauchy_.default: Tensor.cauchy_,
+}
 _DRAW_ALIKE = (aten.randn_like.default, aten.rand_like.default, aten.randint_like.default)
 _requires_grad = attrgetter("requires_grad")
 
@@ -37,24 +39,24 @@ class Graph:
 
     def __init__(self, recording: Recording) -> None:
         graph = recording.graph
-        self._draws = _lift_noise(graph, recording.examples)
+        self._draws = _lift_noise(graph)
         graph.eliminate_dead_code(_has_effect)
         self.module = fx.GraphModule(nn.Module(), graph)
         self.operations = sum(node.op == "call_function" for node in graph.nodes)
         self.elements = sum(
-            example.shape.numel()
-            for node, example in recording.examples.items()
-            if torch.Tag.pointwise in getattr(node.target, "tags", ())
+            node.meta["example"].shape.numel()
+            for node in graph.nodes
+            if "example" in node.meta and torch.Tag.pointwise in getattr(node.target, "tags", ())
         )
         self._captured = recording.captured
         self._aliases = [tensor.detach() for tensor in self._captured]
         self._written = recording.written
         self._layout = self._present_layout()
 
-    @property
-    def identity(self) -> Hashable:
-        """Equal for two graphs that can share native code, given arguments that are alike."""
-        return self.module.code, *[(t.shape, t.stride(), t.dtype, t.device) for t in self._aliases]
+    def identity(self, arguments: Sequence[Tensor]) -> Hashable:
+        """Equal for two graphs that can share native code."""
+        inputs = map(Example.of, (*arguments, *self._aliases))
+        return self.module.code, torch.get_num_threads(), *inputs
 
     def is_intact(self) -> bool:
         """False once a captured tensor has been moved, cast, replaced or frozen."""
@@ -64,13 +66,20 @@ class Graph:
         return list(map(Tensor.data_ptr, self._captured)), list(map(_requires_grad, self._captured))
 
     def inputs(self, arguments: Sequence[Tensor]) -> list[Tensor]:
-        return [*arguments, *self._aliases, *[draw() for draw in self._draws]]
+        return [*arguments, *self._aliases, *map(call, self._draws)]
 
-    def bind(self, code: Callable[..., Any]) -> Function:
+    def bind(self, code: Code) -> Function:
         """`code`, a form of this graph, as a function of the arguments alone."""
-        return lambda *arguments: code(*self.inputs(arguments))
+        aliases, draws = self._aliases, self._draws
+        if not draws:
+            return lambda *arguments: code([*arguments, *aliases])
+        return lambda *arguments: code([*arguments, *aliases, *map(call, draws)])
 
-    def interpreted(self, arguments: Sequence[Tensor]) -> Callable[..., Any]:
+    def plain(self, inputs: list[Tensor]) -> Any:
+        """The operations, called one by one from Python."""
+        return self.module.forward(*inputs)
+
+    def interpreted(self, arguments: Sequence[Tensor]) -> Code:
         """The graph run by TorchScript's interpreter, which needs no compiler."""
         with self.rehearsal(arguments), warnings.catch_warnings(), torch.no_grad():
             warnings.simplefilter("ignore")
@@ -78,17 +87,36 @@ class Graph:
                 inputs = tuple(self.inputs(arguments))
                 script = torch.jit.trace(self.module, inputs, check_trace=False)
             except (RuntimeError, AttributeError):
-                return self.module.forward  # the same operations, called from Python
+                return self.plain
 
-        def run(*inputs: Tensor) -> Any:
+        def run(inputs: list[Tensor]) -> Any:
             with torch.jit.optimized_execution(False):
                 return script(*inputs)
 
         return run
 
-    def compiled(self, arguments: Sequence[Tensor]) -> Callable[..., Any]:
+    def compiled(self, arguments: Sequence[Tensor], native_wrapper: bool) -> list[Code]:
         with self.rehearsal(arguments):
-            return torch_private.compile_graph(copy.deepcopy(self.module), self.inputs(arguments))
+            module, inputs = with_fast_products(self.module), self.inputs(arguments)
+            return torch_private.compile_graph(module, inputs, native_wrapper)
+
+    def agree(
+        self,
+        first: Function,
+        second: Function,
+        arguments: Sequence[Tensor],
+        tolerance: float = 1e-5,
+    ) -> bool:
+        """Whether two forms of the function give the same outputs from the same state and noise."""
+        results = []
+        for function in (first, second):
+            with self.rehearsal(arguments), pyro.validation_enabled(False):
+                outputs = function(*arguments)
+                results.append([o.detach().double().nan_to_num(0, 0, 0) for o in outputs])
+        return len(results[0]) == len(results[1]) and all(
+            a.shape == b.shape and (a - b).norm() <= tolerance * (a.norm() + 1)
+            for a, b in zip(*results, strict=True)
+        )
 
     @contextmanager
     def rehearsal(self, arguments: Sequence[Tensor]) -> Iterator[None]:
@@ -117,7 +145,7 @@ def _has_effect(node: fx.Node) -> bool:
     return writes or _is_random(node)
 
 
-def _lift_noise(graph: fx.Graph, examples: dict[fx.Node, Example]) -> list[Callable[[], Tensor]]:
+def _lift_noise(graph: fx.Graph) -> list[Callable[[], Tensor]]:
     """Turn random operations into inputs, and return the calls that draw them."""
     nodes = [node for node in graph.nodes if _is_random(node)]
     fillers = (*_FILL_IN_PLACE, *_DRAW_ALIKE)
@@ -128,11 +156,11 @@ def _lift_noise(graph: fx.Graph, examples: dict[fx.Node, Example]) -> list[Calla
         inputs = [graph.placeholder(f"noise_{index}") for index in range(len(nodes))]
     draws: list[Callable[[], Tensor]] = []
     for node, noise in zip(nodes, inputs, strict=True):
-        shape, stride, dtype, device = examples[node]
+        shape, stride, dtype, device = noise.meta["example"] = node.meta["example"]
         args: list[Any] = list(node.args)
         if node.target in fillers:
             args[0] = torch.empty_strided(shape, stride, dtype=dtype, device=device)
-        draws.append(partial(node.target, *args, **node.kwargs))
+        draws.append(partial(_FILL_IN_PLACE.get(node.target, node.target), *args, **node.kwargs))
         if node.target in _FILL_IN_PLACE and not _is_scratch(node.args[0]):
             node.target, node.args, node.kwargs = aten.copy_.default, (node.args[0], noise), {}
         else:

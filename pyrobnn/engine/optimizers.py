@@ -24,6 +24,8 @@ class FusedOptimizer:
     settings: ClassVar[tuple[str, ...]]  # read at every step
     switches: ClassVar[tuple[str, ...]]  # whether these are set shapes the graph
     unsupported: ClassVar[tuple[str, ...]] = ()
+    width = 6  # the number of coefficients
+    is_bounded = True  # finite gradients give a finite update
 
     def __init__(self, optim: PyroOptim, parameters: Sequence[Tensor]) -> None:
         self._optim, self._parameters = optim, parameters
@@ -51,20 +53,20 @@ class FusedOptimizer:
         return parts
 
     def next_coefficients(self) -> list[float]:
-        """The numbers that `updates` needs for the coming step, for one parameter after another."""
+        """The numbers for the coming step: a row for each parameter, or one if they agree."""
         keys = list(zip(map(self._read_settings, self._groups), self.steps(), strict=True))
-        if keys.count(keys[0]) == len(keys):
-            return self.coefficients(*keys[0]) * len(keys)
+        keys = keys[:1] if keys.count(keys[0]) == len(keys) else keys
         return [value for key in keys for value in self.coefficients(*key)]
 
     def updates(self, gradients: Sequence[Tensor], coefficients: Tensor) -> Updates:
-        rows = coefficients.reshape(len(gradients), -1)
+        table = coefficients.to(gradients[0].dtype).reshape(-1, self.width)
+        rows = [row.unbind() for row in table] * (len(gradients) // len(table))
         return [
             pair
             for parameter, gradient, group, state, row in zip(
                 self._parameters, gradients, self._groups, self._states, rows, strict=True
             )
-            for pair in self.update(parameter, gradient, group, state, *row.to(parameter.dtype))
+            for pair in self.update(parameter, gradient, group, state, *row)
         ]
 
     def steps(self) -> list[float]:
@@ -159,6 +161,8 @@ class _SGD(FusedOptimizer):
     settings = ("lr", "momentum", "dampening", "weight_decay")
     switches = ("weight_decay", "momentum", "nesterov")
     unsupported = ("maximize", "differentiable")
+    width = 4
+    is_bounded = False
 
     def coefficients(self, settings: tuple[Any, ...], step: float) -> list[float]:
         return list(settings)

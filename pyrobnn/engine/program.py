@@ -3,17 +3,17 @@
 Every choice depends on counts, never on the clock or on the cache, so a seed repeats exactly.
 """
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-import pyro
 import torch
 from pyro.poutine.runtime import am_i_wrapped
 from torch import Tensor
 
 from pyrobnn import checks
 from pyrobnn.engine.graph import Graph
+from pyrobnn.engine.native import native_code
 from pyrobnn.engine.recorder import Function, UntraceableError, record
 from pyrobnn.engine.watch import Watch
 from pyrobnn.errors import warn
@@ -70,7 +70,6 @@ class Program:
         self._has_warned_of_changes = False
         self._variants: dict[Hashable, _Variant] = {}
         self._latest = _Variant(insists=False)
-        self._native: dict[Hashable, Callable[..., Any]] = {}
 
     def prepare(
         self,
@@ -101,7 +100,10 @@ class Program:
                 if variant.calls >= variant.audit_after:
                     self._audit(variant, variant.graph, function, arguments)
                 if variant.route == "graph" and self._should_compile(variant, upcoming):
-                    self._compile(variant, variant.graph, signature, arguments)
+                    self._compile(variant, variant.graph, arguments)
+                variant.run = variant.run or variant.graph.bind(
+                    variant.graph.interpreted(arguments)
+                )
         except torch.linalg.LinAlgError:
             return None  # a fault of these values, not of the function; the caller meets it next
         except UntraceableError as reason:
@@ -175,15 +177,14 @@ class Program:
             graph = Graph(record(function, arguments))
             if changed := variant.watch.changed():
                 raise UntraceableError(f"running it changes the Python value `{changed}`")
-            run = graph.bind(graph.interpreted(arguments))
-            agrees = _agree(graph, function, run, arguments)
+            agrees = graph.agree(function, graph.bind(graph.plain), arguments)
         except (UntraceableError, torch.linalg.LinAlgError):
             raise
         except Exception as error:
             raise UntraceableError(f"recording it failed ({_first_line(error)})") from error
         if not agrees:
             raise UntraceableError("a recording of it gives another result; it has hidden state")
-        variant.graph, variant.run, variant.route = graph, run, "graph"
+        variant.graph, variant.run, variant.route = graph, None, "graph"
         variant.recorded_at, variant.audit_after = variant.calls, variant.calls + _FIRST_AUDIT
         saving = graph.operations * _SAVING_PER_OPERATION + graph.elements * _SAVING_PER_ELEMENT
         variant.native_after = _COMPILE_SECONDS / max(saving, _SAVING_PER_OPERATION)
@@ -193,24 +194,16 @@ class Program:
     ) -> None:
         """The backstop for values that the watch cannot reach."""
         age = variant.calls - variant.recorded_at
-        if not _agree(graph, function, graph.bind(graph.module.forward), arguments):
+        if not graph.agree(function, graph.bind(graph.plain), arguments):
             raise UntraceableError(
                 "it reads a value that changed out of the engine's sight: up to the last "
                 f"{min(age, _LONGEST_AUDIT_GAP)} steps used the old value"
             )
         variant.audit_after = variant.calls + min(age, _LONGEST_AUDIT_GAP)
 
-    def _compile(
-        self, variant: _Variant, graph: Graph, signature: Hashable, arguments: Sequence[Tensor]
-    ) -> None:
-        assert variant.run is not None
-        key = (signature, graph.identity)
+    def _compile(self, variant: _Variant, graph: Graph, arguments: Sequence[Tensor]) -> None:
         try:
-            code = self._native.get(key) or graph.compiled(arguments)
-            if not _agree(graph, variant.run, graph.bind(code), arguments, tolerance=1e-3):
-                raise ArithmeticError("the compiled code gave another result")
-        except torch.linalg.LinAlgError:
-            raise
+            variant.run, variant.route = graph.bind(native_code(graph, arguments)), "native"
         except Exception as error:
             self._has_compiler = False
             warn(
@@ -218,32 +211,11 @@ class Program:
                 f"compiler ({_first_line(error)}). Its recorded graph runs eagerly instead, "
                 "with the same results."
             )
-            return
-        self._native[key] = code
-        variant.run, variant.route = graph.bind(code), "native"
 
 
 def _is_intercepted() -> bool:
     """Handlers and autocasting around the call change what the function does."""
     return am_i_wrapped() or torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda")
-
-
-def _agree(
-    graph: Graph,
-    first: Function,
-    second: Function,
-    arguments: Sequence[Tensor],
-    tolerance: float = 1e-5,
-) -> bool:
-    """Whether two forms of a function give the same outputs from the same state and noise."""
-    results = []
-    for function in (first, second):
-        with graph.rehearsal(arguments), pyro.validation_enabled(False):
-            outputs = function(*arguments)
-            results.append([output.detach().double().nan_to_num(0, 0, 0) for output in outputs])
-    return all(
-        bool((a - b).norm() <= tolerance * (a.norm() + 1)) for a, b in zip(*results, strict=True)
-    )
 
 
 def _first_line(error: Exception) -> str:

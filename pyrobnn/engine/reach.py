@@ -21,7 +21,9 @@ _CORE_PACKAGES = ("torch", "pyro", "pyrobnn")
 _STANDARD_PACKAGES = sys.stdlib_module_names - {"__main__"}
 _INSTALLED = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
 _MODULE_TABLES = ("_modules", "_parameters", "_buffers", "_pyro_samples")
-_ALWAYS_READ = ("training", "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_guide")
+_HOOK_TABLES = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks")
+TABLES = (*_MODULE_TABLES, *_HOOK_TABLES)
+_ALWAYS_READ = (*_HOOK_TABLES, "training", "_guide")
 # Pyro's guides rewrite or only consult these as they run.
 _BOOKKEEPING = ("plates", "prototype_trace", "master", "trace", "upstream_values", "args_kwargs")
 _LONGEST_CONTAINER = 1000

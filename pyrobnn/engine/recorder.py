@@ -35,13 +35,16 @@ class Example(NamedTuple):
     dtype: torch.dtype
     device: torch.device
 
+    @classmethod
+    def of(cls, tensor: Tensor) -> "Example":
+        return cls(tensor.shape, tensor.stride(), tensor.dtype, tensor.device)
+
 
 @dataclass
 class Recording:
-    graph: fx.Graph  # its inputs are the arguments, then `captured`
+    graph: fx.Graph  # its inputs are the arguments, then `captured`; nodes have an `Example`
     captured: list[Tensor]  # tensors that the function found elsewhere, such as parameters
     written: list[int]  # positions of the inputs that it changes in place
-    examples: dict[fx.Node, Example]
 
 
 def record(function: Function, arguments: Sequence[Tensor]) -> Recording:
@@ -109,7 +112,6 @@ class _Recorder(torch_private.DispatchMode):
         self._computed_storages: set[int] = set()
         self._input_storages: set[int] = set()
         self._originals: dict[int, Tensor] = {}
-        self._examples: dict[fx.Node, Example] = {}
         for argument in arguments:
             self._add_input(argument)
 
@@ -169,15 +171,14 @@ class _Recorder(torch_private.DispatchMode):
         with self._graph.inserting_after(last) if last else self._graph.inserting_before(None):
             self._last_placeholder = self._graph.placeholder(f"input_{len(self._inputs)}")
         self._nodes[id(tensor)] = tensor, self._last_placeholder
+        self._last_placeholder.meta["example"] = Example.of(tensor)
         self._inputs.append(tensor)
         self._input_storages.add(_storage(tensor))
 
     def _track(self, result: Any, node: fx.Node) -> None:
         if isinstance(result, Tensor):
             self._nodes[id(result)] = result, node
-            self._examples[node] = Example(
-                result.shape, result.stride(), result.dtype, result.device
-            )
+            node.meta["example"] = Example.of(result)
             if _storage(result) not in self._input_storages:
                 self._computed_storages.add(_storage(result))
         elif isinstance(result, tuple | list):
@@ -196,7 +197,7 @@ class _Recorder(torch_private.DispatchMode):
     def finish(self, outputs: tuple[Tensor, ...]) -> Recording:
         self._graph.output(tuple(map(self._node, outputs)))
         captured = self._inputs[self._argument_count :]
-        return Recording(self._graph, captured, sorted(self._originals), self._examples)
+        return Recording(self._graph, captured, sorted(self._originals))
 
 
 def _refuse_data_dependence(func: Any, args: Any) -> None:

@@ -192,6 +192,9 @@ def data_format(model: Model, call: Call) -> TensorFormat:
 def convert(model: Model, call: Call, tensor_format: TensorFormat) -> Call:
     """The call with its arrays as tensors in `tensor_format`."""
 
+    if not call.kwargs and all(map(tensor_format.holds, call.args)):
+        return call
+
     def converted(value: Any, name: str) -> Any:
         # A hand-written model may want its lists as they are.
         is_table = isinstance(value, Tensor) or (

@@ -4,7 +4,6 @@ The engine treats a failure of anything here as "cannot compile": it warns, and 
 running the Pyro program, which needs none of it.
 """
 
-import os
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -50,15 +49,27 @@ def checks_factorisation(operator: Any) -> bool:
     return bool(operator is torch.ops.aten._linalg_check_errors.default)
 
 
-def compile_graph(module: fx.GraphModule, inputs: Sequence[Tensor]) -> Callable[..., Any]:
-    """Native code for the graph, from Inductor's cache on disk if any process has built it."""
+def compile_graph(
+    module: fx.GraphModule, inputs: Sequence[Tensor], native_wrapper: bool
+) -> list[Callable[[list[Tensor]], Any]]:
+    """Native code for the graph, from Inductor's cache on disk if any process has built it.
+
+    The first entry, where there are two, skips the layers of Python around the code, which cost
+    as much as a small model. They are not always idle, so the caller must check its results.
+    """
     from torch._inductor import config, standalone_compile
+    from torch._inductor.codecache import PyCodeCache
 
     options = {
         "fallback_random": True,  # torch's own generator, as in an eager run
         "size_asserts": False,  # the engine checks its inputs before it picks a graph
-        "cpp_wrapper": os.environ.get("CW", "1") == "1",
+        "cpp_wrapper": native_wrapper,
+        "cpp.min_chunk_size": 2**14,  # smaller loops are not worth waking a thread for
     }
+    known = set(map(id, PyCodeCache.modules))
     with warnings.catch_warnings(), config.patch(options), torch.no_grad():
         warnings.simplefilter("ignore")
-        return standalone_compile(module, list(inputs), dynamic_shapes="from_example_inputs")
+        wrapped = standalone_compile(module, list(inputs), dynamic_shapes="from_example_inputs")
+    bare = [m.call for m in PyCodeCache.modules if id(m) not in known and hasattr(m, "call")]
+    is_safe = len(bare) == 1 and all(tensor.is_cpu for tensor in inputs)
+    return [*(bare if is_safe else ()), lambda tensors: wrapped(*tensors)]

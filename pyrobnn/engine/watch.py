@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from pyrobnn.engine.reach import CELL, Slot, reachable_slots
+from pyrobnn.engine.reach import CELL, TABLES, Slot, reachable_slots
 
 _LARGEST_COMPARED_ARRAY = 2**16  # bytes
 _cell_contents = attrgetter("cell_contents")
@@ -18,7 +18,10 @@ class Watch:
 
     def __init__(self, roots: Iterable[Any]) -> None:
         slots = reachable_slots(roots)
+        slots = list({(id(s.holder), s.key): s for s in slots}.values())
         self._items = [s for s in slots if s.key is not CELL and not isinstance(s.holder, tuple)]
+        # torch never replaces a module's tables, so their contents are enough to watch.
+        self._items = [s for s in self._items if s.key not in TABLES]
         self._cells = [s for s in slots if s.key is CELL]
         self._sized = [s for s in slots if isinstance(s.value, dict | list | set | deque)]
         self._arrays = [

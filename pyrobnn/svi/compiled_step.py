@@ -45,7 +45,7 @@ class CompiledStep:
         self._store_names = [name for name, p in parameters.items() if stored.get(name) is p]
         self._stored = [stored[name] for name in self._store_names]
         # Numbers that change from step to step enter the graph through this tensor.
-        self._numbers = torch.zeros(len(self._next_numbers()), dtype=torch.float64)
+        self._numbers = torch.zeros(0, device="cpu")
         self._numbers_view = self._numbers.numpy()
         self._device = self._parameters[0].device if self._parameters else torch.device("cpu")
         self._is_tempered = False
@@ -62,6 +62,9 @@ class CompiledStep:
     ) -> float | None:
         """Take the step and return the loss, or change nothing and return `None`."""
         numbers = self._next_numbers()
+        if len(numbers) != len(self._numbers_view):
+            self._numbers = torch.zeros(len(numbers), dtype=torch.float64, device="cpu")
+            self._numbers_view = self._numbers.numpy()
         self._numbers_view[:] = numbers
         self._is_tempered = numbers[1] != 1
         arguments = [self._numbers, *flat.tensors]
@@ -117,8 +120,9 @@ class CompiledStep:
             raise UntraceableError("its optimiser may need to know which rows were subsampled")
         with torch.no_grad():
             updates = self._fused.updates(gradients, numbers[2:]) if self._fused else []
-            trained = set(map(id, self._parameters))
-            watched = [new for old, new in updates if id(old) in trained] or gradients
+            # Testing the gradients instead of a bounded update saves a pass over the memory.
+            may_overflow = self._fused is not None and not self._fused.is_bounded
+            watched = [new for _, new in updates] if may_overflow else [numbers, *gradients]
             # x - x is 0 for a finite x and NaN otherwise, so one sum tests everything.
             alarm = sum((tensor - tensor).sum() for tensor in (loss, *watched))
             is_good = torch.stack([alarm == 0, *conditions]).all()  # type: ignore[list-item]
