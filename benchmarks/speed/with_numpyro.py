@@ -74,7 +74,7 @@ def nuts(work: Workload, vectorized: bool = False) -> Timed:
             state = kernel.sample(state, data, {})
             return state, state.num_steps
 
-        return jax.lax.scan(transition, state, length=work.units // 2)
+        return jax.lax.scan(transition, state, length=5)
 
     def run() -> int:
         states[:], steps = zip(*map(chain, states), strict=True)

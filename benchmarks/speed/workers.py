@@ -47,7 +47,7 @@ class Worker:
         self._process.join()
 
 
-def compare(entries: dict[str, tuple[Entry, Workload]], rounds: int = 5) -> dict[str, Any]:
+def compare(entries: dict[str, tuple[Entry, Workload]], rounds: int = 4) -> dict[str, Any]:
     """Each entry's best microseconds a unit, over rounds that take turns, and its peak MiB."""
     workers = {}
     for name, (entry, work) in entries.items():

@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from operator import attrgetter, call
-from typing import Any
+from typing import Any, cast
 
 import pyro
 import torch
@@ -40,6 +40,7 @@ class Graph:
     def __init__(self, recording: Recording) -> None:
         graph = recording.graph
         self._draws = _lift_noise(graph)
+        self._spare_outputs = _keep_draws_alive(graph)
         graph.eliminate_dead_code(_has_effect)
         self.module = fx.GraphModule(nn.Module(), graph)
         self.operations = sum(node.op == "call_function" for node in graph.nodes)
@@ -71,6 +72,8 @@ class Graph:
     def bind(self, code: Code) -> Function:
         """`code`, a form of this graph, as a function of the arguments alone."""
         aliases, draws = self._aliases, self._draws
+        if spare := self._spare_outputs:
+            return lambda *arguments: code(self.inputs(arguments))[:-spare]
         if not draws:
             return lambda *arguments: code([*arguments, *aliases])
         return lambda *arguments: code([*arguments, *aliases, *map(call, draws)])
@@ -93,7 +96,7 @@ class Graph:
             with torch.jit.optimized_execution(False):
                 return script(*inputs)
 
-        return run
+        return run if self.agree(self.bind(self.plain), self.bind(run), arguments) else self.plain
 
     def compiled(self, arguments: Sequence[Tensor], native_wrapper: bool) -> list[Code]:
         with self.rehearsal(arguments):
@@ -111,7 +114,7 @@ class Graph:
         results = []
         for function in (first, second):
             with self.rehearsal(arguments), pyro.validation_enabled(False):
-                outputs = function(*arguments)
+                outputs = *function(*arguments), 1e3 * torch.rand(())  # the state of the generator
                 results.append([o.detach().double().nan_to_num(0, 0, 0) for o in outputs])
         return len(results[0]) == len(results[1]) and all(
             a.shape == b.shape and (a - b).norm() <= tolerance * (a.norm() + 1)
@@ -167,6 +170,19 @@ def _lift_noise(graph: fx.Graph) -> list[Callable[[], Tensor]]:
             node.replace_all_uses_with(noise)
             graph.erase_node(node)
     return draws
+
+
+def _keep_draws_alive(graph: fx.Graph) -> int:
+    """Make outputs of the remaining draws: one that was optimised away would shift the rest."""
+    output = graph.output_node()
+    draws = [
+        result
+        for node in graph.nodes
+        if _is_random(node)
+        for result in ([node] if "example" in node.meta else list(node.users)[:1])
+    ]
+    output.args = ((*cast(tuple[fx.Node, ...], output.args[0]), *draws),)
+    return len(draws)
 
 
 def _is_scratch(node: Any) -> bool:

@@ -51,20 +51,32 @@ def record(function: Function, arguments: Sequence[Tensor]) -> Recording:
     """Run `function` once and undo its effects on tensors and on the random state."""
     # Fresh aliases keep two arguments apart even when they are one tensor.
     arguments = [argument.detach() for argument in arguments]
-    recorder, python_state = _Recorder(arguments), _python_random_state()
+    recorder = _Recorder(arguments)
     try:
-        with forked_random_state(), _recording_conditions(), _RefuseValueReads(), recorder:
+        with (
+            forked_random_state(),
+            _no_python_randomness(),
+            _recording_conditions(),
+            _RefuseValueReads(),
+            recorder,
+        ):
             outputs = function(*arguments)
     finally:
         recorder.undo()
-    if _python_random_state() != python_state:
-        raise UntraceableError("it draws random numbers with Python or NumPy")
     return recorder.finish(outputs)
 
 
-def _python_random_state() -> tuple[Any, ...]:
-    state: Any = np.random.get_state()  # noqa: NPY002
-    return random.getstate(), state[1].tobytes(), state[2:]
+@contextmanager
+def _no_python_randomness() -> Iterator[None]:
+    python_state, numpy_state = random.getstate(), np.random.get_state()  # noqa: NPY002
+    try:
+        yield
+        now: Any = np.random.get_state()  # noqa: NPY002
+        if random.getstate() != python_state or not all(map(np.array_equal, now, numpy_state)):
+            raise UntraceableError("it draws random numbers with Python or NumPy")
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)  # noqa: NPY002
 
 
 @contextmanager

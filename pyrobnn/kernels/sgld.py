@@ -85,7 +85,8 @@ class _SGLDSampler(Sampler):
         self._tuned: Tensor | None = None
         length = min(max(_BLOCK_ELEMENTS // start.numel(), 1), _LONGEST_BLOCK)
         self._noise = start.new_empty(length, *start.shape)
-        self._random_inputs: list[tuple[Tensor, ...]] = []
+        self._batches = potential.draw_batches((length, len(start)), self._generator)
+        self._random_inputs = list(zip(self._noise, *self._batches, strict=True))
         self._steps_taken = 0
 
     def move_to(self, position: Tensor) -> None:
@@ -138,8 +139,9 @@ class _SGLDSampler(Sampler):
         offset = first % len(self._noise)
         if offset == 0:
             self._noise.normal_(generator=self._generator)
-            batches = self._potential.draw_batches((len(self._noise), chains), self._generator)
-            self._random_inputs = list(zip(self._noise, *batches, strict=True))
+            fresh = self._potential.draw_batches(self._noise.shape[:2], self._generator)
+            for batches, rows in zip(self._batches, fresh, strict=True):
+                batches.copy_(rows)
         length = min(most, len(self._noise) - offset, *(step - first for step in self._tunings[:1]))
         inputs = self._random_inputs[offset : offset + length]
         if callable(self._schedule):

@@ -49,11 +49,14 @@ class CompiledStep:
         self._numbers_view = self._numbers.numpy()
         self._device = self._parameters[0].device if self._parameters else torch.device("cpu")
         self._is_tempered = False
+        self._particles = _particles(loss)
 
     def is_current(self) -> bool:
-        """False once the param store or the optimiser has been cleared or loaded."""
+        """False once the param store or the optimiser has been reset, or the loss changed."""
         store = pyro.get_param_store().named_parameters().mapping
         if not all(map(is_, map(store.get, self._store_names), self._stored)):
+            return False
+        if _particles(self._loss) != self._particles:
             return False
         return self._fused is None or self._fused.is_current()
 
@@ -69,11 +72,10 @@ class CompiledStep:
         self._is_tempered = numbers[1] != 1
         arguments = [self._numbers, *flat.tensors]
         loss = self._loss
-        options = getattr(loss, "num_particles", 1), getattr(loss, "vectorize_particles", False)
         run = program.prepare(
             self._function,
             arguments,
-            key=(key, self._is_tempered, options),
+            key=(key, self._is_tempered),
             extra_roots=flat.objects,
             upcoming=upcoming,
         )
@@ -138,3 +140,7 @@ class CompiledStep:
         kl_weight, temperature = numbers[:2].to(self._parameters[0].dtype)
         tempering = temperature if self._is_tempered else None
         return total(self._loss.terms(self._model, self._guide, call, kl_weight, tempering))
+
+
+def _particles(loss: Any) -> tuple[int, bool]:
+    return getattr(loss, "num_particles", 1), getattr(loss, "vectorize_particles", False)

@@ -6,6 +6,7 @@ from typing import Any
 import pyro.distributions as dist
 import torch
 from pyro import poutine
+from pyro.poutine.guide import GuideMessenger
 from torch import Tensor
 from torch.distributions import kl_divergence
 
@@ -19,15 +20,20 @@ Sites = dict[str, Site]
 
 def run_particle(model: Model, guide: Model, call: Call) -> tuple[Sites, Sites]:
     """The sites of the guide, and of the model at the guide's draw."""
-    with poutine.trace() as guide_tracer:
+    if isinstance(guide, GuideMessenger):  # it runs the model itself
         call(guide)
-    with poutine.trace() as model_tracer, poutine.replay(trace=guide_tracer.trace):
-        call(model)
-    model_sites = dict(sites.sample_sites(model_tracer.trace))
+        model_trace, guide_trace = guide.get_traces()
+    else:
+        with poutine.trace() as guide_tracer:
+            call(guide)
+        with poutine.trace() as model_tracer, poutine.replay(trace=guide_tracer.trace):
+            call(model)
+        model_trace, guide_trace = model_tracer.trace, guide_tracer.trace
+    model_sites = dict(sites.sample_sites(model_trace))
     for name, site in model_sites.items():
         if sites.is_data(site):
             sites.check_observation(name, site)
-    return model_sites, dict(sites.sample_sites(guide_tracer.trace))
+    return model_sites, dict(sites.sample_sites(guide_trace))
 
 
 def loss_terms(

@@ -1,0 +1,280 @@
+"""Speed never changes the answer: from one seed, a fast run equals the Pyro program's.
+
+Every part is checked as a recorded graph. Native code takes seconds to build, so it is checked on
+models that hold many parts at once.
+"""
+
+import copy
+from functools import partial
+
+import pyro
+import pyro.distributions as dist
+import pytest
+import torch
+from pyro.infer import Trace_ELBO, TraceMeanField_ELBO, autoguide
+from torch import nn
+
+from pyrobnn import BNN, ELBO, MCMC, SVI, BayesianNet, guides, kernels, likelihoods, priors
+from pyrobnn.engine.optimizers import fuse
+from pyrobnn.guides import AutoMeanField
+from pyrobnn.ownership import local_name
+from tests.networks import NETWORKS
+from tests.problems import mlp, regression_data
+
+PRIORS = {
+    "Normal": priors.Normal,
+    "Laplace": priors.Laplace,
+    "Logistic": priors.Logistic,
+    "StudentT": priors.StudentT,
+    "Cauchy": priors.Cauchy,
+    "ScaleMixture": lambda: priors.ScaleMixture(scale2=0.1),
+    "Hierarchical": lambda: priors.Hierarchical(per_input=True),
+    "Horseshoe": priors.Horseshoe,
+    "MatrixNormal": priors.MatrixNormal,
+    "CorrelatedFilters": priors.CorrelatedFilters,
+    "Pretrained": priors.Pretrained,
+}
+LIKELIHOODS = [
+    "Gaussian",
+    "StudentT",
+    "HeteroscedasticGaussian",
+    "Categorical",
+    "Bernoulli",
+    "Poisson",
+    "NegativeBinomial",
+]
+GUIDES = {
+    "weights": AutoMeanField,
+    "local": lambda model: AutoMeanField(model, "local"),
+    "flipout": lambda model: AutoMeanField(model, "flipout"),
+    "AutoNormal": autoguide.AutoNormal,
+    "AutoDelta": autoguide.AutoDelta,
+    "AutoLowRank": autoguide.AutoLowRankMultivariateNormal,
+    "AutoMultivariateNormal": autoguide.AutoMultivariateNormal,
+    "AutoNormalMessenger": autoguide.AutoNormalMessenger,
+}
+KERNELS = {
+    "NUTS": lambda model: kernels.NUTS(model, step_size=0.002, max_tree_depth=2, temperature=0.5),
+    "SGLD": lambda model: kernels.SGLD(model, 1e-6, batch_size=4),
+}
+OPTIMIZERS = {
+    "Adam": ({}, True),
+    "Adam with decay": ({"weight_decay": 0.1, "betas": (0.5, 0.9)}, True),
+    "AdamW": ({"weight_decay": 0.5}, True),
+    "ClippedAdam": ({"clip_norm": 2.0, "lrd": 0.9, "weight_decay": 0.1}, True),
+    "SGD": ({"lr": 1e-5}, True),
+    "SGD with momentum": ({"lr": 1e-5, "momentum": 0.9, "dampening": 0.2, "weight_decay": 9}, True),
+    "SGD with Nesterov": ({"lr": 1e-5, "momentum": 0.9, "nesterov": True}, True),
+    "Adam with amsgrad": ({"amsgrad": True}, False),
+    "RMSprop": ({}, False),
+    "Adagrad": ({}, False),
+    "DCTAdam": ({}, False),
+}
+
+
+def test_every_prior_likelihood_guide_and_kernel_is_under_contract():
+    assert set(PRIORS) == set(priors.__all__) - {"Prior", "Parameter"}
+    assert set(LIKELIHOODS) == set(likelihoods.__all__) - {"Likelihood"}
+    assert set(KERNELS) == set(kernels.__all__)
+    assert guides.__all__ == ["AutoMeanField"]
+
+
+def problem(prior="Normal", likelihood="Gaussian"):
+    outputs = 2 if likelihood in ("HeteroscedasticGaussian", "Categorical") else 1
+    net = nn.Sequential(nn.Conv1d(1, 2, 2), nn.Tanh(), nn.Flatten(), nn.Linear(4, outputs))
+    model = BNN(net, PRIORS[prior](), getattr(likelihoods, likelihood)())
+    return model, (torch.randn(6, 1, 3), torch.randint(2, (6,)))
+
+
+def svi_run(compile, build=problem, guide="weights", loss=ELBO, optim=None, steps=5):
+    pyro.clear_param_store()
+    torch.manual_seed(0)
+    model, data = build()
+    optim = optim() if optim else pyro.optim.Adam({"lr": 0.01})
+    svi = SVI(model, GUIDES[guide](model), optim, loss(), compile=compile)
+    losses = torch.tensor([svi.step(*data) for _ in range(steps)])
+    assert svi.route == ("native" if compile else "eager")
+    buffers = list(model.buffers()) if isinstance(model, nn.Module) else []
+    return (
+        losses,
+        {local_name(name): p for name, p in svi.parameters.items()},
+        buffers,
+        torch.rand(3),
+    )
+
+
+def mcmc_run(compile, kernel, build=problem):
+    torch.manual_seed(0)
+    model, data = build()
+    mcmc = MCMC(KERNELS[kernel](model), 3, 0, num_chains=2, compile=compile, progress=False)
+    assert mcmc.run(*data).route == ("native" if compile else "eager")
+    return mcmc.get_samples(), mcmc.sample_stats()
+
+
+def prediction_run(compile, build=problem):
+    torch.manual_seed(0)
+    model, (x, y) = build()
+    posterior = AutoMeanField(model).posterior(x, y)
+    return [posterior.predict(rows, num_samples=4, compile=compile).log_prob(y) for rows in (x, -x)]
+
+
+def assert_same(run, *args, **options):
+    fast, slow = (run(compile, *args, **options) for compile in (True, False))
+    torch.testing.assert_close(fast, slow, atol=2e-5, rtol=2e-4)
+
+
+@pytest.mark.usefixtures("no_compiler_needed")
+class TestRecordedGraphs:
+    @pytest.mark.parametrize(
+        "parts",
+        [{"prior": name} for name in PRIORS] + [{"likelihood": name} for name in LIKELIHOODS[1:]],
+        ids=str,
+    )
+    def test_every_prior_and_likelihood_under_every_method(self, parts):
+        build = partial(problem, **parts)
+        assert_same(svi_run, build, steps=3)
+        assert_same(prediction_run, build)
+        for kernel in KERNELS:
+            assert_same(mcmc_run, kernel, build)
+
+    @pytest.mark.parametrize("guide", GUIDES)
+    @pytest.mark.parametrize(
+        "loss",
+        [partial(ELBO, kl_weight=0.5, temperature=0.7, num_particles=3), Trace_ELBO],
+        ids=["ELBO", "Trace_ELBO"],
+    )
+    def test_every_guide(self, guide, loss):
+        assert_same(svi_run, guide=guide, loss=loss)
+
+    @pytest.mark.parametrize(
+        "loss",
+        [
+            TraceMeanField_ELBO,
+            partial(Trace_ELBO, 2),
+            partial(Trace_ELBO, 3, vectorize_particles=True),
+        ],
+    )
+    def test_stock_losses(self, loss):
+        assert_same(svi_run, loss=loss)
+
+    @pytest.mark.parametrize("name", OPTIMIZERS)
+    def test_every_optimizer(self, name):
+        settings, is_fused = OPTIMIZERS[name]
+        made = []
+
+        def optim():
+            made.append(getattr(pyro.optim, name.split()[0])({"lr": 0.01, **settings}))
+            return made[-1]
+
+        assert_same(svi_run, optim=optim)
+        assert (fuse(made[0], list(made[0].optim_objs)) is not None) == is_fused
+        fast, slow = (
+            [o.state_dict()["state"] for o in optim.optim_objs.values()] for optim in made
+        )
+        torch.testing.assert_close(fast, slow, atol=1e-3, rtol=1e-3)
+
+    def test_settings_and_clipping_for_each_parameter(self):
+        def rates(name):
+            return {"lr": 0.1 if "rho" in name else 0.001}
+
+        assert_same(svi_run, optim=lambda: pyro.optim.Adam(rates))
+        assert_same(svi_run, optim=lambda: pyro.optim.SGD(rates, {"clip_norm": 0.1}))
+
+    def test_a_guide_whose_noise_depends_on_its_parameters(self):
+        def run(compile):
+            def guide():
+                pyro.sample("s", dist.Gamma(pyro.param("a", torch.tensor(2.0)), 1.0))
+                pyro.sample("z", dist.Normal(0.0, 2.0))
+
+            def model():
+                pyro.sample("z", dist.Normal(0.0, pyro.sample("s", dist.LogNormal(0.0, 1.0))))
+
+            pyro.clear_param_store()
+            torch.manual_seed(0)
+            svi = SVI(model, guide, compile=compile)
+            return [svi.step() for _ in range(5)]
+
+        assert_same(run)
+
+    @pytest.mark.parametrize("name", ["lstm", "gru", "transformer"])
+    def test_recurrent_and_attention_layers(self, name):
+        def build():
+            net, x = NETWORKS[name]()
+            return BNN(net), (x, torch.randn(5))
+
+        assert_same(svi_run, build, steps=3)
+        assert_same(mcmc_run, "NUTS", build)
+
+
+def stateful():
+    net = nn.Sequential(
+        nn.Conv2d(1, 2, 2, bias=False),
+        nn.BatchNorm2d(2),
+        nn.ReLU(inplace=True),
+        nn.Dropout(0.3),
+        nn.Flatten(),
+        nn.Linear(8, 3),
+    )
+    model = BNN(net, likelihood=likelihoods.Categorical(), only=["0.*", "5.*"], num_data=50)
+    return model, (torch.randn(6, 1, 3, 3), torch.randint(3, (6,)))
+
+
+def everything():
+    """One filter for each prior, and one observed site for each likelihood."""
+    net = nn.Sequential(*(nn.Conv1d(1, 1, 2, bias=False) for _ in PRIORS))
+    f = BayesianNet(net, {f"{i}.weight": make() for i, make in enumerate(PRIORS.values())})
+    parts = {name: getattr(likelihoods, name)() for name in LIKELIHOODS}
+
+    def model(x, y):
+        output, scale = (x[..., 0, :2] + f(x)[..., 0, :]), pyro.sample("s", dist.HalfNormal(1.0))
+        with pyro.plate("data", len(x)):
+            for name, part in parts.items():
+                given = (
+                    output if name in ("HeteroscedasticGaussian", "Categorical") else output[:, :1]
+                )
+                latents = dict.fromkeys(part.latents(scale), scale[None] + 0.5)
+                pyro.sample(name, part.distribution(given, **latents), obs=y)
+
+    return model, (torch.randn(6, 1, 2 + len(PRIORS)), torch.randint(2, (6,)).float())
+
+
+def dense():
+    """Large enough for each rewrite of a matrix product to apply."""
+    return BNN(mlp(3, 18, 1)), regression_data(40)
+
+
+class TestNativeCode:
+    @pytest.mark.parametrize(("guide", "optim"), [("local", "Adam"), ("flipout", "ClippedAdam")])
+    def test_estimators_with_dropout_and_running_statistics(self, guide, optim):
+        assert_same(
+            svi_run, stateful, guide, optim=lambda: getattr(pyro.optim, optim)({"lr": 0.01})
+        )
+
+    def test_all_priors_and_likelihoods(self):
+        assert_same(svi_run, everything, optim=lambda: pyro.optim.SGD({"lr": 1e-4}))
+
+    @pytest.mark.parametrize("kernel", KERNELS)
+    def test_every_kernel(self, kernel):
+        assert_same(mcmc_run, kernel, dense)
+
+    def test_prediction(self):
+        assert_same(prediction_run, dense)
+
+    def test_a_seed_repeats_exactly(self):
+        first, second = (mcmc_run(True, "NUTS", dense) for _ in range(2))
+        torch.testing.assert_close(first, second, atol=0, rtol=0)
+
+    def test_bad_data_is_refused_by_name_and_changes_nothing(self):
+        torch.manual_seed(0)
+        model, (x, y) = stateful()
+        svi = SVI(model, GUIDES["local"](model), compile=True)
+        svi.step(x, y), svi.step(x, y)
+        before = copy.deepcopy([model.state_dict(), svi.guide.state_dict()])
+        for data, message in (((x, y + 9), "range 0 to 2"), ((x / 0, y), "non-finite")):
+            with pytest.raises(ValueError, match=message):
+                svi.step(*data)
+        torch.testing.assert_close(
+            [model.state_dict(), svi.guide.state_dict()], before, atol=0, rtol=0
+        )
+        svi.step(x, y)
+        assert svi.route == "native"
