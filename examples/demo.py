@@ -33,8 +33,9 @@ def fit_nuts(model, x, y):
 
 
 def fit_sgld(model, x, y):
-    kernel = kernels.SGLD(model, batch_size=128)
-    mcmc = pyrobnn.MCMC(kernel, 500, 10_000, num_chains=4, thinning=200, compile=True).run(x, y)
+    kernel = kernels.SGLD(model, step_size=3e-5, batch_size=128)
+    mcmc = pyrobnn.MCMC(kernel, 500, 20_000, num_chains=4, thinning=500, init="map", compile=True)
+    mcmc.run(x, y)
     return mcmc.posterior(), mcmc.route
 
 

@@ -1,5 +1,6 @@
 """A recording, tidied and made runnable: by an interpreter at once, or as native code."""
 
+import copy
 import warnings
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
@@ -11,7 +12,7 @@ import pyro
 import torch
 from torch import Tensor, fx, nn
 
-from pyrobnn.engine import torch_private
+from pyrobnn.engine import index_checks, torch_private
 from pyrobnn.engine.recorder import Example, Function, Recording
 from pyrobnn.engine.rewrites import with_fast_products
 from pyrobnn.randomness import forked_random_state
@@ -100,8 +101,12 @@ class Graph:
 
     def compiled(self, arguments: Sequence[Tensor], native_wrapper: bool) -> list[Code]:
         with self.rehearsal(arguments):
-            module, inputs = with_fast_products(self.module), self.inputs(arguments)
-            return torch_private.compile_graph(module, inputs, native_wrapper)
+            module = self.module
+            if index_checks.may_use_threads(module):
+                module = copy.deepcopy(module)
+                index_checks.check_indices(module.graph)
+            module = with_fast_products(module)
+            return torch_private.compile_graph(module, self.inputs(arguments), native_wrapper)
 
     def agree(
         self,

@@ -31,7 +31,9 @@ class FusedOptimizer:
         self._optim, self._parameters = optim, parameters
         self._optimizers = _torch_optimizers(optim, parameters)
         self._groups = [optimizer.param_groups[0] for optimizer in self._optimizers]
-        self._states = [o.state[p] for o, p in zip(self._optimizers, parameters, strict=True)]
+        self._states = [
+            o.state.get(p, {}) for o, p in zip(self._optimizers, parameters, strict=True)
+        ]
         self._parts = self._present_parts()
         self._read_settings = itemgetter(*self.settings)
         self._read_switches = itemgetter(*self.switches, *self.unsupported)

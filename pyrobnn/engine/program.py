@@ -30,6 +30,8 @@ _COMPILE_SECONDS = 25.0
 _FIRST_AUDIT, _LONGEST_AUDIT_GAP = 100, 4000
 _MOST_SIGNATURES = 32
 _CHANGES_BEFORE_WARNING = 3
+_USE_A_TENSOR = " (a number that changes often compiles if it is a tensor)"
+CHANGING_ARGUMENTS = f"its arguments keep changing in shape, or in a Python value{_USE_A_TENSOR}"
 
 
 def check_mode(mode: Any) -> CompileMode:
@@ -129,7 +131,7 @@ class Program:
     def _add_variant(self, signature: Hashable) -> _Variant:
         if len(self._variants) >= _MOST_SIGNATURES:
             del self._variants[min(self._variants, key=lambda s: self._variants[s].calls)]
-            self._warn_of_changes("its arguments keep changing in shape, or in a Python value")
+            self.warn_while(CHANGING_ARGUMENTS)
         # Only the first few shapes are compiled on sight: each one takes seconds.
         insists = self._insists and len(self._variants) < 4
         variant = _Variant(insists, record_after=0 if insists else _CALLS_WORTH_RECORDING)
@@ -155,15 +157,15 @@ class Program:
         variant.record_after = variant.calls + (4**variant.changes if is_brief else 1)
         variant.insists = variant.insists and variant.changes == 1
         if is_brief and variant.changes >= _CHANGES_BEFORE_WARNING:
-            self._warn_of_changes(f"the Python value `{changed}` that it reads keeps changing")
+            self.warn_while(
+                f"the Python value `{changed}` that it reads keeps changing{_USE_A_TENSOR}"
+            )
 
-    def _warn_of_changes(self, reason: str) -> None:
+    def warn_while(self, reason: str) -> None:
+        """Say, once, that something which may pass keeps the function in Python."""
         if not self._has_warned_of_changes:
             self._has_warned_of_changes = True
-            warn(
-                f"{self._subject} runs eagerly, at Pyro's speed, while {reason}. A number that "
-                "changes often compiles if it is a tensor: an argument, or one updated in place."
-            )
+            warn(f"{self._subject} runs eagerly, at Pyro's speed, while {reason}.")
 
     def _record(
         self,
@@ -173,9 +175,12 @@ class Program:
         extra_roots: Sequence[Any],
     ) -> None:
         variant.watch = Watch([*self._roots, *extra_roots])
+        if stream := variant.watch.stream:
+            raise UntraceableError(f"it reads `{stream}`, an iterator or a random generator")
         try:
             graph = Graph(record(function, arguments))
             if changed := variant.watch.changed():
+                variant.watch.restore()
                 raise UntraceableError(f"running it changes the Python value `{changed}`")
             agrees = graph.agree(function, graph.bind(graph.plain), arguments)
         except (UntraceableError, torch.linalg.LinAlgError):

@@ -9,7 +9,7 @@ import dataclasses
 import sys
 import sysconfig
 import types
-from collections import deque
+from collections import ChainMap, UserDict, UserList, deque
 from collections.abc import Iterable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
@@ -21,11 +21,15 @@ _CORE_PACKAGES = ("torch", "pyro", "pyrobnn")
 _STANDARD_PACKAGES = sys.stdlib_module_names - {"__main__"}
 _INSTALLED = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
 _MODULE_TABLES = ("_modules", "_parameters", "_buffers", "_pyro_samples")
-_HOOK_TABLES = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks")
+_HOOK_TABLES = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 TABLES = (*_MODULE_TABLES, *_HOOK_TABLES)
 _ALWAYS_READ = (*_HOOK_TABLES, "training", "_guide")
 # Pyro's guides rewrite or only consult these as they run.
 _BOOKKEEPING = ("plates", "prototype_trace", "master", "trace", "upstream_values", "args_kwargs")
+_OPERATORS = (
+    "call getitem getattr contains iter len bool float int add radd sub rsub mul rmul truediv"
+)
+_CALLED_UNNAMED = ("forward", "distribution", "latents", *(f"__{o}__" for o in _OPERATORS.split()))
 _LONGEST_CONTAINER = 1000
 
 
@@ -42,7 +46,7 @@ CELL = object()
 
 
 def reachable_slots(roots: Iterable[Any]) -> list[Slot]:
-    return _Walk(list(roots)).slots
+    return Walk(list(roots)).slots
 
 
 def reachable_modules(root: Any) -> dict[str, nn.Module]:
@@ -59,12 +63,13 @@ def reachable_modules(root: Any) -> dict[str, nn.Module]:
     return modules
 
 
-class _Walk:
+class Walk:
     def __init__(self, roots: list[Any]) -> None:
         self.slots: list[Slot] = []
+        self.namespaces: list[Slot] = []  # of the user's objects, which may gain attributes
         self._own_packages = {_package(root) for root in roots} - {*_CORE_PACKAGES, "functools"}
         self._seen: dict[int, Any] = {}
-        self._names = {"forward", "__call__", "__getitem__", "distribution", "latents"}
+        self._names = set(_CALLED_UNNAMED)
         # An attribute of a user's object counts only once some code is seen to name it.
         self._unnamed: list[Slot] = []
         queue = deque(("", root) for root in roots)
@@ -90,6 +95,8 @@ class _Walk:
         elif isinstance(value, list | tuple | deque):
             if len(value) <= _LONGEST_CONTAINER:
                 yield from (Slot(_join(path, i), value, i, v) for i, v in enumerate(value))
+        elif isinstance(value, UserDict | UserList | ChainMap):
+            yield from _attributes(path, value)
         elif isinstance(value, types.MethodType):
             yield from _fixed(path, [value.__self__, value.__func__])
         elif isinstance(value, partial):
@@ -103,7 +110,9 @@ class _Walk:
         elif isinstance(value, types.ModuleType | type):
             if self._is_users(value):
                 self._unnamed += _attributes(value.__name__, value)
-        elif hasattr(value, "__dict__") and not isinstance(value, Tensor):
+        elif not isinstance(value, Tensor) and (
+            hasattr(value, "__dict__") or hasattr(value, "__slots__")
+        ):
             yield from self._instance_slots(path, value)
 
     def _function_slots(self, function: types.FunctionType) -> Iterator[Slot]:
@@ -127,6 +136,8 @@ class _Walk:
         if not (users or core or is_record):
             return
         yield from _fixed(path, users)
+        if (users or is_record) and hasattr(value, "__dict__"):
+            self.namespaces += _fixed(path, [vars(value)])
         # Library code is not read, so it may use any public attribute.
         uses_all = any(c not in (nn.Module, PyroModule) for c in core) or (core and not users)
         for slot in _attributes(path, value):
@@ -160,11 +171,36 @@ def _names_in(code: types.CodeType) -> Iterator[str]:
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
             yield from _names_in(constant)
+        elif isinstance(constant, str) and constant.isidentifier():  # for getattr
+            yield constant
 
 
 def _attributes(path: str, value: Any) -> list[Slot]:
-    table = vars(value)
-    return [Slot(_join(path, key), table, key, item) for key, item in table.items()]
+    table, view = getattr(value, "__dict__", {}), _AttributeView(value)
+    members = [
+        key
+        for cls in ([] if isinstance(value, type | types.ModuleType) else type(value).__mro__)
+        if "__slots__" in vars(cls)
+        for key, member in vars(cls).items()
+        if isinstance(member, types.MemberDescriptorType) and hasattr(value, key)
+    ]
+    return [
+        *(Slot(_join(path, key), table, key, item) for key, item in table.items()),
+        *(Slot(_join(path, key), view, key, view[key]) for key in members),
+    ]
+
+
+class _AttributeView:
+    """An object's `__slots__`, read as a dict."""
+
+    def __init__(self, owner: Any) -> None:
+        self._owner = owner
+
+    def __getitem__(self, key: str) -> Any:
+        return getattr(self._owner, key, None)
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        setattr(self._owner, key, value)
 
 
 def _fixed(path: str, values: Iterable[Any]) -> list[Slot]:

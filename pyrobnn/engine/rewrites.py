@@ -42,7 +42,8 @@ class _Rewriter(fx.Transformer):
         if node.target not in _PRODUCTS or node.kwargs or node.meta["example"].device.type != "cpu":
             return super().run_node(node)
         (*bias, left, right), _ = self.fetch_args_kwargs_from_env(node)
-        first, second = (operand.meta["example"] for operand in node.args[-2:])
+        operands: Any = node.args[-2:]
+        first, second = (operand.meta["example"] for operand in operands)
         product = self._product(left, right, first, second)
         if product is None:
             return super().run_node(node)

@@ -6,6 +6,7 @@ running the Pyro program, which needs none of it.
 
 import warnings
 from collections.abc import Callable, Iterator, Sequence
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -15,6 +16,8 @@ try:
     from torch.utils._python_dispatch import TorchDispatchMode
 except ImportError:  # recording then fails on entering the mode
     TorchDispatchMode = object  # type: ignore[assignment, misc]
+
+SMALLEST_THREADED_LOOP = 2**14  # smaller ones are not worth waking a thread for
 
 # These update their running statistics, though their schemas do not say so.
 _BATCH_NORMS = ("native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm")
@@ -45,6 +48,9 @@ def written_arguments(operator: Any, args: Sequence[Any], kwargs: Any) -> Iterat
                 yield from value if isinstance(value, list | tuple) else [value]
 
 
+gradient_hooks = attrgetter("_backward_hooks", "_post_accumulate_grad_hooks")
+
+
 def checks_factorisation(operator: Any) -> bool:
     return bool(operator is torch.ops.aten._linalg_check_errors.default)
 
@@ -64,7 +70,7 @@ def compile_graph(
         "fallback_random": True,  # torch's own generator, as in an eager run
         "size_asserts": False,  # the engine checks its inputs before it picks a graph
         "cpp_wrapper": native_wrapper,
-        "cpp.min_chunk_size": 2**14,  # smaller loops are not worth waking a thread for
+        "cpp.min_chunk_size": SMALLEST_THREADED_LOOP,
     }
     known = set(map(id, PyCodeCache.modules))
     with warnings.catch_warnings(), config.patch(options), torch.no_grad():

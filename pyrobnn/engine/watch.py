@@ -1,15 +1,20 @@
 """Noticing, at every step, that a Python value behind a recorded graph has changed."""
 
+import random
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from operator import attrgetter, getitem, is_
 from typing import Any
 
 import numpy as np
+import torch
 
-from pyrobnn.engine.reach import CELL, TABLES, Slot, reachable_slots
+from pyrobnn.engine.reach import CELL, TABLES, Slot, Walk
 
 _LARGEST_COMPARED_ARRAY = 2**16  # bytes
+# Each read of these gives another value, and nothing shows it from outside.
+_STREAMS = (Iterator, np.random.Generator, np.random.RandomState, random.Random, torch.Generator)
 _cell_contents = attrgetter("cell_contents")
 
 
@@ -17,13 +22,18 @@ class Watch:
     """The present contents of every place that `roots` can read."""
 
     def __init__(self, roots: Iterable[Any]) -> None:
-        slots = reachable_slots(roots)
+        self._roots = list(roots)  # held, since callers know some of them by `id`
+        walk = Walk(self._roots)
+        slots = walk.slots
         slots = list({(id(s.holder), s.key): s for s in slots}.values())
         self._items = [s for s in slots if s.key is not CELL and not isinstance(s.holder, tuple)]
         # torch never replaces a module's tables, so their contents are enough to watch.
         self._items = [s for s in self._items if s.key not in TABLES]
         self._cells = [s for s in slots if s.key is CELL]
-        self._sized = [s for s in slots if isinstance(s.value, dict | list | set | deque)]
+        self._sized = [s for s in slots if isinstance(s.value, dict | list | deque)]
+        self._sized += walk.namespaces
+        self._sets = [(s, set(s.value)) for s in slots if isinstance(s.value, set)]
+        self.stream = next((s.path for s in slots if isinstance(s.value, _STREAMS)), None)
         self._arrays = [
             s
             for s in slots
@@ -52,7 +62,22 @@ class Watch:
         for slot, contents in zip(self._arrays, self._bytes, strict=True):
             if slot.value.tobytes() != contents:
                 return slot.path
+        for slot, members in self._sets:
+            if slot.value != members:
+                return slot.path
         return None
+
+    def restore(self) -> None:
+        """Take back the assignments and appends of a run that was only a rehearsal."""
+        for container, length in zip(self._containers, self._lengths, strict=True):
+            if isinstance(container, list):
+                del container[length:]
+        for slot in self._cells:
+            slot.holder.cell_contents = slot.value
+        for slot in self._items:
+            if hasattr(slot.holder, "__setitem__") and not _holds_equal_value(slot):
+                with suppress(LookupError):
+                    slot.holder[slot.key] = slot.value
 
 
 def _holds_equal_value(slot: Slot) -> bool:

@@ -1,6 +1,7 @@
 """Running a model at many draws, a chunk at a time."""
 
 from collections.abc import Hashable, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -122,7 +123,10 @@ class Evaluator:
             extra_roots=flat.objects,
             upcoming=upcoming,
         )
-        return (fast or function)(*arguments)
+        if fast is not None:
+            with suppress(RuntimeError, IndexError):  # Python says it in the model's own terms
+                return fast(*arguments)
+        return function(*arguments)
 
 
 class _Task:

@@ -1,8 +1,11 @@
 """A whole SVI step (loss, gradient, checks and update) as one tensor function."""
 
+import math
 from collections.abc import Mapping
 from contextlib import nullcontext
-from operator import is_
+from functools import reduce
+from itertools import repeat
+from operator import attrgetter, is_, is_not
 from typing import Any
 
 import pyro
@@ -17,9 +20,13 @@ from pyrobnn.engine.optimizers import fuse
 from pyrobnn.engine.program import Program
 from pyrobnn.engine.reach import reachable_modules
 from pyrobnn.engine.recorder import UntraceableError
+from pyrobnn.engine.torch_private import gradient_hooks
+from pyrobnn.ownership import is_owned
 from pyrobnn.svi import finite
 from pyrobnn.svi.elbo import ELBO, total
 from pyrobnn.svi.stock_losses import stock_loss
+
+_gradient = attrgetter("grad")
 
 
 class CompiledStep:
@@ -34,15 +41,16 @@ class CompiledStep:
         call: Call,
         scale: ScaleData | None,
         parameters: Mapping[str, Tensor],
+        trained: Mapping[str, Tensor],
     ) -> None:
         self._model, self._guide, self._optim, self._loss = model, guide, optim, loss
         self._call, self._scale = call, scale
         self._leaves = list(parameters.values())
-        self._trained = {name: p for name, p in parameters.items() if p.grad is not None}
+        self._trained = dict(trained)
         self._parameters = list(self._trained.values())
         self._fused = fuse(optim, self._parameters)
         stored = dict(pyro.get_param_store().named_parameters())
-        self._store_names = [name for name, p in parameters.items() if stored.get(name) is p]
+        self._store_names = [name for name in stored if name in parameters or not is_owned(name)]
         self._stored = [stored[name] for name in self._store_names]
         # Numbers that change from step to step enter the graph through this tensor.
         self._numbers = torch.zeros(0, device="cpu")
@@ -64,6 +72,11 @@ class CompiledStep:
         self, program: Program, flat: FlatCall, key: Any, step: int, upcoming: int
     ) -> float | None:
         """Take the step and return the loss, or change nothing and return `None`."""
+        if any(map(any, map(gradient_hooks, self._parameters))):
+            program.warn_while("a parameter has a gradient hook")
+            return None
+        if any(map(is_not, map(_gradient, self._parameters), repeat(None))):
+            return None  # the caller has left a gradient of its own for this step to add to
         numbers = self._next_numbers()
         if len(numbers) != len(self._numbers_view):
             self._numbers = torch.zeros(len(numbers), dtype=torch.float64, device="cpu")
@@ -81,9 +94,12 @@ class CompiledStep:
         )
         if run is None:
             return None
-        value, *gradients = run(*arguments)
-        result = float(value)
-        if result != result:  # a check failed; the same step in Python will say which
+        # Whatever fails here, the same step in Python will say it in the model's own terms.
+        try:
+            value, _, *gradients = run(*arguments)
+        except (RuntimeError, IndexError):
+            return None
+        if math.isnan(result := float(value)):
             return None
         if self._fused is not None:
             self._fused.commit()
@@ -103,7 +119,9 @@ class CompiledStep:
         finite.guarded_update(self._optim, self._trained, step)
 
     def _function(self, numbers: Tensor, *tensors: Tensor) -> tuple[Tensor, ...]:
-        """The loss, NaN if anything is amiss; then the gradients, unless the update is fused."""
+        """The loss, NaN if anything is amiss; a digest of the gradients; and, unless the update
+        is fused, the gradients. The digest lets the engine's comparisons see the backward pass.
+        """
         numbers, call = numbers.to(self._device), self._call.with_tensors(tensors)
         buffers = finite.moving_buffers(reachable_modules((self._model, self._guide)).values())
         originals = [buffer.clone() for buffer in buffers]
@@ -122,17 +140,23 @@ class CompiledStep:
             raise UntraceableError("its optimiser may need to know which rows were subsampled")
         with torch.no_grad():
             updates = self._fused.updates(gradients, numbers[2:]) if self._fused else []
+            sizes, sums = zip(*((g.abs().sum(), g.sum()) for g in gradients), strict=True)
+            digest = torch.stack([reduce(torch.add, sizes), reduce(torch.add, sums)])
             # Testing the gradients instead of a bounded update saves a pass over the memory.
             may_overflow = self._fused is not None and not self._fused.is_bounded
-            watched = [new for _, new in updates] if may_overflow else [numbers, *gradients]
+            watched = [loss, digest, numbers, *(new for _, new in updates if may_overflow)]
             # x - x is 0 for a finite x and NaN otherwise, so one sum tests everything.
-            alarm = sum((tensor - tensor).sum() for tensor in (loss, *watched))
-            is_good = torch.stack([alarm == 0, *conditions]).all()  # type: ignore[list-item]
+            alarm = reduce(torch.add, ((tensor - tensor).sum() for tensor in watched))
+            is_good = torch.stack([alarm == 0, *conditions]).all()
             for old, new in updates:
                 old.copy_(torch.where(is_good, new, old))
             for buffer, original in zip(buffers, originals, strict=True):
                 buffer.copy_(torch.where(is_good, buffer, original))
-            return torch.where(is_good, loss, torch.nan), *(() if self._fused else gradients)
+            return (
+                torch.where(is_good, loss, torch.nan),
+                digest,
+                *(() if self._fused else gradients),
+            )
 
     def _objective(self, call: Call, numbers: Tensor) -> Tensor:
         if not isinstance(self._loss, ELBO):

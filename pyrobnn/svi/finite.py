@@ -4,7 +4,6 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
-from pyro.infer.util import zero_grads
 from torch import Tensor, nn
 
 from pyrobnn import ownership
@@ -59,7 +58,7 @@ def guarded_update(optim: Any, parameters: Mapping[str, Tensor], step: int) -> N
     """The optimiser's step, taken back if it overflows."""
     originals = [parameter.detach().clone() for parameter in parameters.values()]
     optim(list(parameters.values()))
-    zero_grads(parameters.values())
+    clear_gradients(parameters)
     try:
         check_tensors(parameters, "new value", step)
     except NonFiniteError:

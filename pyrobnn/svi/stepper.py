@@ -15,7 +15,7 @@ from pyrobnn import checks, sites
 from pyrobnn.calls import Call, Model, positional_parameters, unwrap
 from pyrobnn.data import TensorFormat
 from pyrobnn.engine.minibatch import ScaleData
-from pyrobnn.engine.program import CompileMode, Program, Route
+from pyrobnn.engine.program import CHANGING_ARGUMENTS, CompileMode, Program, Route
 from pyrobnn.engine.reach import reachable_modules
 from pyrobnn.engine.structure import convert, data_format
 from pyrobnn.errors import NonFiniteError, warn
@@ -58,6 +58,7 @@ class SVI(pyro.infer.SVI):
         self.objective = loss
         self.steps_taken = 0
         self.parameters: dict[str, Tensor] = {}
+        self._trained: dict[str, Tensor] = {}
         self._compiles = compile is not False
         self._program = Program("The SVI step", [model, guide], compile)
         self._compiled: dict[Hashable, CompiledStep] = {}
@@ -139,6 +140,7 @@ class SVI(pyro.infer.SVI):
         if compiled is not None and self._is_current(compiled):
             loss = compiled.attempt(self._program, flat, key, self._step_number, upcoming)
         if loss is None:
+            self._program.route = "eager"
             loss = self._eager_step(call, scale)
             if scale is None:
                 self._note_batch_size(call)
@@ -163,10 +165,18 @@ class SVI(pyro.infer.SVI):
         return False
 
     def _prepare_next_step(self, signature: Hashable, call: Call, scale: ScaleData | None) -> None:
-        if len(self._compiled) >= _MOST_SIGNATURES:
+        if signature not in self._compiled and len(self._compiled) >= _MOST_SIGNATURES:
             del self._compiled[next(iter(self._compiled))]
+            self._program.warn_while(CHANGING_ARGUMENTS)
         self._compiled[signature] = CompiledStep(
-            self.model, self.guide, self.optim, self.objective, call, scale, self.parameters
+            self.model,
+            self.guide,
+            self.optim,
+            self.objective,
+            call,
+            scale,
+            self.parameters,
+            self._trained,
         )
 
     def _eager_step(self, call: Call, scale: ScaleData | None) -> float:
@@ -176,6 +186,7 @@ class SVI(pyro.infer.SVI):
         try:
             with scale or nullcontext():
                 loss, parameters = self._loss_and_gradients(call, step)
+            self._trained = {name: p for name, p in parameters.items() if p.grad is not None}
             finite.guarded_update(self.optim, parameters, step)
         except Exception:
             finite.restore(buffers, originals)

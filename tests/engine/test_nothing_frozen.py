@@ -1,9 +1,12 @@
 """Whatever changes between two steps, a recorded step follows it as the Pyro program does."""
 
+import collections
 import copy
+import dataclasses
 import itertools
 import os
 import random
+import time
 import types
 from contextlib import nullcontext
 
@@ -36,6 +39,11 @@ class Settings:
         return self._gain * self.class_gain
 
 
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    gain: object
+
+
 def experiment(compile):
     """A model that reads a value from every kind of place, and handles to them all."""
     f = BayesianNet(
@@ -47,8 +55,11 @@ def experiment(compile):
     closed, table, settings, array = 1.0, {"gain": [1.0]}, Settings(), np.ones(1)
     holder = types.SimpleNamespace(tensor=torch.ones(()))
 
+    slotted, wrapped, members = Slotted(1.0), collections.UserDict(gain=1.0), {1}
+
     def gain():
-        return closed * GLOBAL_GAIN * sum(table["gain"]) * settings.gain * float(array[0])
+        others = getattr(holder, "extra", 1.0) * slotted.gain * wrapped["gain"] * sum(members)
+        return others * closed * GLOBAL_GAIN * sum(table["gain"]) * settings.gain * float(array[0])
 
     def model(x, y, scale=1.0):
         mean = f(x).squeeze(-1) * gain() * holder.tensor * pyro.param("free", torch.ones(()))
@@ -80,6 +91,12 @@ CHANGES = {
     "list in a dict": lambda e: e.table["gain"].append(1.0),
     "private attribute": lambda e: setattr(e.settings, "_gain", 2.0),
     "class attribute": lambda e: setattr(Settings, "class_gain", 2.0),
+    "class attribute shadowed": lambda e: setattr(e.settings, "class_gain", 2.0),
+    "optional attribute": lambda e: setattr(e.holder, "extra", 2.0),
+    "slot": lambda e: setattr(e.slotted, "gain", 2.0),
+    "user dict": lambda e: e.wrapped.update(gain=2.0),
+    "set": lambda e: e.members.symmetric_difference_update({1, 2}),
+    "gradient left by the caller": lambda e: (1e3 * pyro.param("free")).backward(),
     "numpy array": lambda e: e.array.fill(2.0),
     "tensor in place": lambda e: e.holder.tensor.mul_(2),
     "tensor replaced": lambda e: setattr(e.holder, "tensor", torch.tensor(2.0)),
@@ -158,7 +175,12 @@ def test_a_model_with_side_effects_or_hidden_state_is_not_recorded():
     log, count = [], itertools.count()
     with pytest.warns(PyrobnnWarning, match="changes the Python value `log`"):
         assert simple_run(True, lambda w, x: log.append(0) or 0.0)[1] == "eager"
+    calls = len(log)
+    simple_run(False, lambda w, x: log.append(0) or 0.0)
+    assert len(log) == 2 * calls
     with pytest.warns(PyrobnnWarning, match="hidden state"):
+        assert simple_run(True, lambda w, x: time.perf_counter_ns() % 1_000_003)[1] == "eager"
+    with pytest.warns(PyrobnnWarning, match="`count`, an iterator"):
         assert simple_run(True, lambda w, x: next(count))[1] == "eager"
     with pytest.warns(PyrobnnWarning, match="its loss is TraceGraph_ELBO"):
         assert simple_run(True, lambda w, x: 0.0, loss=pyro.infer.TraceGraph_ELBO)[1] == "eager"
@@ -225,3 +247,48 @@ def test_a_prediction_follows_a_changed_python_value():
     for shift in (0.0, 0.0, 5.0, 5.0):
         state["shift"] = shift
         assert posterior.predict(torch.ones(1), compile=True).mean.item() == 1 + shift
+
+
+def test_a_prediction_never_answers_for_an_earlier_batch_object():
+    def model(batch):
+        pyro.sample("y", dist.Normal(pyro.sample("w", dist.Normal(0.0, 1.0)) + batch.gain, 1.0))
+
+    posterior = pyrobnn.Posterior.from_samples(model, {"w": torch.zeros(2)})
+    means = [
+        posterior.predict(Slotted(torch.full((1,), 1.0 * i)), compile=True).mean.item()
+        for i in range(20)
+    ]
+    assert means == list(range(20))
+
+
+def test_the_audit_sees_the_backward_pass(monkeypatch):
+    class Reversal(torch.autograd.Function):
+        @staticmethod
+        def forward(context, w):
+            return 3 * w
+
+        @staticmethod
+        def backward(context, gradient):
+            return gradient * int(os.environ["PYROBNN_TEST_SIGN"])
+
+    def switching(step):
+        monkeypatch.setenv("PYROBNN_TEST_SIGN", "3" if step < 5 else "-3")
+        return nullcontext()
+
+    with pytest.warns(PyrobnnWarning, match="used the old value"):
+        simple_run(True, lambda w, x: Reversal.apply(w), 110, around=switching)
+
+
+def test_a_gradient_hook_is_called_at_every_step():
+    e, seen = experiment(True), []
+    e.svi.step(*e.args), e.svi.step(*e.args)
+    pyro.param("free").register_hook(seen.append)
+    with pytest.warns(PyrobnnWarning, match="gradient hook"):
+        [e.svi.step(*e.args) for _ in range(3)]
+    assert len(seen) == 3
+
+
+def test_a_python_argument_that_never_repeats_is_warned_of():
+    e = experiment(True)
+    with pytest.warns(PyrobnnWarning, match="arguments keep changing"):
+        [e.svi.step(*e.args, 1 + step / 100) for step in range(70)]
