@@ -2,7 +2,7 @@ PYTHON ?= python3
 PYTHON312 ?= python3.12
 BIN := .venv/bin
 
-.PHONY: test lint demo test-arviz1 clean
+.PHONY: test lint demo test-arviz1 bench clean
 
 test: .venv/.installed
 	$(BIN)/python -m pytest -q -n 2
@@ -19,6 +19,15 @@ demo: .venv/.installed
 # ArviZ 1.x needs Python 3.12. The code that talks to it needs no torch.
 test-arviz1: .venv-arviz1/.installed
 	.venv-arviz1/bin/python -m pytest -q -c /dev/null --rootdir . --noconftest tests/diagnostics
+
+# Finished rows are kept in output/benchmarks; delete it to measure again.
+bench: .venv-bench/.installed
+	.venv-bench/bin/python -m benchmarks.speed
+
+.venv-bench/.installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv-bench
+	.venv-bench/bin/python -m pip install -q -c constraints.txt -e ".[bench]"
+	touch $@
 
 .venv/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

@@ -84,11 +84,11 @@ def start_up() -> None:
         runs = [
             remembered(
                 f"start-{label.strip('`')}-{n}".replace('"', ""),
-                partial(first_results, entry, n, 2),
+                partial(first_results, entry, n, 1),
             )
             for n in lengths
         ]
-        row(label, *(f"{min(seconds):.1f}" for seconds in runs))
+        row(label, *(f"{seconds[0]:.1f}" for seconds in runs))
     cold, warm = remembered("start-native", partial(first_results, OURS, 2, 2))
     row("`compile=True`, empty cache", f"{cold:.1f}", "", "")
     row("`compile=True`, cache of an earlier process", f"{warm:.1f}", "", "")

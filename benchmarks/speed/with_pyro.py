@@ -45,10 +45,10 @@ def nuts(work: Workload, validate: bool = True) -> Timed:
     """One chain, since Pyro runs chains one after another. Its MCMC never validates."""
     model, data = build(work), tuple(map(torch.tensor, work.data()))
     options = {"step_size": NUTS_STEP_SIZE, "adapt_step_size": False, "max_tree_depth": 7}
-    kernel = NUTS(model, init_strategy=pyro.infer.autoguide.init_to_median, **options)
 
     def run() -> int:
         model.calls = 0
+        kernel = NUTS(model, init_strategy=pyro.infer.autoguide.init_to_median, **options)
         MCMC(kernel, 3, 0, disable_progbar=True).run(*data)
         return model.calls
 

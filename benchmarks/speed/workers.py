@@ -33,7 +33,9 @@ class Worker:
     def __init__(self, entry: Entry, work: Workload, **variables: str) -> None:
         context = multiprocessing.get_context("spawn")
         self._connection, theirs = context.Pipe()
-        self._process = context.Process(target=_serve, args=(theirs, entry, work, variables))
+        self._process = context.Process(
+            target=_serve, args=(theirs, entry, work, variables), daemon=True
+        )
         self._process.start()
         theirs.close()
 

@@ -46,8 +46,8 @@ SMALL, LARGE = (8, 50, 1), (784, 400, 400, 10)
 WORKLOADS = {
     "SVI step, small": Workload("svi", SMALL, 128, 1280, 4000),
     "SVI step, large": Workload("svi", LARGE, 128, 1280, 60),
-    "NUTS leapfrog, 277 rows": Workload("nuts", (6, 50, 1), 277, 277, 50),
-    "NUTS leapfrog, 927 rows": Workload("nuts", SMALL, 927, 927, 30),
+    "NUTS leapfrog, 277 rows": Workload("nuts", (6, 50, 1), 277, 277, 40),
+    "NUTS leapfrog, 927 rows": Workload("nuts", SMALL, 927, 927, 25),
     "SGLD step, small": Workload("sgld", SMALL, 128, 1280, 50_000),
     "SGLD step, large": Workload("sgld", LARGE, 128, 1280, 500),
     "100 predictive draws": Workload("predict", SMALL, 128, 128, 400),
@@ -55,7 +55,7 @@ WORKLOADS = {
 
 
 def tenfold(base: Workload, what: str) -> Workload:
-    units = max(base.units // 5, 2)
+    units = max(base.units // 10, 2)
     if what == "rows":
         return replace(base, rows=10 * base.rows, total_rows=10 * base.total_rows, units=units)
     if what == "weights":

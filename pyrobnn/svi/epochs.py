@@ -35,7 +35,7 @@ def make_epochs(
         if batch_size is not None:
             raise ValueError("A DataLoader makes its own batches; leave batch_size out.")
         return _from_loader(svi, data[0], kwargs, batch_args, plate)
-    call = svi.converted(data, kwargs)
+    call = svi._converted(data, kwargs)
     call.check_values()
     rows = None if batch_size is None else Rows(call, batch_args)
     if rows is None or checks.count("batch_size", batch_size) >= rows.count:
@@ -65,7 +65,7 @@ def _from_loader(
         for batch in loader:
             args = tuple(batch) if isinstance(batch, list | tuple) else (batch,)
             args, named = ((), dict(batch)) if isinstance(batch, Mapping) else (args, {})
-            call = svi.converted(args, {**named, **kwargs})
+            call = svi._converted(args, {**named, **kwargs})
             rows = Rows(call, batch_args or [*call.names, *named])
             if not is_checked:
                 call.check_values()

@@ -55,9 +55,10 @@ def run_fit(
         for _ in itertools.count() if epochs is None else range(epochs):
             start = len(history.losses)
             for call, scale in itertools.islice(source.batches(), steps and steps - start):
-                is_usual = len(history.losses) - start + 1 != source.length or source.length == 1
-                upcoming = steps - len(history.losses) if steps and is_usual and not stopper else 0
-                history.losses.append(svi.step_on(call, scale, upcoming))
+                upcoming = steps - len(history.losses) if steps and not stopper else 0
+                if len(history.losses) - start + 1 == source.length:  # it may have its own shape
+                    upcoming //= source.length
+                history.losses.append(svi._step_on(call, scale, upcoming))
                 bar.update()
             if len(history.losses) == start:
                 raise ValueError("The DataLoader gave no batches: it is empty, or used up.")
@@ -127,7 +128,7 @@ class _EarlyStopping:
         is_warming_up = controls != self._controls
         if loss < self._best or is_warming_up or history.best_epoch is None:
             self._best, history.best_epoch = math.inf if is_warming_up else loss, epoch
-            self._tensors = [*self._svi.parameters.values(), *finite.moving_buffers(self._modules)]
+            self._tensors = [*self._svi._parameters.values(), *finite.moving_buffers(self._modules)]
             self._copies = [tensor.detach().clone() for tensor in self._tensors]
         return epoch - history.best_epoch >= self._patience
 

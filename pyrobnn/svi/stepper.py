@@ -57,7 +57,7 @@ class SVI(pyro.infer.SVI):
         super().__init__(model, guide, optim, loss, loss_and_grads)
         self.objective = loss
         self.steps_taken = 0
-        self.parameters: dict[str, Tensor] = {}
+        self._parameters: dict[str, Tensor] = {}
         self._trained: dict[str, Tensor] = {}
         self._compiles = compile is not False
         self._program = Program("The SVI step", [model, guide], compile)
@@ -78,10 +78,10 @@ class SVI(pyro.infer.SVI):
 
     def step(self, *args: Any, **kwargs: Any) -> float:
         """Take one gradient step on these arguments of the model, and return the loss."""
-        return self.step_on(self.converted(args, kwargs))
+        return self._step_on(self._converted(args, kwargs))
 
     def evaluate_loss(self, *args: Any, **kwargs: Any) -> float:
-        call = self.converted(args, kwargs)
+        call = self._converted(args, kwargs)
         call.check_values()
         buffers = finite.moving_buffers(self._modules)
         originals = [buffer.clone() for buffer in buffers]
@@ -119,7 +119,7 @@ class SVI(pyro.infer.SVI):
                 self, source, epochs, num_steps, validation, patience, list(callbacks), progress
             )
 
-    def converted(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
+    def _converted(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
         names = self._names[: len(args)]
         call = (
             Call(args, kwargs, names)
@@ -131,7 +131,7 @@ class SVI(pyro.infer.SVI):
         self._format = self._format or data_format(self.model, call)
         return convert(self.model, call, self._format)
 
-    def step_on(self, call: Call, scale: ScaleData | None = None, upcoming: int = 0) -> float:
+    def _step_on(self, call: Call, scale: ScaleData | None = None, upcoming: int = 0) -> float:
         flat = call.flatten()
         key = flat.key, scale and (scale.plate, scale.scale)
         signature = key, flat.signature
@@ -175,7 +175,7 @@ class SVI(pyro.infer.SVI):
             self.objective,
             call,
             scale,
-            self.parameters,
+            self._parameters,
             self._trained,
         )
 
@@ -193,7 +193,7 @@ class SVI(pyro.infer.SVI):
             if isinstance(self.objective, ELBO):
                 self.objective.step = step
             raise
-        self.parameters = parameters
+        self._parameters = parameters
         return loss
 
     def _loss_and_gradients(self, call: Call, step: int) -> tuple[Any, dict[str, Tensor]]:

@@ -14,7 +14,18 @@ import torch
 from pyro.infer import Trace_ELBO, TraceMeanField_ELBO, autoguide
 from torch import nn
 
-from pyrobnn import BNN, ELBO, MCMC, SVI, BayesianNet, guides, kernels, likelihoods, priors
+from pyrobnn import (
+    BNN,
+    ELBO,
+    MCMC,
+    SVI,
+    BayesianNet,
+    NonFiniteError,
+    guides,
+    kernels,
+    likelihoods,
+    priors,
+)
 from pyrobnn.engine.optimizers import fuse
 from pyrobnn.guides import AutoMeanField
 from pyrobnn.ownership import local_name
@@ -97,7 +108,7 @@ def svi_run(compile, build=problem, guide="weights", loss=ELBO, optim=None, step
     buffers = list(model.buffers()) if isinstance(model, nn.Module) else []
     return (
         losses,
-        {local_name(name): p for name, p in svi.parameters.items()},
+        {local_name(name): p for name, p in svi._parameters.items()},
         buffers,
         torch.rand(3),
     )
@@ -278,3 +289,8 @@ class TestNativeCode:
         )
         svi.step(x, y)
         assert svi.route == "native"
+        svi.guide.stored_parameter("rho.5.bias").data.fill_(100.0)
+        before = copy.deepcopy(svi.guide.state_dict())
+        with pytest.raises(NonFiniteError, match=r"step 3, at site '5\.bias'"):
+            svi.step(x, y)
+        torch.testing.assert_close(svi.guide.state_dict(), before, atol=0, rtol=0)
