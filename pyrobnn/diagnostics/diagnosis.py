@@ -178,8 +178,11 @@ def _pareto(title: str, values: np.ndarray, efficiency: float, method: str) -> F
     if not np.isfinite(values).all():
         text = "Some rows have a non-finite log-likelihood."
         return Finding(title, "bad", math.inf, text, "a likelihood with heavier tails.")
-    varies = (values != values[:1, :1]).any((0, 1))
-    if values.shape[0] * values.shape[1] < _FEWEST_DRAWS or not varies.any():
+    # No shape can be fitted to a tail of equal values, as a stuck chain leaves.
+    ranked = np.sort(values.reshape(-1, values.shape[-1]), axis=0)
+    tail = int(min(len(ranked) / 5, 3 * math.sqrt(len(ranked))))
+    varies = ranked[0] < ranked[max(tail - 1, 0)]
+    if len(ranked) < _FEWEST_DRAWS or not varies.any():
         return Finding(title, "note", None, "There are too few distinct draws to estimate it.")
     shapes, limit = pareto_k(values[..., varies], efficiency)
     count, worst = int((shapes > limit).sum()), float(np.nanmax(shapes))

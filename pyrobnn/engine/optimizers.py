@@ -36,7 +36,8 @@ class FusedOptimizer:
         ]
         self._parts = self._present_parts()
         self._read_settings = itemgetter(*self.settings)
-        self._read_switches = itemgetter(*self.switches, *self.unsupported)
+        offered = [name for name in self.unsupported if name in self._groups[0]]
+        self._read_switches = itemgetter(*self.switches, *offered)
         self._switches = list(map(self._read_switches, self._groups))
 
     def is_current(self) -> bool:
@@ -201,7 +202,7 @@ def fuse(optim: PyroOptim, parameters: Sequence[Tensor]) -> FusedOptimizer | Non
     for optimizer in optimizers:
         group = optimizer.param_groups[0]
         is_plain = type(optimizer) is type(optimizers[0]) and not torch.is_tensor(group["lr"])
-        if not is_plain or any(group.get(name, True) for name in kind.unsupported):
+        if not is_plain or any(group.get(name) for name in kind.unsupported):
             return None
     return kind(optim, parameters)
 
@@ -211,5 +212,5 @@ def _torch_optimizers(optim: PyroOptim, parameters: Sequence[Tensor]) -> list[An
     return [getattr(scheduler, "optimizer", scheduler) for scheduler in objects]
 
 
-def _truth(switches: list[tuple[Any, ...]]) -> list[list[bool]]:
-    return [list(map(bool, row)) for row in switches]
+def _truth(switches: list[Any]) -> list[Any]:
+    return [list(map(bool, row)) if isinstance(row, tuple) else bool(row) for row in switches]
