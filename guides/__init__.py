@@ -1,5 +1,18 @@
-"""Autoguides. Each is a Pyro `AutoGuide` with a `posterior()`."""
+"""Autoguides. Each is a Pyro `AutoGuide` with a `posterior()`. See docs/guides.md."""
 
+from pyrobnn.guides.dropout import AutoDropConnect, AutoDropout
+from pyrobnn.guides.het_sngp import AutoHetSNGP
+from pyrobnn.guides.inducing_point import AutoInducingPoint
+from pyrobnn.guides.matrix_normal import AutoMatrixNormal
 from pyrobnn.guides.mean_field import AutoMeanField
+from pyrobnn.guides.variational_dropout import AutoVariationalDropout
 
-__all__ = ["AutoMeanField"]
+__all__ = [
+    "AutoDropConnect",
+    "AutoDropout",
+    "AutoHetSNGP",
+    "AutoInducingPoint",
+    "AutoMatrixNormal",
+    "AutoMeanField",
+    "AutoVariationalDropout",
+]

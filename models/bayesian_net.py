@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -16,6 +17,7 @@ from pyrobnn.engine.reach import reachable_slots
 from pyrobnn.errors import warn
 from pyrobnn.layer_rules import ApplyRules, LayerRule
 from pyrobnn.models.parameters import Row, Summary, aliases, describe
+from pyrobnn.models.sngp import SNGP
 from pyrobnn.ownership import owned_param
 from pyrobnn.priors.assignment import Aliases, PriorLike, assign_priors, select, site_distribution
 
@@ -27,8 +29,9 @@ class BayesianNet(PyroModule):
 
     There is one site for each distinct parameter, named as in `named_parameters()` and prefixed
     by `name`. `only` lists glob patterns for the random parameters; the rest are learned by SVI,
-    or frozen if they need no gradient. Without `only`, all that need a gradient are random. When
-    Pyro runs S draws at once, outputs gain a leading axis: (S, rows, ...).
+    or frozen if they need no gradient. Without `only`, all that need a gradient are random (of
+    an `SNGP`, its head alone). When Pyro runs S draws at once, outputs gain a leading axis:
+    (S, rows, ...).
     """
 
     def __init__(
@@ -46,6 +49,7 @@ class BayesianNet(PyroModule):
         self.priors = assign_priors(prior, _random_parameters(self.module, only))
         for random in self.priors:
             self.module.get_parameter(random).requires_grad_(False)
+        self._heads = [f"{prefix}head.weight" for prefix in _sngp_prefixes(self.module)]
         self._mapper = Mapper()
         self._shared: set[str] = set()
         self._reported: set[str] = set()
@@ -104,14 +108,13 @@ class BayesianNet(PyroModule):
 
     def _sample(self) -> tuple[dict[str, Tensor], dict[str, LayerRule], torch.Size]:
         weights, rules, draws = {}, {}, {}
+        earlier: dict[str, Tensor] = {}
         for name, value in self.module.named_parameters():
             if name not in self.priors:
                 weights[name] = owned_param(self, self.site_name(name), value)
                 continue
-            parameter = describe(self.module, name, self.site_name(name), value)
-            prior = site_distribution(self.priors[name], parameter)
-            infer = {sites.START: value, sites.IS_WEIGHT: True}
-            weight, site = sites.sample_global(parameter.site, prior, infer)
+            weight, site = self._sample_parameter(name, value, earlier)
+            earlier[site["name"]] = weight
             draws[name] = sites.draw_shape(weight, value.dim())
             weights[name] = weight.reshape(draws[name] + value.shape).to(value)
             if sites.LAYER_RULE in site["infer"]:
@@ -123,6 +126,23 @@ class BayesianNet(PyroModule):
             shape = weight.shape[len(draws.get(name, ())) :]
             weights[name] = weight.expand(common + shape).reshape(-1, *shape)
         return weights, rules, common
+
+    def _sample_parameter(
+        self, name: str, value: Tensor, earlier: Mapping[str, Tensor]
+    ) -> tuple[Tensor, sites.Site]:
+        parameter = describe(self.module, name, self.site_name(name), value)
+        parameter = replace(parameter, earlier=earlier)
+        prior = site_distribution(self.priors[name], parameter)
+        infer = {
+            sites.START: self.priors[name].start(parameter),
+            sites.IS_WEIGHT: True,
+            sites.IS_HEAD: name in self._heads,
+            sites.INPUT_AXIS: parameter.input_axis,
+        }
+        weight, site = sites.sample_global(parameter.site, prior, infer)
+        if sites.STAND_IN in site["infer"]:
+            sites.correct_for_stand_in(site)
+        return weight, site
 
     def _evaluate(
         self,
@@ -141,8 +161,8 @@ class BayesianNet(PyroModule):
 
     def _adapt(self, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
         """Integers, or a single feature as a vector, for a first layer that plainly wants more."""
-        first = self.module
-        while type(first) is nn.Sequential and len(first):
+        first: Any = self.module
+        while type(first).forward is nn.Sequential.forward and len(first):
             first = next((m for m in first if not isinstance(m, nn.Flatten)), first[0])
         if type(first) not in _TAKE_REAL_INPUTS or len(inputs) != 1:
             return inputs
@@ -200,10 +220,16 @@ def _copy_of(net: nn.Module) -> nn.Module:
     return twin
 
 
+def _sngp_prefixes(net: nn.Module) -> list[str]:
+    return [f"{path}.".lstrip(".") for path, m in net.named_modules() if isinstance(m, SNGP)]
+
+
 def _random_parameters(net: nn.Module, only: str | Iterable[str] | None) -> Aliases:
     names = aliases(net)
     if only is None:
         chosen = {name for name in names if net.get_parameter(name).requires_grad}
+        for prefix in _sngp_prefixes(net):
+            chosen = {n for n in chosen if not n.startswith(prefix) or n == f"{prefix}head.weight"}
         if names and not chosen:
             raise ValueError(
                 "No parameter of the network needs a gradient, so all would stay frozen. Name the "

@@ -13,8 +13,10 @@ from torch import Tensor, nn
 from pyrobnn import checks, data, likelihoods, sites
 from pyrobnn.errors import warn
 from pyrobnn.likelihoods.base import Likelihood, as_likelihood
+from pyrobnn.likelihoods.heteroscedastic import Heteroscedastic
 from pyrobnn.models.bayesian_net import BayesianNet
 from pyrobnn.models.parameters import Row, Summary
+from pyrobnn.models.sngp import SNGP
 from pyrobnn.ownership import owned_param
 from pyrobnn.priors.assignment import PriorLike
 
@@ -47,6 +49,7 @@ class BNN(PyroModule):
         self.net = BayesianNet(net, prior, only=only)
         given = likelihoods.Gaussian() if likelihood is None else as_likelihood(likelihood)
         self._modules["likelihood"] = copy.deepcopy(given)
+        _match_noise_head(self.net.module, self.likelihood)
         self.num_data = None if num_data is None else checks.count("num_data", num_data)
         self._has_default_prior = prior is None
         self._has_checked_scale = False
@@ -180,6 +183,27 @@ class BNN(PyroModule):
                 f"shape {tuple(output.shape)}; it needs one entry for each row."
             )
         return distribution.to_event(len(batch) - draw_dims - 1)
+
+
+def _match_noise_head(net: nn.Module, likelihood: Likelihood) -> None:
+    """Tell a heteroscedastic likelihood how a final `SNGP` lays out its output."""
+    while isinstance(net, nn.Sequential) and len(net):
+        net = net[-1]
+    if not isinstance(net, SNGP):
+        return
+    if isinstance(likelihood, Heteroscedastic):
+        if likelihood.num_outputs not in (None, net.num_outputs):
+            raise ValueError(
+                f"The likelihood has num_outputs={likelihood.num_outputs}, and the SNGP "
+                f"{net.num_outputs}."
+            )
+        likelihood.num_outputs = net.num_outputs
+    elif net.noise_rank and type(likelihood) in vars(likelihoods).values():
+        raise ValueError(
+            f"An SNGP with noise_rank={net.noise_rank} also gives noise levels, which "
+            f"{type(likelihood).__name__} would take for targets. Use HeteroscedasticCategorical "
+            "or HeteroscedasticGaussian, or noise_rank=0."
+        )
 
 
 def _per_output(prior: Any, shape: tuple[int, ...]) -> Any:

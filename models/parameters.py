@@ -24,6 +24,14 @@ _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 _TRANSPOSED = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 
 
+class Head(nn.Linear):
+    """The output layer of an `SNGP`."""
+
+    def __init__(self, inputs: int, outputs: int, of_random_features: bool) -> None:
+        super().__init__(inputs, outputs, bias=not of_random_features)
+        self.of_random_features = of_random_features
+
+
 def aliases(net: nn.Module) -> dict[str, list[str]]:
     """All the names of each distinct parameter, by the first of them."""
     names: dict[int, list[str]] = {}
@@ -41,6 +49,8 @@ def describe(net: nn.Module, name: str, site: str, value: Tensor) -> Parameter:
         return Parameter(name, site, value, "gain", 1)
     if value.dim() < 2 or leaf == "bias" or leaf.startswith("bias_"):
         return Parameter(name, site, value, "bias", 1)
+    if isinstance(layer, Head) and layer.of_random_features:
+        return Parameter(name, site, value, "coefficient", value.shape[1])
     if isinstance(layer, nn.Embedding | nn.EmbeddingBag):
         return Parameter(name, site, value, "embedding", 1, input_axis=0)
     if isinstance(layer, _TRANSPOSED):

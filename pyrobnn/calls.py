@@ -70,6 +70,13 @@ class Call:
         return cls(args, dict(kwargs), tuple(names[: len(args)]))
 
     @classmethod
+    def of_batch(cls, model: Model, batch: Any, kwargs: Mapping[str, Any]) -> "Call":
+        """From one item of a `DataLoader`: a tuple or dict of arguments, or a single one."""
+        if isinstance(batch, Mapping):
+            return cls.of(model, (), {**batch, **kwargs})
+        return cls.of(model, batch if isinstance(batch, list | tuple) else (batch,), kwargs)
+
+    @classmethod
     def padded(cls, model: Model, args: Iterable[Any], kwargs: Mapping[str, Any]) -> "Call":
         """As `of`, with `None` for required arguments that are left out, such as the targets."""
         args = tuple(args)

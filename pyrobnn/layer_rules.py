@@ -29,20 +29,40 @@ class Layer:
     def __call__(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         return self.function(input, weight, bias, *self.options, **self.keyword_options)
 
+    @property
+    def channel_axis(self) -> int:
+        return -1 - _SPATIAL_DIMS[self.function]
+
+    @property
+    def groups(self) -> int:
+        return self.input.shape[self.channel_axis] // self.weight.shape[1]
+
     def per_channel_shape(self, activations: Tensor) -> list[int]:
         """The shape of one value per row and channel, shared by all positions."""
         shape = [1] * activations.dim()
-        channel_axis = -1 - _SPATIAL_DIMS[self.function]
-        shape[0], shape[channel_axis] = len(activations), activations.shape[channel_axis]
+        shape[0], shape[self.channel_axis] = len(activations), activations.shape[self.channel_axis]
         return shape
 
 
 class LayerRule(ABC):
     """Put in a guide site's `infer` dict; `BayesianNet` applies it to the layer of that weight."""
 
+    def accepts(self, layer: Layer) -> bool:
+        return True
+
     @abstractmethod
     def __call__(self, layer: Layer) -> Tensor:
         """Sample the layer's output."""
+
+
+class Companion(LayerRule):
+    """The rule of a bias that its weight's rule samples too."""
+
+    def accepts(self, layer: Layer) -> bool:
+        return False
+
+    def __call__(self, layer: Layer) -> Tensor:
+        raise TypeError("A bias has no layer of its own.")
 
 
 class ApplyRules(TorchFunctionMode):
@@ -85,7 +105,10 @@ class ApplyRules(TorchFunctionMode):
         has_rows_first = input.dim() >= weight.dim() >= 2 and len(input) == self._rows
         if name is None or not has_rows_first:
             return None
-        self.applied.update(filter(None, (name, bias_name)))
         options = {key: value for key, value in kwargs.items() if key not in _OPERANDS}
         bias_rule = self._rules[bias_name] if bias_name else None
-        return self._rules[name](Layer(func, args[3:], options, input, weight, bias, bias_rule))
+        layer = Layer(func, args[3:], options, input, weight, bias, bias_rule)
+        if not self._rules[name].accepts(layer):
+            return None
+        self.applied.update(filter(None, (name, bias_name)))
+        return self._rules[name](layer)

@@ -5,6 +5,7 @@ import weakref
 
 import pyro
 import torch
+from pyro.infer.autoguide import AutoGuide
 from torch import Tensor, nn
 
 _MARK = "#"
@@ -32,6 +33,11 @@ def owned_param(owner: nn.Module, name: str, parameter: Tensor) -> Tensor:
 
 def is_owned(store_name: str) -> bool:
     return _MARK in store_name.partition(".")[0]
+
+
+def is_of_guide(store_name: str) -> bool:
+    owners = (owner for owner, prefix in _prefixes.items() if store_name.startswith(prefix))
+    return any(isinstance(owner, AutoGuide) for owner in owners)
 
 
 def local_name(store_name: str) -> str:

@@ -22,6 +22,12 @@ DATA_PLATE = "data"
 START = "pyrobnn_start"  # set by a model: the value that inference should start from
 IS_WEIGHT = "pyrobnn_is_weight"  # set by `BayesianNet`, which can apply layer rules
 LAYER_RULE = "pyrobnn_layer_rule"  # set by a guide that samples activations
+IS_HEAD = "pyrobnn_is_head"  # set by `BayesianNet` on the output weights of an SNGP
+INPUT_AXIS = "pyrobnn_input_axis"  # set by `BayesianNet`: the axis of a weight's inputs
+# Set by a guide whose KL is that of another distribution than the one it draws from. It holds
+# that distribution and a draw of it; the site itself is a `Delta`.
+STAND_IN = "pyrobnn_stand_in"
+IS_CORRECTION = "pyrobnn_is_correction"  # of the factor that makes stock losses honour STAND_IN
 
 
 def sample_sites(trace: Any) -> Iterator[tuple[str, Site]]:
@@ -58,6 +64,12 @@ def plate_frame(site: Site, plate: str) -> Any:
     return next((frame for frame in site["cond_indep_stack"] if frame.name == plate), None)
 
 
+def plate_factor(site: Site, plate: str) -> float:
+    """The factor by which the plate scales its subsample up."""
+    frame = plate_frame(site, plate)
+    return (frame.full_size or frame.size) / frame.size if frame else 1.0
+
+
 def weighted_sum(site: Site, terms: Tensor) -> Tensor:
     """The sum of `terms` under the site's scale and mask."""
     return dist.util.scale_and_mask(terms, site["scale"], site["mask"]).sum()
@@ -65,6 +77,18 @@ def weighted_sum(site: Site, terms: Tensor) -> Tensor:
 
 def log_density(site: Site) -> Tensor:
     return weighted_sum(site, site["fn"].log_prob(site["value"]))
+
+
+def correct_for_stand_in(site: Site) -> None:
+    """Replace -log p(value), which a stock loss adds for a `Delta`, by the stand-in's KL."""
+    prior, (stand_in, draw) = site["fn"], site["infer"][STAND_IN]
+    try:
+        divergence = torch.distributions.kl_divergence(stand_in, prior)
+    except NotImplementedError:
+        divergence = stand_in.log_prob(draw) - prior.log_prob(draw)
+    unit = dist.Unit(-divergence - prior.log_prob(site["value"]))
+    infer: Any = {"is_auxiliary": True, IS_CORRECTION: True}
+    pyro.sample(f"{site['name']}_kl", unit, obs=unit.sample(), infer=infer)
 
 
 def check_observation(name: str, site: Site) -> None:

@@ -5,6 +5,8 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from pyrobnn.engine import program
+
 os.environ.setdefault("MPLBACKEND", "Agg")
 torch.set_num_threads(1)
 settings.register_profile(
@@ -22,3 +24,9 @@ settings.load_profile("quick")
 def _fresh_state():
     pyro.clear_param_store()
     pyro.set_rng_seed(0)
+
+
+@pytest.fixture
+def no_compiler_needed(monkeypatch):
+    """`compile=True` records at once as usual, and the interpreter stands in for native code."""
+    monkeypatch.setattr(program, "native_code", lambda graph, args: graph.interpreted(args))

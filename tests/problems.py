@@ -115,3 +115,20 @@ def averaged_fit(svi, guide, step, site="weight", steps=2000):
             rho = guide.stored_parameter(f"rho.{site}").detach().flatten()
             variances.append((2 * rho).exp())
     return torch.stack(means)[None], torch.stack(variances)[None]
+
+
+def assert_same_mean(first, second):
+    """Two sets of independent draws along axis 0."""
+    error = (first.var(0) / len(first) + second.var(0) / len(second)).sqrt()
+    gap = (first.mean(0) - second.mean(0)).abs()
+    assert (gap <= SIGMAS * error + 1e-4).all(), f"means {first.mean(0)} and {second.mean(0)}"
+
+
+def settled(step, read, steps=1500):
+    """What `read` gives along a run after its first third, as one chain."""
+    values = []
+    for index in range(steps):
+        step()
+        if index >= steps // 3:
+            values.append(read().detach().flatten().clone())
+    return torch.stack(values)[None]

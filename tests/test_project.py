@@ -65,12 +65,21 @@ def number_after(label, output):
     return float(re.search(rf"{label}'?: (-?[\d.]+)", output)[1])
 
 
+def only_gaussian_processes_doubt_far_away(output):
+    table = {name: row for name, *row in re.findall(r"(\w+): \D+(\S+),\D+(\S+) \D+(\S+)", output)}
+    return len(table) == 4 and all(
+        float(accuracy) > 0.93 and float(near) < 0.2 and (float(far) > 0.5) == ("SNGP" in name)
+        for name, (accuracy, near, far) in table.items()
+    )
+
+
 EXAMPLES = {
     "regression": lambda out: number_after("rmse", out) < 0.15,
     "classification": lambda out: (
         number_after("accuracy", out) > 0.93 and number_after("digits", out) > 0.8
     ),
     "hand_written": lambda out: number_after("sds", out) < 4,
+    "two_moons": only_gaussian_processes_doubt_far_away,
     "compare_priors": lambda out: re.search(r"^Cauchy +0 ", out, re.MULTILINE),
 }
 

@@ -5,7 +5,7 @@ import tempfile
 from dataclasses import replace
 from functools import partial
 
-from benchmarks.common import remembered
+from benchmarks.common import header, remembered, row
 from benchmarks.speed.workers import Entry, Worker, compare
 from benchmarks.speed.workloads import WORKLOADS, tenfold
 
@@ -29,16 +29,6 @@ SCALED = {
 }
 
 
-def row(*cells: object) -> None:
-    print("|", " | ".join(map(str, cells)), "|", flush=True)
-
-
-def header(*cells: str) -> None:
-    print()
-    row(*cells)
-    row(*["---"] * len(cells))
-
-
 def speed() -> None:
     header("Work", "Library", "µs", "pyrobnn is faster by", "Peak MiB")
     for name, work in WORKLOADS.items():
@@ -48,6 +38,32 @@ def speed() -> None:
             time, is_ours = result["microseconds"], library == "pyrobnn"
             ratio = "" if is_ours else f"{time / results['pyrobnn']['microseconds']:.2f}"
             row(name if is_ours else "", library, f"{time:,.0f}", ratio, f"{result['memory']:.0f}")
+
+
+def guides() -> None:
+    header("Guide, 784-400-400-10", "µs", "Against local mean-field")
+    settings = {
+        "mean-field, local": ("AutoMeanField", {"estimator": "local"}),
+        **{
+            f"matrix normal, {form}, local": (
+                "AutoMatrixNormal",
+                {"covariance": form, "estimator": "local"},
+            )
+            for form in ("diagonal", "low_rank", "full")
+        },
+        **{
+            f"{count} inducing points": ("AutoInducingPoint", {"num_inducing": count})
+            for count in (10, 50)
+        },
+    }
+    entries = {
+        name: (Entry("pyrobnn", {"guide": guide, **options}), WORKLOADS["SVI step, large"])
+        for name, (guide, options) in settings.items()
+    }
+    results = remembered("speed-guides", partial(compare, entries))
+    for name, result in results.items():
+        ratio = result["microseconds"] / results["mean-field, local"]["microseconds"]
+        row(name, f"{result['microseconds']:,.0f}", f"{ratio:.2f}")
 
 
 def scaling() -> None:
@@ -95,6 +111,6 @@ def start_up() -> None:
 
 
 if __name__ == "__main__":
-    tables = {table.__name__: table for table in (speed, scaling, start_up)}
+    tables = {table.__name__: table for table in (speed, guides, scaling, start_up)}
     for wanted in sys.argv[1:] or tables:
         tables[wanted]()

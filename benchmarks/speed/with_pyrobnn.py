@@ -20,10 +20,12 @@ def build(work: Workload) -> pyrobnn.BNN:
     return pyrobnn.BNN(nn.Sequential(*layers[:-1]), likelihood=likelihood, num_data=work.total_rows)
 
 
-def svi(work: Workload, compile: bool | str = True) -> Timed:
+def svi(
+    work: Workload, compile: bool | str = True, guide: str = "AutoMeanField", **options: object
+) -> Timed:
     model = build(work)
     optim = pyro.optim.Adam({"lr": 1e-3})
-    stepper = pyrobnn.SVI(model, guides.AutoMeanField(model), optim, compile=compile)
+    stepper = pyrobnn.SVI(model, getattr(guides, guide)(model, **options), optim, compile=compile)
     batches = cycle([tuple(map(torch.tensor, batch)) for batch in work.batches()])
 
     def run() -> int:

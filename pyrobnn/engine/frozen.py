@@ -40,7 +40,8 @@ def depends_on_mode(layer: nn.Module) -> bool:
     kind = type(layer)
     has_dropout = "Drop" in kind.__name__ or bool(getattr(layer, "dropout", 0))
     is_known = kind.__module__.startswith(("torch.", "pyro.", "pyrobnn."))
-    return has_dropout or hasattr(layer, "running_mean") or kind is nn.RReLU or not is_known
+    is_marked = hasattr(layer, "running_mean") or hasattr(layer, "has_training_mode")
+    return has_dropout or is_marked or kind is nn.RReLU or not is_known
 
 
 @dataclass(frozen=True)

@@ -110,8 +110,7 @@ def _check_follows_batch(name: str, site: Site, on_more_rows: Site, plate: str) 
 
 def _own_scale(site: Site, plate: str) -> Any:
     """The site's scale without the plate's factor."""
-    frame = plate_frame(site, plate)
-    return site["scale"] * (frame.size / (frame.full_size or frame.size) if frame else 1.0)
+    return site["scale"] / sites.plate_factor(site, plate)
 
 
 def data_frame(structure: Structure, plate: str) -> Any:

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from pyrobnn import checks, data, sites
 from pyrobnn.calls import Call, Model
+from pyrobnn.distributions.log_uniform import LogUniform
 from pyrobnn.engine.batching import Mapper
 from pyrobnn.engine.frozen import FrozenModel, ModelState
 from pyrobnn.engine.minibatch import Rows, ScaleData, check_declared_rows
@@ -75,6 +76,12 @@ class Potential:
         if missing := set(declared_targets(model)) - set(self.structure.observed):
             raise ValueError(f"{method} was given no observations for {sorted(missing)}.")
         self.structure.require_continuous(method)
+        for name, site in self.structure.latents.items():
+            if isinstance(sites.base_distribution(site["fn"]), LogUniform):
+                raise ValueError(
+                    f"{method} cannot use the log-uniform prior of {name!r}: the posterior has "
+                    "infinite mass at zero. Use priors.Horseshoe, or AutoVariationalDropout."
+                )
         self.layout = self.structure.layout()
         self.frozen = FrozenModel(
             model, state or ModelState.capture(model, self.structure.param_names)

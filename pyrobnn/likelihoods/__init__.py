@@ -1,13 +1,15 @@
 """Likelihoods: from a network's output to a distribution of targets. See docs/likelihoods.md."""
 
 from pyrobnn.likelihoods.base import Likelihood
-from pyrobnn.likelihoods.continuous import Gaussian, HeteroscedasticGaussian, StudentT
+from pyrobnn.likelihoods.continuous import Gaussian, StudentT
 from pyrobnn.likelihoods.discrete import Bernoulli, Categorical, NegativeBinomial, Poisson
+from pyrobnn.likelihoods.heteroscedastic import HeteroscedasticCategorical, HeteroscedasticGaussian
 
 __all__ = [
     "Bernoulli",
     "Categorical",
     "Gaussian",
+    "HeteroscedasticCategorical",
     "HeteroscedasticGaussian",
     "Likelihood",
     "NegativeBinomial",

@@ -1,13 +1,10 @@
 """Likelihoods for real-valued targets."""
 
 import pyro.distributions as dist
-import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch.distributions import Distribution
 
-from pyrobnn import checks
-from pyrobnn.likelihoods.base import Likelihood, Setting, WithPositiveSettings
+from pyrobnn.likelihoods.base import Setting, WithPositiveSettings
 
 
 class _WithNoiseScale(WithPositiveSettings):
@@ -25,14 +22,18 @@ class Gaussian(_WithNoiseScale):
     """y ~ N(output, scale²).
 
     `scale=None` infers one scale for each output under HalfNormal(1), a number (or one for each
-    output) fixes it, and a distribution is its prior.
+    output) fixes it, and a distribution is its prior. `precision` sets 1 / scale² instead.
     """
 
-    def __init__(self, scale: Setting = None) -> None:
-        super().__init__(scale=scale)
+    def __init__(self, scale: Setting = None, *, precision: Setting = None) -> None:
+        if scale is not None and precision is not None:
+            raise ValueError("Give the noise's scale or its precision, not both.")
+        self._by_precision = precision is not None
+        super().__init__(**({"precision": precision} if self._by_precision else {"scale": scale}))
 
     def distribution(self, output: Tensor, **latents: Tensor) -> Distribution:
-        return dist.Normal(output.squeeze(-1), self.setting("scale", output, latents))
+        value = self.setting("precision" if self._by_precision else "scale", output, latents)
+        return dist.Normal(output.squeeze(-1), value.rsqrt() if self._by_precision else value)
 
 
 class StudentT(_WithNoiseScale):
@@ -47,22 +48,3 @@ class StudentT(_WithNoiseScale):
     def distribution(self, output: Tensor, **latents: Tensor) -> Distribution:
         df, scale = (self.setting(name, output, latents) for name in ("df", "scale"))
         return dist.StudentT(df, output.squeeze(-1), scale)
-
-
-class HeteroscedasticGaussian(Likelihood):
-    """y ~ N(mean, (softplus(raw) + min_scale)²): the network gives all means, then all raws."""
-
-    def __init__(self, min_scale: float = 1e-3) -> None:
-        super().__init__()
-        self.min_scale: Tensor
-        floor = checks.positive("min_scale", min_scale, or_zero=True)
-        self.register_buffer("min_scale", torch.tensor(floor, dtype=torch.float64))
-
-    def distribution(self, output: Tensor, **latents: Tensor) -> Distribution:
-        if output.shape[-1] % 2:
-            raise ValueError(
-                "HeteroscedasticGaussian needs two outputs for each target, a mean and a noise "
-                f"level; the network has {output.shape[-1]}."
-            )
-        mean, raw = output.chunk(2, dim=-1)
-        return dist.Normal(mean.squeeze(-1), F.softplus(raw.squeeze(-1)) + self.min_scale.to(raw))

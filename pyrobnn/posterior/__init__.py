@@ -1,5 +1,6 @@
 """What every inference method returns, and what it predicts."""
 
+from pyrobnn.posterior import layer_sources  # noqa: F401 (registers its kinds for `load`)
 from pyrobnn.posterior.posterior import Posterior, load, prior_predictive
 from pyrobnn.posterior.prediction import Prediction
 

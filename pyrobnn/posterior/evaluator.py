@@ -79,7 +79,9 @@ class Evaluator:
             if name not in families:
                 families[name] = Family.of(_distribution(plan.sites[name]))
         task = _Task(self._model, plan, {name: families[name] for name in names}, export)
-        chunk_size = chunk_size or max(_CHUNK_ELEMENTS // plan.largest_tensor, 1)
+        # A large fixed backbone runs once for each chunk, and needs that much memory anyway.
+        budget = max(_CHUNK_ELEMENTS, 2 * plan.largest_shared)
+        chunk_size = chunk_size or max(budget // plan.largest_per_draw, 1)
         if compile not in self._programs:
             self._programs[compile] = Program("Prediction", [self._model.model], compile)
         columns: dict[Key, Tensor] = {}

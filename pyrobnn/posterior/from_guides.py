@@ -1,5 +1,6 @@
 """From any guide to a source of draws."""
 
+from contextvars import ContextVar
 from operator import attrgetter
 from typing import Any
 
@@ -9,13 +10,14 @@ from pyro import poutine
 from pyro.distributions import constraints
 from pyro.infer import autoguide
 
-from pyrobnn import sites
+from pyrobnn import checks, sites
 from pyrobnn.calls import Call
 from pyrobnn.engine.frozen import evaluating
 from pyrobnn.engine.layout import Layout
 from pyrobnn.engine.reach import reachable_modules
-from pyrobnn.posterior.sources import GaussianDraws, Source, StoredDraws
+from pyrobnn.posterior.sources import GaussianDraws, Parametric, Product, Source, StoredDraws
 
+_held_out: ContextVar[bool] = ContextVar("held_out", default=False)
 _JOINT_GAUSSIANS = (
     autoguide.AutoDiagonalNormal,
     autoguide.AutoLowRankMultivariateNormal,
@@ -23,10 +25,23 @@ _JOINT_GAUSSIANS = (
 )
 
 
+def held_out_rows() -> Any:
+    """A context in which the data are not training data: no guide may learn from them."""
+    return checks.assigned(_held_out, True)
+
+
+def are_rows_held_out() -> bool:
+    return _held_out.get()
+
+
 def guide_source(guide: Any, call: Call, num_samples: int) -> Source:
     """The guide's own distribution where its form is known, and stored draws otherwise."""
     if isinstance(guide, autoguide.AutoGuide) and guide.prototype_trace is None:
         raise ValueError("The guide has not been fitted: it has never seen its model run.")
+    if isinstance(guide, autoguide.AutoGuide) and call.flatten().tensors:
+        for part in guide.modules():
+            if hasattr(part, "see_training_data"):
+                part.see_training_data(call)
     with torch.no_grad(), poutine.block():
         return _known_source(guide) or _stored_draws(guide, call, num_samples)
 
@@ -38,8 +53,8 @@ def _known_source(guide: Any) -> Source | None:
     kind = type(guide)  # a subclass may sample something else
     if kind is autoguide.AutoGuideList:
         parts = [_known_source(part) for part in guide]
-        gaussians = [part for part in parts if isinstance(part, GaussianDraws)]
-        return GaussianDraws.product(gaussians) if len(gaussians) == len(parts) else None
+        known = [part for part in parts if isinstance(part, Parametric)]
+        return Product(known) if len(known) == len(parts) else None
     if kind not in (autoguide.AutoNormal, autoguide.AutoDelta, *_JOINT_GAUSSIANS):
         return None
     latents = dict(guide.prototype_trace.iter_stochastic_nodes())

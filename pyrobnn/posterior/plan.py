@@ -1,6 +1,7 @@
 """One checked run of a model at one draw, which tells how to run it at all the others."""
 
-from collections.abc import Iterator, Mapping
+import weakref
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -76,7 +77,8 @@ class Plan:
     observed: tuple[str, ...]  # those of them that this call observes
     per_row_latents: list[str]
     placeholders: dict[str, Tensor]  # a value for a final target, which need not be sampled
-    largest_tensor: int
+    largest_per_draw: int  # elements of the largest tensor that depends on the draw
+    largest_shared: int  # and of the largest that a chunk of draws computes only once
 
 
 def make_plan(
@@ -86,7 +88,7 @@ def make_plan(
         forked_random_state(),
         torch.no_grad(),
         _warning_of_layers(model),
-        _LargestTensor() as size,
+        _LargestTensors(draw.values()) as sizes,
     ):
         found, outputs = run_at(model, call, draw)
     if unknown := draw.keys() - found.keys():
@@ -110,18 +112,33 @@ def make_plan(
     placeholders = {last: found[last]["value"]} if last in undrawn and last is not None else {}
     targets = tuple(name for name in found if name in given or name in undrawn)
     per_row = [name for name in draw if sites.plate_frame(found[name], sites.DATA_PLATE)]
-    return Plan(found, outputs, targets, tuple(given), per_row, placeholders, size.elements)
+    return Plan(
+        found, outputs, targets, tuple(given), per_row, placeholders, sizes.per_draw, sizes.shared
+    )
 
 
-class _LargestTensor(TorchFunctionMode):
-    elements = 1
+class _LargestTensors(TorchFunctionMode):
+    per_draw, shared = 1, 1
+
+    def __init__(self, drawn: Iterable[Tensor]) -> None:
+        super().__init__()
+        self._drawn = weakref.WeakValueDictionary({id(tensor): tensor for tensor in drawn})
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        for item in result if isinstance(result, tuple) else (result,):
-            if isinstance(item, Tensor):
-                self.elements = max(self.elements, item.numel())
+        operands = _flattened((*args, *(kwargs or {}).values()))
+        is_drawn = "rand" in func.__name__ or any(id(item) in self._drawn for item in operands)
+        for item in _flattened((result,)):
+            if isinstance(item, Tensor) and is_drawn:
+                self._drawn[id(item)], self.per_draw = item, max(self.per_draw, item.numel())
+            elif isinstance(item, Tensor):
+                self.shared = max(self.shared, item.numel())
         return result
+
+
+def _flattened(values: Iterable[Any]) -> Iterator[Any]:
+    for value in values:
+        yield from _flattened(value) if isinstance(value, tuple | list) else (value,)
 
 
 @contextmanager

@@ -1,9 +1,11 @@
 """Sources of draws. Each holds only tensors, and is registered under the name its files use."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
 from typing import Any, ClassVar
 
+import pyro.distributions as dist
 import torch
 from torch import Tensor
 
@@ -26,7 +28,8 @@ class Source(ABC):
     size: int | None = None  # the number of draws, if it is finite
 
     def __init_subclass__(cls) -> None:
-        SOURCES[cls.kind] = cls
+        if hasattr(cls, "kind"):
+            SOURCES[cls.kind] = cls
 
     @property
     @abstractmethod
@@ -44,6 +47,10 @@ class Source(ABC):
     def moments(self) -> tuple[Draws, Draws]:
         """Each site's mean and standard deviation."""
 
+    def distribution(self, name: str, earlier: Mapping[str, Tensor]) -> Any:
+        """The site's exact distribution given `earlier` sites, or `None` if it has no such form."""
+        return None
+
     @abstractmethod
     def state(self) -> tuple[dict[str, Tensor], Any]:
         """Tensors, and a description that JSON can hold."""
@@ -56,6 +63,77 @@ class Source(ABC):
 def block_sizes(count: int, elements_per_draw: int) -> list[int]:
     size = max(BLOCK_ELEMENTS // max(elements_per_draw, 1), 1)
     return [min(size, count - start) for start in range(0, count, size)]
+
+
+def grouped(groups: Mapping[str, Mapping[str, Tensor]]) -> dict[str, Tensor]:
+    return {f"{g}/{name}": t for g, members in groups.items() for name, t in members.items()}
+
+
+def ungrouped(tensors: Mapping[str, Tensor], group: str) -> dict[str, Tensor]:
+    prefix = f"{group}/"
+    return {k.removeprefix(prefix): v for k, v in tensors.items() if k.startswith(prefix)}
+
+
+class Parametric(Source):
+    """A distribution, which gives any number of draws."""
+
+    @abstractmethod
+    def draw(self, count: int, generator: torch.Generator) -> Draws: ...
+
+    @cached_property
+    def tensor_format(self) -> TensorFormat:
+        return TensorFormat.of(next(iter(self.example().values())))
+
+    @cached_property
+    def _width(self) -> int:
+        return sum(value.numel() for value in self.example().values())
+
+    def blocks(self, count: int) -> Iterator[Draws]:
+        # A stream of its own keeps the draws apart from whatever runs between two blocks.
+        generator = spawn_generator(self.tensor_format.device)
+        for size in block_sizes(count, self._width):
+            yield self.draw(size, generator)
+
+
+class Product(Parametric):
+    """Independent distributions over different sites."""
+
+    kind = "product"
+
+    def __init__(self, parts: Sequence[Parametric]) -> None:
+        self.parts = list(parts)
+        self._owners = {name: part for part in parts for name in part.example()}
+
+    def draw(self, count: int, generator: torch.Generator) -> Draws:
+        return _merged(part.draw(count, generator) for part in self.parts)
+
+    def example(self) -> Draws:
+        return _merged(part.example() for part in self.parts)
+
+    def moments(self) -> tuple[Draws, Draws]:
+        means, deviations = zip(*(part.moments() for part in self.parts), strict=True)
+        return _merged(means), _merged(deviations)
+
+    def distribution(self, name: str, earlier: Mapping[str, Tensor]) -> Any:
+        return self._owners[name].distribution(name, earlier)
+
+    def state(self) -> tuple[dict[str, Tensor], Any]:
+        states = [part.state() for part in self.parts]
+        tensors = grouped({str(index): state[0] for index, state in enumerate(states)})
+        pairs = zip(self.parts, states, strict=True)
+        return tensors, [{"kind": part.kind, "description": state[1]} for part, state in pairs]
+
+    @classmethod
+    def from_state(cls, tensors: Mapping[str, Tensor], description: Any) -> "Product":
+        parts: list[Any] = [
+            SOURCES[part["kind"]].from_state(ungrouped(tensors, str(index)), part["description"])
+            for index, part in enumerate(description)
+        ]
+        return cls(parts)
+
+
+def _merged(tables: Iterable[Draws]) -> Draws:
+    return {name: value for table in tables for name, value in table.items()}
 
 
 class StoredDraws(Source):
@@ -101,7 +179,7 @@ class StoredDraws(Source):
         return cls({name: tensors[name] for name in description})
 
 
-class GaussianDraws(Source):
+class GaussianDraws(Parametric):
     """N(loc, diag(scale²) + factor factorᵀ) over the unconstrained sites."""
 
     kind = "gaussian"
@@ -111,30 +189,13 @@ class GaussianDraws(Source):
         self.loc, self.scale = loc.detach().clone(), scale.detach().clone()
         self.factor = loc.new_zeros(len(loc), 0) if factor is None else factor.detach().clone()
 
-    @classmethod
-    def product(cls, parts: Sequence["GaussianDraws"]) -> "GaussianDraws":
-        """Independent Gaussians over different sites, as one."""
-        layout = Layout(
-            {name: shape for part in parts for name, shape in part.layout.shapes.items()},
-            {name: support for part in parts for name, support in part.layout.supports.items()},
-        )
-        loc, scale = torch.cat([p.loc for p in parts]), torch.cat([p.scale for p in parts])
-        return cls(layout, loc, scale, torch.block_diag(*(part.factor for part in parts)))
-
-    @property
-    def tensor_format(self) -> TensorFormat:
-        return TensorFormat.of(self.loc)
-
-    def blocks(self, count: int) -> Iterator[Draws]:
-        # A stream of its own keeps the draws apart from whatever runs between two blocks.
-        generator = spawn_generator(self.loc.device)
+    def draw(self, count: int, generator: torch.Generator) -> Draws:
         width, rank = self.factor.shape
-        for size in block_sizes(count, width):
-            noise = self.loc.new_empty(size, width).normal_(generator=generator)
-            flat = torch.addcmul(self.loc, noise, self.scale, out=noise)
-            if rank:
-                flat += self.loc.new_empty(size, rank).normal_(generator=generator) @ self.factor.T
-            yield self.layout.constrain(self.layout.split(flat))
+        noise = self.loc.new_empty(count, width).normal_(generator=generator)
+        flat = torch.addcmul(self.loc, noise, self.scale, out=noise)
+        if rank:
+            flat += self.loc.new_empty(count, rank).normal_(generator=generator) @ self.factor.T
+        return self.layout.constrain(self.layout.split(flat))
 
     def example(self) -> Draws:
         return self.layout.constrain(self.layout.split(self.loc.clone()))
@@ -157,6 +218,18 @@ class GaussianDraws(Source):
             free += (shared @ factor.reshape(len(factor), loc.numel())).reshape(free.shape)
             deviations[name], means[name] = torch.std_mean(bijection(free), dim=0)
         return means, deviations
+
+    def distribution(self, name: str, earlier: Mapping[str, Tensor]) -> Any:
+        loc, scale = (self.layout.split(flat)[name] for flat in (self.loc, self.scale))
+        support = self.layout.supports[name]
+        if self.factor.shape[1] or not (scale > 0).all():
+            return None
+        if layouts.is_positive(support):
+            return dist.LogNormal(loc, scale)
+        normal = dist.Normal(loc, scale)
+        if layouts.is_real(support):
+            return normal
+        return dist.TransformedDistribution(normal, layouts.bijection(support))
 
     def state(self) -> tuple[dict[str, Tensor], Any]:
         tensors = {"loc": self.loc, "scale": self.scale, "factor": self.factor}

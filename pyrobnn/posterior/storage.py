@@ -14,7 +14,7 @@ from torch import Tensor
 
 from pyrobnn.data import TensorFormat
 from pyrobnn.engine.frozen import ModelState, ModuleState
-from pyrobnn.posterior.sources import SOURCES, Source
+from pyrobnn.posterior.sources import SOURCES, Source, grouped, ungrouped
 
 FORMAT = "pyrobnn.posterior"
 FORMAT_VERSION = 1
@@ -47,11 +47,7 @@ def write(path: str | os.PathLike[str], contents: Contents) -> None:
         "method": contents.method,
         "settings": contents.settings,
     }
-    tensors = {
-        f"{group}/{name}": tensor.detach().cpu().contiguous()
-        for group, members in groups.items()
-        for name, tensor in members.items()
-    }
+    tensors = {name: t.detach().cpu().contiguous() for name, t in grouped(groups).items()}
     metadata = {
         "format": FORMAT,
         "format_version": str(FORMAT_VERSION),
@@ -104,8 +100,7 @@ def _assemble(
     header: Any, tensors: Mapping[str, Tensor], tensor_format: TensorFormat | None
 ) -> Contents:
     def group(name: str, convert: bool = True) -> dict[str, Tensor]:
-        prefix = f"{name}/"
-        members = {k.removeprefix(prefix): v for k, v in tensors.items() if k.startswith(prefix)}
+        members = ungrouped(tensors, name)
         return tensor_format.convert(members, name) if tensor_format and convert else members
 
     modules = [

@@ -1,16 +1,27 @@
 """Priors over a network's parameters. See docs/priors.md."""
 
 from pyrobnn.priors.base import Parameter, Prior
+from pyrobnn.priors.from_posterior import FromPosterior
 from pyrobnn.priors.hierarchical import Hierarchical, Horseshoe, MatrixNormal
-from pyrobnn.priors.independent import Cauchy, Laplace, Logistic, Normal, ScaleMixture, StudentT
+from pyrobnn.priors.independent import (
+    Cauchy,
+    Laplace,
+    Logistic,
+    LogUniform,
+    Normal,
+    ScaleMixture,
+    StudentT,
+)
 from pyrobnn.priors.structured import CorrelatedFilters, Pretrained
 
 __all__ = [
     "Cauchy",
     "CorrelatedFilters",
+    "FromPosterior",
     "Hierarchical",
     "Horseshoe",
     "Laplace",
+    "LogUniform",
     "Logistic",
     "MatrixNormal",
     "Normal",

@@ -91,14 +91,14 @@ def assign_priors(prior: PriorLike, aliases: Aliases) -> dict[str, Prior]:
         return dict.fromkeys(aliases, Normal() if prior is None else as_prior(prior))
     matches = select(prior, aliases, "prior")
     chosen: dict[str, Prior] = {}
-    for pattern in sorted(matches, key=_specificity, reverse=True):
+    for pattern in sorted(matches, key=specificity, reverse=True):
         resolved = as_prior(prior[pattern])
         for name in matches[pattern]:
             chosen.setdefault(name, resolved)
     return {name: chosen.get(name) or Normal() for name in aliases}
 
 
-def _specificity(pattern: str) -> tuple[bool, int]:
+def specificity(pattern: str) -> tuple[bool, int]:
     literal = re.sub(r"\*|\?|\[[^\]]*\]", "", pattern)
     return literal == pattern, len(literal)
 

@@ -2,7 +2,8 @@
 
 import math
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import torch
@@ -11,7 +12,7 @@ from torch.distributions import Distribution
 
 from pyrobnn import sites
 
-Kind = Literal["weight", "bias", "gain", "embedding"]
+Kind = Literal["weight", "bias", "gain", "embedding", "coefficient"]
 
 
 @dataclass(frozen=True)
@@ -21,10 +22,12 @@ class Parameter:
     name: str  # as in `named_parameters()`
     site: str  # `name`, after the network's own name if it has one
     value: Tensor  # what the network held when it was wrapped
-    kind: Kind  # a gain is the multiplier of a normalisation layer
+    kind: Kind  # a gain multiplies a normalisation layer; a coefficient, a random feature
     fan_in: int
     input_axis: int = 1
     is_filter: bool = False  # the kernel of a convolutional layer
+    # The network's random parameters that this run has drawn so far, by site.
+    earlier: Mapping[str, Tensor] = field(default_factory=dict, repr=False)
 
     @property
     def shape(self) -> torch.Size:
@@ -71,6 +74,10 @@ class Prior(ABC):
     @abstractmethod
     def distribution(self, parameter: Parameter) -> Distribution:
         """A distribution that broadcasts to the parameter's shape; no `to_event` is needed."""
+
+    def start(self, parameter: Parameter) -> Tensor:
+        """Where inference should start."""
+        return parameter.value
 
     def __repr__(self) -> str:
         settings = [

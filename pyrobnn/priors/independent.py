@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.distributions import Distribution
 
 from pyrobnn import checks
-from pyrobnn.distributions import NormalScaleMixture
+from pyrobnn.distributions import NormalScaleMixture, log_uniform
 from pyrobnn.priors.base import Parameter, Prior
 
 
@@ -67,6 +67,19 @@ class Cauchy(LocationScale):
         if self.scale is None and parameter.kind == "weight":
             scale = parameter.constant(math.sqrt(2) / parameter.fan_in)
         return dist.Cauchy(loc, scale)
+
+
+class LogUniform(Prior):
+    """The improper p(w) ∝ 1 / |w| of variational dropout (Kingma et al. 2015).
+
+    The exact posterior is improper too, so this is for Gaussian guides alone, and their loss
+    bounds no evidence. Biases and gains keep the default Gaussian.
+    """
+
+    def distribution(self, parameter: Parameter) -> Distribution:
+        if parameter.kind in ("bias", "gain"):
+            return dist.Normal(parameter.default_loc, 1.0)
+        return log_uniform.LogUniform()
 
 
 class ScaleMixture(Prior):

@@ -1,6 +1,6 @@
 """Passes over the training data, from arrays or a `DataLoader`, as batches with their scales."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
+from collections.abc import Callable, Iterator, Sequence, Sized
 from dataclasses import dataclass
 from typing import Any
 
@@ -63,10 +63,9 @@ def _from_loader(
     def batches() -> Iterator[Batch]:
         nonlocal is_checked
         for batch in loader:
-            args = tuple(batch) if isinstance(batch, list | tuple) else (batch,)
-            args, named = ((), dict(batch)) if isinstance(batch, Mapping) else (args, {})
-            call = svi._converted(args, {**named, **kwargs})
-            rows = Rows(call, batch_args or [*call.names, *named])
+            given = Call.of_batch(svi.model, batch, {})
+            call = svi._converted(given.args, {**given.kwargs, **kwargs})
+            rows = Rows(call, batch_args or [*call.names, *given.kwargs])
             if not is_checked:
                 call.check_values()
                 _check_batches(svi, rows, rows.count, count, plate)

@@ -32,7 +32,8 @@ def check_tensors(tensors: Mapping[str, Tensor | None], what: str, step: int) ->
     for store_name, tensor in tensors.items():
         if tensor is not None and not tensor.isfinite().all():
             name = ownership.local_name(store_name)
-            site = name.removeprefix("loc.").removeprefix("rho.")
+            # The library's guides name a parameter "{role}.{site}".
+            site = name.partition(".")[2] if ownership.is_of_guide(store_name) else name
             raise NonFiniteError(
                 f"The {what} of the parameter {name!r} (site {site!r}) became non-finite at step "
                 f"{step}. {_ADVICE}, or look for a root or logarithm of zero in the model.",

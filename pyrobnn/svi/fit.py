@@ -12,6 +12,7 @@ from tqdm.auto import tqdm
 from pyrobnn import checks
 from pyrobnn.engine.reach import reachable_modules
 from pyrobnn.posterior import Posterior
+from pyrobnn.posterior.from_guides import held_out_rows
 from pyrobnn.randomness import seeded
 from pyrobnn.svi import finite
 from pyrobnn.svi.elbo import ELBO
@@ -99,7 +100,7 @@ def _status(history: History) -> str:
 
 def _validation_loss(svi: Any, validation: Sequence[Any]) -> float:
     # The same noise every time, so that epochs differ by their parameters alone.
-    with seeded(0):
+    with seeded(0), held_out_rows():
         posterior = Posterior.from_guide(
             svi.model, svi.guide, *validation, num_samples=_VALIDATION_DRAWS
         )

@@ -12,6 +12,7 @@ from torch.distributions import kl_divergence
 
 from pyrobnn import sites
 from pyrobnn.calls import Call, Model
+from pyrobnn.distributions.matrix_normal import MatrixNormal
 from pyrobnn.engine import layout
 from pyrobnn.sites import Site
 
@@ -50,11 +51,15 @@ def loss_terms(
     in_closed_form = set(_with_ordered_parents(model_sites, guide_sites))
     terms = {}
     for name in {**model_sites, **guide_sites}:
-        p, q = model_sites.get(name), guide_sites.get(name)
+        p: Site = model_sites.get(name)
+        q: Site = guide_sites.get(name)
         if p is not None and p["is_observed"]:
-            if p["mask"] is not False:
+            if p["mask"] is not False and not p["infer"].get(sites.IS_CORRECTION):
                 terms[name] = -checked_log_density(p)
             continue
+        if sites.STAND_IN in q["infer"]:
+            stand_in, draw = q["infer"][sites.STAND_IN]
+            q, p = {**q, "fn": stand_in, "value": draw}, {**p, "value": draw}
         if p is None:  # an auxiliary site or a factor of the guide
             divergence = sites.log_density(q)
         else:
@@ -131,9 +136,8 @@ def _same(first: Any, second: Any) -> bool:
 
 
 def _unconstrained_entropy(q: Site, p: Site | None) -> Tensor:
-    if type(sites.base_distribution(q["fn"])) is dist.Normal and not isinstance(
-        q["fn"], dist.MaskedDistribution
-    ):
+    is_gaussian = type(sites.base_distribution(q["fn"])) in (dist.Normal, MatrixNormal)
+    if is_gaussian and not isinstance(q["fn"], dist.MaskedDistribution):
         entropy = sites.weighted_sum(q, q["fn"].entropy())
     else:
         entropy = -sites.log_density(q)

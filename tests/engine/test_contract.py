@@ -21,14 +21,15 @@ from pyrobnn import (
     SVI,
     BayesianNet,
     NonFiniteError,
-    guides,
     kernels,
     likelihoods,
+    models,
     priors,
 )
 from pyrobnn.engine.optimizers import fuse
 from pyrobnn.guides import AutoMeanField
 from pyrobnn.ownership import local_name
+from tests.guides import catalogue
 from tests.networks import NETWORKS
 from tests.problems import mlp, regression_data
 
@@ -45,6 +46,7 @@ PRIORS = {
     "CorrelatedFilters": priors.CorrelatedFilters,
     "Pretrained": priors.Pretrained,
 }
+SPECIAL_PRIORS = {"LogUniform", "FromPosterior"}  # these have tests of their own below
 LIKELIHOODS = [
     "Gaussian",
     "StudentT",
@@ -64,6 +66,7 @@ GUIDES = {
     "AutoMultivariateNormal": autoguide.AutoMultivariateNormal,
     "AutoNormalMessenger": autoguide.AutoNormalMessenger,
 }
+ALL_GUIDES = GUIDES | catalogue.GUIDES
 KERNELS = {
     "NUTS": lambda model: kernels.NUTS(model, step_size=0.002, max_tree_depth=2, temperature=0.5),
     "SGLD": lambda model: kernels.SGLD(model, 1e-6, batch_size=4),
@@ -84,10 +87,12 @@ OPTIMIZERS = {
 
 
 def test_every_prior_likelihood_guide_and_kernel_is_under_contract():
-    assert set(PRIORS) == set(priors.__all__) - {"Prior", "Parameter"}
-    assert set(LIKELIHOODS) == set(likelihoods.__all__) - {"Likelihood"}
+    assert set(PRIORS) == set(priors.__all__) - {"Prior", "Parameter", *SPECIAL_PRIORS}
+    assert set(LIKELIHOODS) == set(likelihoods.__all__) - {
+        "Likelihood",
+        "HeteroscedasticCategorical",
+    }
     assert set(KERNELS) == set(kernels.__all__)
-    assert guides.__all__ == ["AutoMeanField"]
 
 
 def problem(prior="Normal", likelihood="Gaussian"):
@@ -97,12 +102,28 @@ def problem(prior="Normal", likelihood="Gaussian"):
     return model, (torch.randn(6, 1, 3), torch.randint(2, (6,)))
 
 
+def suited_to(guide):
+    return catalogue.program(guide), catalogue.data()
+
+
+def het_sngp():
+    backbone = nn.Sequential(nn.Conv1d(1, 2, 2), nn.Tanh(), nn.Flatten(), nn.Linear(4, 3))
+    net = models.SNGP(backbone, 3, 2, 1, norm_bound=0.5, num_random_features=8)
+    return BNN(net, likelihood=likelihoods.HeteroscedasticCategorical(0.5, 8)), problem()[1]
+
+
+def continued():
+    model, data = problem()
+    guide = catalogue.shaken(catalogue.GUIDES["matrix, full"](model), *data)
+    return BNN(model.net.module, priors.FromPosterior(guide.posterior()), only="*"), data
+
+
 def svi_run(compile, build=problem, guide="weights", loss=ELBO, optim=None, steps=5):
     pyro.clear_param_store()
     torch.manual_seed(0)
     model, data = build()
     optim = optim() if optim else pyro.optim.Adam({"lr": 0.01})
-    svi = SVI(model, GUIDES[guide](model), optim, loss(), compile=compile)
+    svi = SVI(model, ALL_GUIDES[guide](model), optim, loss(), compile=compile)
     losses = torch.tensor([svi.step(*data) for _ in range(steps)])
     assert svi.route == ("native" if compile else "eager")
     buffers = list(model.buffers()) if isinstance(model, nn.Module) else []
@@ -156,6 +177,18 @@ class TestRecordedGraphs:
     )
     def test_every_guide(self, guide, loss):
         assert_same(svi_run, guide=guide, loss=loss)
+
+    @pytest.mark.parametrize("guide", catalogue.GUIDES)
+    def test_every_structured_guide(self, guide):
+        tempered = partial(ELBO, kl_weight=0.5, temperature=0.7, num_particles=2)
+        for loss in (tempered, Trace_ELBO):
+            assert_same(svi_run, partial(suited_to, guide), guide, loss, steps=3)
+
+    @pytest.mark.parametrize(("build", "guide"), [(het_sngp, "sngp"), (continued, "matrix, full")])
+    def test_logit_noise_and_a_posterior_as_prior(self, build, guide):
+        assert_same(svi_run, build, guide, steps=3)
+        assert_same(prediction_run, build)
+        assert_same(mcmc_run, "NUTS", build)
 
     @pytest.mark.parametrize(
         "loss",
@@ -260,6 +293,12 @@ class TestNativeCode:
         assert_same(
             svi_run, stateful, guide, optim=lambda: getattr(pyro.optim, optim)({"lr": 0.01})
         )
+
+    def test_pseudo_data(self):
+        assert_same(svi_run, lambda: (BNN(nn.Linear(3, 1)), regression_data()), "inducing, full")
+
+    def test_het_sngp(self):
+        assert_same(svi_run, het_sngp, "sngp")
 
     def test_all_priors_and_likelihoods(self):
         assert_same(svi_run, everything, optim=lambda: pyro.optim.SGD({"lr": 1e-4}))

@@ -1,0 +1,110 @@
+"""Permutation-invariant MNIST. Name methods to run only those.
+
+With --validate, the last 10,000 training images stand in for the test set.
+"""
+
+import math
+import sys
+from functools import partial
+from typing import Any
+
+import pyro.distributions as dist
+import torch
+from torch import Tensor, nn
+
+import pyrobnn
+from benchmarks.common import header, remembered, row
+from benchmarks.training import images, train
+from pyrobnn import evaluation, guides, likelihoods, models, priors
+
+SIZES = {"3x150": [150] * 3, "2x400": [400] * 2}
+
+
+class ByRootOfWidth(nn.Module):
+    """The authors divide each layer's input so, which makes their N(0, 1) prior a fan-in one."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x / math.sqrt(x.shape[-1] + 1)
+
+
+def classifier(net: nn.Module, prior: Any) -> pyrobnn.BNN:
+    return pyrobnn.BNN(net, prior, likelihoods.Categorical())
+
+
+def maximum_likelihood(net: nn.Module) -> Any:
+    flat = dist.ImproperUniform(dist.constraints.real, (), ())
+    return guides.AutoDropout(classifier(net, flat), 0.0)
+
+
+def dropout(net: nn.Module) -> Any:
+    return guides.AutoDropout(classifier(net, priors.Normal(1.0)), {"0.weight": 0.2, "*": 0.3})
+
+
+def variational_dropout(net: nn.Module) -> Any:
+    return guides.AutoVariationalDropout(classifier(net, priors.LogUniform()), 0.2)
+
+
+def bayes_by_backprop(net: nn.Module) -> Any:
+    return guides.AutoMeanField(classifier(net, priors.ScaleMixture()))
+
+
+def vmg(net: nn.Sequential) -> Any:
+    layers: list[nn.Module] = []
+    for layer in net:
+        if isinstance(layer, nn.Linear):
+            nn.init.xavier_normal_(layer.weight, gain=math.sqrt(2))
+            nn.init.zeros_(layer.bias)
+            layers.append(ByRootOfWidth())
+        layers.append(layer)
+    model = classifier(nn.Sequential(*layers), priors.Normal(1.0))
+    return guides.AutoInducingPoint(model, 50, max_noise=1e-4, init_pseudo_scale=0.01, init_scale=1)
+
+
+# The guide, its epochs and its first learning rate.
+METHODS = {
+    "vmg": (vmg, 60, 1e-3),
+    "maximum_likelihood": (maximum_likelihood, 20, 1e-3),
+    "dropout": (dropout, 30, 1e-3),
+    "variational_dropout": (variational_dropout, 20, 1e-3),
+    "bayes_by_backprop": (bayes_by_backprop, 20, 1e-3),
+}
+
+
+def split(validate: bool) -> tuple[tuple[Tensor, Tensor], tuple[Tensor, Tensor]]:
+    (x, y), (x_test, y_test) = images("mnist", "train"), images("mnist", "test")
+    x, x_test = x.flatten(1), x_test.flatten(1)
+    if validate:
+        return (x[:50_000], y[:50_000]), (x[50_000:], y[50_000:])
+    return (x, y), (x_test, y_test)
+
+
+def score(guide: Any, x: Tensor, y: Tensor) -> dict[str, float]:
+    centre = {name: value[None] for name, value in guide.median().items()}
+    one_pass = pyrobnn.Posterior.from_samples(guide.model, centre).predict(x)
+    sampled = guide.posterior().predict(x, num_samples=50, compile=False)
+    return {
+        "one_pass": 100 * (1 - evaluation.accuracy(one_pass, y)),
+        "sampled": 100 * (1 - evaluation.accuracy(sampled, y)),
+        "log_likelihood": evaluation.log_likelihood(sampled, y),
+    }
+
+
+def measure(method: str, size: str, validate: bool) -> dict[str, float]:
+    build, epochs, rate = METHODS[method]
+    training, test = split(validate)
+    torch.manual_seed(0)
+    guide = build(models.MLP(784, SIZES[size], 10))
+    train(guide, training, epochs, rate)
+    return score(guide, *test)
+
+
+if __name__ == "__main__":
+    torch.set_num_threads(1)
+    validate = "--validate" in sys.argv
+    header("Method", "Layers", "Epochs", "Error, one pass", "Error, 50 draws", "Log-likelihood")
+    for method in [name for name in sys.argv[1:] if name != "--validate"] or METHODS:
+        for size in SIZES:
+            name = f"mnist{'-validation' * validate}-{method}-{size}"
+            found = remembered(name, partial(measure, method, size, validate))
+            errors = (f"{found[key]:.2f}%" for key in ("one_pass", "sampled"))
+            row(method, size, METHODS[method][1], *errors, f"{found['log_likelihood']:.3f}")

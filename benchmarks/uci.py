@@ -1,0 +1,100 @@
+"""The regression table of Louizos and Welling (2016). Name data sets to run only those.
+
+With --validate, the last tenth of each split's training rows stands in for its test rows.
+"""
+
+import math
+import sys
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+import pyrobnn
+from benchmarks.common import header, load, mean_and_error, remembered, row, with_error
+from benchmarks.together import fit_together
+from pyrobnn import evaluation, guides, models, priors
+
+# From the authors' slides: RMSE and its standard error, then log-likelihood and its.
+PUBLISHED_VMG = {
+    "boston": (2.81, 0.11, -2.54, 0.08),
+    "concrete": (4.70, 0.14, -2.98, 0.03),
+    "energy": (1.16, 0.03, -1.45, 0.03),
+    "kin8nm": (0.08, 0.00, 1.14, 0.01),
+    "naval": (0.00, 0.00, 5.84, 0.00),
+    "power": (3.88, 0.03, -2.78, 0.01),
+    "protein": (4.14, 0.01, -2.84, 0.00),
+    "wine": (0.61, 0.01, -0.93, 0.02),
+    "yacht": (0.77, 0.06, -1.29, 0.02),
+}
+ROUNDING = 0.005
+METHODS = ("mean-field", "dropout", "VMG")
+
+
+def build(method: str, inputs: int, rows: int) -> Any:
+    net = models.MLP(inputs, 100 if rows > 30_000 else 50, 1)
+    if method == "mean-field":
+        return guides.AutoMeanField(pyrobnn.BNN(net, num_data=rows), "local")
+    if method == "dropout":
+        return guides.AutoDropout(pyrobnn.BNN(net, priors.Normal(1.0), num_data=rows), 0.005)
+    model = pyrobnn.BNN(net, priors.MatrixNormal(), num_data=rows)
+    return guides.AutoInducingPoint(model, {"0.weight": min(inputs, 10), "2.weight": 10})
+
+
+def schedule(method: str, rows: int) -> dict[str, Any]:
+    """Steps, batch size and first learning rate."""
+    return {"steps": 20_000, "batch_size": 128 if rows > 5000 else 32, "rate": 0.01}
+
+
+def measure(name: str, method: str, validate: bool) -> dict[str, list[float]]:
+    data = load(f"uci/{name}.npz")
+    train, test = data["train_index"], data["test_index"]
+    if validate:
+        train, test = np.split(train, [train.shape[1] * 9 // 10], axis=1)
+    x, y = data["x"], data["y"]
+    centre, spread = x[train].mean(1, keepdims=True), x[train].std(1, keepdims=True)
+    spread[spread < 1e-9] = 1  # constant columns
+    loc, scale = y[train].mean(1, keepdims=True), y[train].std(1, keepdims=True)
+    torch.manual_seed(0)
+    fitted = [build(method, x.shape[1], train.shape[1]) for _ in train]
+    tensors = (
+        torch.tensor(v).float() for v in ((x[train] - centre) / spread, (y[train] - loc) / scale)
+    )
+    fit_together(fitted, *tensors, **schedule(method, train.shape[1]))
+    scores: dict[str, list[float]] = {"rmse": [], "log_likelihood": []}
+    for split, guide in enumerate(fitted):
+        inputs = (x[test[split]] - centre[split]) / spread[split]
+        prediction = guide.posterior().predict(inputs, num_samples=200, compile=False)
+        prediction = prediction.rescale(loc[split], scale[split])
+        for score, values in scores.items():
+            values.append(getattr(evaluation, score)(prediction, y[test[split]]))
+    return scores
+
+
+def matches(values: list[float], published: float, error: float, sign: int) -> bool:
+    """Whether ours is as good, within two combined standard errors and the slides' rounding."""
+    mean, own_error = mean_and_error(values)
+    return sign * (published - mean) <= 2 * math.hypot(error, own_error) + ROUNDING
+
+
+if __name__ == "__main__":
+    torch.set_num_threads(1)
+    validate = "--validate" in sys.argv
+    names = [name for name in sys.argv[1:] if name != "--validate"] or list(PUBLISHED_VMG)
+    prefix = "uci-validation" if validate else "uci"
+    results = {
+        (name, method): remembered(
+            f"{prefix}-{name}-{method}", partial(measure, name, method, validate)
+        )
+        for method in reversed(METHODS)
+        for name in names
+    }
+    for score, first, sign in (("rmse", 0, -1), ("log_likelihood", 2, 1)):
+        header(score, *METHODS, "VMG, published", "Matched")
+        for name in names:
+            value, error = PUBLISHED_VMG[name][first : first + 2]
+            digits = {"kin8nm": 3, "naval": 4}.get(name, 2) if score == "rmse" else 2
+            cells = [with_error(results[name, method][score], digits) for method in METHODS]
+            verdict = matches(results[name, "VMG"][score], value, error, sign)
+            row(name, *cells, f"{value:.2f} ± {error:.2f}", "yes" if verdict else "no")

@@ -1,0 +1,130 @@
+"""The guide of SNGP (Liu et al. 2020) and heteroscedastic SNGP (Fortuin et al. 2022).
+
+Training finds the mode β of the head. One pass over the data then gives output c the Gaussian
+N(β_c, (prior precision + Σ_n w_nc φ_n φ_nᵀ)⁻¹), where φ are the head's inputs and w is the
+likelihood's curvature. For a Gaussian likelihood that is the exact posterior given the features.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, Literal
+
+import pyro
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader
+
+from pyrobnn import checks, sites
+from pyrobnn.calls import Call, Model
+from pyrobnn.curvature.heads import head_precisions
+from pyrobnn.distributions.covariances import inverse_of
+from pyrobnn.engine.minibatch import Rows, check_declared_rows
+from pyrobnn.engine.structure import Start, inspect_model, prepare
+from pyrobnn.guides.dropout import PointPart
+from pyrobnn.guides.factorised import FactorisedGuide, Part, Read, parallel_draws
+from pyrobnn.posterior import Posterior
+from pyrobnn.posterior.from_guides import are_rows_held_out
+from pyrobnn.posterior.layer_sources import RowDraws
+from pyrobnn.posterior.sources import Parametric
+from pyrobnn.randomness import forked_random_state
+
+_ROWS_AT_ONCE = 256
+
+
+class AutoHetSNGP(FactorisedGuide):
+    """A Laplace approximation of the head of a `models.SNGP`; other sites are mean-field.
+
+    `covariance="per_output"` weights each row by the likelihood's curvature for each output.
+    `"shared"` keeps one matrix for all outputs, with every weight 1. `None` keeps the mode alone.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        covariance: Literal["per_output", "shared"] | None = "per_output",
+        *,
+        init_loc_fn: Start | None = None,
+        create_plates: Callable[..., Any] | None = None,
+    ) -> None:
+        super().__init__(model, None, init_loc_fn, create_plates)
+        self.covariance = checks.one_of("covariance", covariance, ("per_output", "shared", None))
+        self._heads: dict[str, _HeadPart] = {}
+
+    def make_parts(self) -> list[Part]:
+        self._heads = {
+            name: _HeadPart(site)
+            for name, site in self._latents.items()
+            if site["infer"].get(sites.IS_HEAD)
+        }
+        if not self._heads:
+            raise ValueError(
+                "AutoHetSNGP needs a model whose network is a models.SNGP, with its head among "
+                f"the random parameters; the latent sites are {list(self._latents)}."
+            )
+        return list(self._heads.values())
+
+    def posterior(self, *data: Any, **kwargs: Any) -> Posterior:
+        """A snapshot, after one pass over all the training data: arrays, or a `DataLoader`."""
+        if len(data) == 1 and isinstance(data[0], DataLoader):
+            self.require_fitted()
+            self._fit_covariance(Call.of_batch(self.model, batch, kwargs) for batch in data[0])
+            return super().posterior()
+        return super().posterior(*data, **kwargs)
+
+    def see_training_data(self, call: Call) -> None:
+        if not are_rows_held_out():
+            self._fit_covariance([call])
+
+    def _fit_covariance(self, calls: Iterable[Call]) -> None:
+        if self.covariance is None:
+            return
+        whole = self if self.master is None else self.master()
+        with forked_random_state():
+            precisions = head_precisions(
+                whole.model,
+                self._chunks(whole.model, calls),
+                whole.median(),
+                list(self._heads),
+                shared=self.covariance == "shared",
+            )
+        for name, head in self._heads.items():
+            loc = self.stored_parameter(f"loc.{name}")
+            head.laplace = RowDraws(name, loc, inverse_of(precisions[name]).to(loc))
+
+    def _chunks(self, model: Model, calls: Iterable[Call]) -> Iterator[Call]:
+        total, frame = 0, None
+        for call in calls:
+            rows = Rows(prepare(model, call))
+            frame = frame or inspect_model(model, rows.take(slice(2))).frame(sites.DATA_PLATE)
+            total, size = total + rows.count, _ROWS_AT_ONCE if frame else rows.count
+            for start in range(0, rows.count, size):
+                yield rows.take(slice(start, start + size))
+        if frame:
+            check_declared_rows(frame, total)
+
+    def draw_source(self) -> Parametric:
+        self.require_fitted()
+        is_current = all(head.is_current(self.stored_parameter) for head in self._heads.values())
+        if self.covariance and not is_current and not are_rows_held_out():
+            raise ValueError(
+                "AutoHetSNGP gets its covariance from a pass over the training data, after "
+                "training: call guide.posterior(x, y)."
+            )
+        return super().draw_source()
+
+
+class _HeadPart(PointPart):
+    laplace: RowDraws | None = None
+
+    def is_current(self, read: Read) -> bool:
+        return self.laplace is not None and self.laplace.loc.equal(read(f"loc.{self.names[0]}"))
+
+    def sample(self, read: Read, earlier: Mapping[str, Tensor]) -> Iterator[Tensor]:
+        # Outside training, as in Pyro's `Predictive`, the guide draws from its covariance.
+        if torch.is_grad_enabled() or self.laplace is None or not self.is_current(read):
+            yield from super().sample(read, earlier)
+        else:
+            distribution = self.laplace.distribution(self.names[0], earlier)
+            yield pyro.sample(self.names[0], distribution.expand(parallel_draws()))
+
+    def source(self, read: Read) -> Any:
+        return self.laplace if self.is_current(read) else super().source(read)

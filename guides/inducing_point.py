@@ -1,0 +1,174 @@
+"""The Variational Matrix Gaussian (Louizos and Welling 2016).
+
+Each layer's matrix normal is conditioned on learned pseudo inputs Ã and outputs B̃. With
+K = Ã U Ãᵀ and k = Ã U aᵀ, a row a gives N(a M + kᵀ K⁻¹ (B̃ - Ã M), (a U aᵀ - kᵀ K⁻¹ k) V),
+independently of other rows (FITC). The loss holds the KL of the *unconditioned* matrix normal and
+the variational-dropout KL of the pseudo data, so it bounds no evidence.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import pyro
+import pyro.distributions as dist
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from pyrobnn import checks, sites
+from pyrobnn.calls import Model
+from pyrobnn.distributions.log_uniform import kl_for_small_noise
+from pyrobnn.distributions.matrix_normal import LayerGaussian, noise_like
+from pyrobnn.distributions.pseudo_data import Conditioned, PseudoData
+from pyrobnn.engine.structure import Start
+from pyrobnn.errors import warn
+from pyrobnn.guides.factorised import Part, Read, by_pattern, parallel_draws, takes_rule
+from pyrobnn.guides.matrix_normal import Form, LayerwiseGuide, LocalMatrix, MatrixPart
+from pyrobnn.layer_rules import Layer
+from pyrobnn.posterior.layer_sources import MatrixDraws
+from pyrobnn.sites import Site
+
+_USUAL_COUNT = 10
+_NEAR_THE_CAP = 4.0  # a logit
+_KINDS = ("input", "output")
+
+
+@dataclass(frozen=True)
+class _Pseudo:
+    count: int
+    max_noise: float
+    first_size: float
+
+
+class AutoInducingPoint(LayerwiseGuide):
+    """Matrix normals with learned pseudo inputs (patches, in a convolution) and outputs.
+
+    `num_inducing` is their number in each layer, or a dict from glob pattern to number; by default
+    10, or half the layer's inputs if that is less. Their entries carry multiplicative noise with a
+    learned variance of at most `max_noise`. Pseudo inputs start uniform on ±`init_pseudo_scale`,
+    and are divided by the root of their length. The rest is as in `AutoMatrixNormal`.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        num_inducing: int | Mapping[str, int] | None = None,
+        *,
+        covariance: Literal["diagonal", "low_rank", "full"] = "diagonal",
+        rank: int | None = None,
+        max_noise: float = 0.005,
+        init_pseudo_scale: float = 1.0,
+        init_scale: float | None = None,
+        init_loc_fn: Start | None = None,
+        create_plates: Callable[..., Any] | None = None,
+    ) -> None:
+        super().__init__(model, init_scale, init_loc_fn, create_plates)
+        self._form = Form.checked(covariance, rank)
+        self._counts: dict[str, int] = {}
+        if isinstance(num_inducing, Mapping):
+            for pattern, count in num_inducing.items():
+                self._counts[pattern] = checks.count("num_inducing", count, minimum=0)
+        elif num_inducing is not None:
+            self._counts["*"] = checks.count("num_inducing", num_inducing)
+        self._max_noise = checks.fraction("max_noise", max_noise)
+        self._first_size = checks.positive("init_pseudo_scale", init_pseudo_scale)
+
+    def make_parts(self) -> list[Part]:
+        counts = self._pseudo_counts()
+        parts: list[Part] = []
+        for weight, bias in self.layers():
+            shared = weight, bias, self._form, self.initial_log_scale(weight), True
+            pseudo = _Pseudo(counts[weight["name"]], self._max_noise, self._first_size)
+            parts.append(_InducingPart(pseudo, *shared) if pseudo.count else MatrixPart(*shared))
+        return parts
+
+    def _pseudo_counts(self) -> dict[str, int]:
+        widths = {w["name"]: w["value"][0].numel() + (b is not None) for w, b in self.layers()}
+        if strangers := [name for name in widths if not takes_rule(self._latents[name])]:
+            raise ValueError(
+                f"AutoInducingPoint needs the weights of a BayesianNet or BNN, and {strangers} are "
+                "not. Wrap the network in one, or use AutoMatrixNormal."
+            )
+        counts = {name: min(_USUAL_COUNT, width // 2) for name, width in widths.items()}
+        counts |= by_pattern("num_inducing", self._counts, widths) if widths else {}
+        if cut := {name: widths[name] - 1 for name in widths if counts[name] >= widths[name]}:
+            warn(
+                "As many pseudo inputs as a layer has inputs would leave it no variance, so these "
+                f"layers get fewer: {cut}. num_inducing also takes a dict, such as {{'0.*': 1}}."
+            )
+        return counts | cut
+
+
+class _InducingPart(MatrixPart):
+    def __init__(self, pseudo: _Pseudo, weight: Site, bias: Site | None, *settings: Any) -> None:
+        super().__init__(weight, bias, *settings)
+        self._pseudo = pseudo
+
+    def starts(self) -> dict[str, Tensor]:
+        starts, site = super().starts(), self.names[0]
+        layer = self.layer(starts.__getitem__)
+        inputs = layer.weight.new_empty(self._pseudo.count, layer.inputs.size).uniform_(-1, 1)
+        inputs *= self._pseudo.first_size
+        # Outputs that agree with the weights leave the network's function as it is.
+        outputs = layer.apply(inputs / math.sqrt(layer.inputs.size))
+        for kind, values in zip(_KINDS, (inputs, outputs), strict=True):
+            starts[f"pseudo_{kind}s.{site}"] = values
+            starts[f"{kind}_noise.{site}"] = values.new_full([sum(values.shape)], _NEAR_THE_CAP)
+        return starts
+
+    def _log_noises(self, read: Read) -> list[Tensor]:
+        """log α for each pseudo entry: the cap, times one factor per point and one per column."""
+        shares = (F.logsigmoid(read(f"{kind}_noise.{self.names[0]}")) for kind in _KINDS)
+        count, cap = self._pseudo.count, math.log(self._pseudo.max_noise)
+        return [cap + share[:count, None] + share[count:] for share in shares]
+
+    def _pseudo_data(self, read: Read, log_noises: list[Tensor]) -> PseudoData:
+        inputs, outputs = (read(f"pseudo_{kind}s.{self.names[0]}") for kind in _KINDS)
+        deviations = ((log_noise / 2).exp() for log_noise in log_noises)
+        return PseudoData(inputs / math.sqrt(inputs.shape[-1]), outputs, *deviations)
+
+    def sample(self, read: Read, earlier: Mapping[str, Tensor]) -> Iterator[Tensor]:
+        layer, log_noises = self.layer(read), self._log_noises(read)
+        pseudo, draws = self._pseudo_data(read, log_noises), parallel_draws()
+        at_cap = kl_for_small_noise(layer.weight.new_tensor(math.log(self._pseudo.max_noise)))
+        penalty = sum((kl_for_small_noise(log_noise) - at_cap).sum() for log_noise in log_noises)
+        pyro.factor(f"{self.names[0]}_pseudo_kl", penalty, has_rsample=True)
+
+        free: list[Any] = [layer.weight_distribution()]
+        self.average_over_precisions(free[0], read, earlier)
+        free_draws = [free[0].rsample(draws)]
+        if layer.bias is not None:
+            free.append(layer.bias_distribution(free_draws[0]).expand(draws))
+            free_draws.append(free[1].rsample())
+        noise = noise_like(layer.weight)
+        given = Conditioned(layer, *pseudo.noisy(noise, draws))
+        values = layer.split(given.move(layer.join(*free_draws), noise))
+
+        rule = _LocalConditioned(layer, pseudo)
+        for name, value, own_rule, distribution, draw in zip(
+            self.names, values, (rule, rule.bias_rule), free, free_draws, strict=False
+        ):
+            infer: Any = {sites.LAYER_RULE: own_rule, sites.STAND_IN: (distribution, draw)}
+            yield pyro.sample(
+                name, dist.Delta(value, event_dim=distribution.event_dim), infer=infer
+            )
+
+    def source(self, read: Read) -> MatrixDraws:
+        pseudo = self._pseudo_data(read, self._log_noises(read))
+        return MatrixDraws.of(self.names, self.layer(read), pseudo)
+
+
+class _LocalConditioned(LocalMatrix):
+    def __init__(self, gaussian: LayerGaussian, pseudo: PseudoData) -> None:
+        super().__init__(gaussian)
+        self._pseudo = pseudo
+
+    def moments(self, layer: Layer) -> tuple[Tensor, Tensor]:
+        mean, spread = super().moments(layer)
+        given = Conditioned(self.gaussian, *self._pseudo.noisy(noise_like(mean)))
+        likeness = self.project(layer, layer.input, given.explained)
+        left = spread - likeness.square().sum(-1, keepdim=True)
+        rounding = torch.finfo(spread.dtype).eps * spread
+        return mean + likeness @ given.whitened_misfit(), torch.maximum(left, rounding)

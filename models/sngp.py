@@ -1,0 +1,113 @@
+"""The network of SNGP (Liu et al. 2020), with the noise head of Collier et al. (2021)."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from pyrobnn import checks
+from pyrobnn.models.parameters import Head
+from pyrobnn.models.spectral_norm import SpectralBound
+
+_FIRST_NOISE_GAIN = 0.1
+
+
+class RandomFeatures(nn.Module):
+    """φ = √(2 / R) cos(W h / lengthscale + b), so that φ(h) · φ(h') tends to the RBF kernel.
+
+    W is frozen, with orthogonal blocks (Yu et al. 2016).
+    """
+
+    def __init__(self, inputs: int, count: int, lengthscale: float) -> None:
+        super().__init__()
+        blocks = [
+            nn.init.orthogonal_(torch.empty(min(inputs, count - start), inputs))
+            for start in range(0, count, inputs)
+        ]
+        lengths = torch.randn(count, inputs).norm(dim=1, keepdim=True)
+        self.frequencies: Tensor
+        self.phases: Tensor
+        self.register_buffer("frequencies", torch.cat(blocks) * lengths / lengthscale)
+        self.register_buffer("phases", 2 * math.pi * torch.rand(count))
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        angles = hidden @ self.frequencies.mT + self.phases
+        return math.sqrt(2 / len(self.phases)) * angles.cos()
+
+
+class SNGP(nn.Module):
+    """A backbone of bounded spectral norm, a Gaussian-process head and input-dependent noise.
+
+    `backbone` gives (rows, `num_features`). In a `BNN` only `head.weight` is random, by default
+    standard normal; the rest is learned. With `noise_rank` above zero the output is the
+    `num_outputs` means, as many raw noise scales, and the (outputs, rank) noise loadings,
+    flattened, which the heteroscedastic likelihoods read. `shared_loadings` makes those one learned
+    matrix times a factor for each output, which suits many classes.
+
+    `norm_bound=None` leaves the backbone as it is, and `num_random_features=0` makes the head
+    linear. `lengthscale` is the kernel's, by default √(num_features / 2).
+    """
+
+    def __init__(
+        self,
+        backbone: nn.Module,
+        num_features: int,
+        num_outputs: int,
+        noise_rank: int = 0,
+        *,
+        norm_bound: float | None = 6.0,
+        num_random_features: int = 1024,
+        lengthscale: float | None = None,
+        shared_loadings: bool = False,
+    ) -> None:
+        super().__init__()
+        if not isinstance(backbone, nn.Module):
+            raise TypeError(f"backbone must be a torch.nn.Module; got {type(backbone).__name__}.")
+        self.num_features = checks.count("num_features", num_features)
+        self.num_outputs = checks.count("num_outputs", num_outputs)
+        self.noise_rank = checks.count("noise_rank", noise_rank, minimum=0)
+        self.backbone = backbone
+        if norm_bound is not None:
+            self.backbone = SpectralBound(backbone, checks.positive("norm_bound", norm_bound))
+        self.features: nn.Module = nn.Identity()
+        count = checks.count("num_random_features", num_random_features, minimum=0)
+        if count:
+            length = math.sqrt(num_features / 2) if lengthscale is None else lengthscale
+            self.features = RandomFeatures(
+                num_features, count, checks.positive("lengthscale", length)
+            )
+        self.head = Head(count or num_features, num_outputs, of_random_features=bool(count))
+        self.noise = (
+            _Noise(num_features, num_outputs, noise_rank, shared_loadings) if noise_rank else None
+        )
+        if (like := next(backbone.parameters(), None)) is not None:
+            self.to(like.device, like.dtype)
+
+    def forward(self, *inputs: Any, **keyword_inputs: Any) -> Tensor:
+        hidden = self.backbone(*inputs, **keyword_inputs)
+        if not isinstance(hidden, Tensor) or hidden.shape[1:][-1:] != (self.num_features,):
+            found = tuple(hidden.shape) if isinstance(hidden, Tensor) else type(hidden).__name__
+            raise ValueError(
+                f"SNGP has num_features={self.num_features}, but its backbone gave {found}; it "
+                "must give (rows, num_features)."
+            )
+        means: Tensor = self.head(self.features(hidden))
+        return means if self.noise is None else torch.cat([means, self.noise(hidden)], dim=-1)
+
+
+class _Noise(nn.Module):
+    def __init__(self, features: int, outputs: int, rank: int, shared: bool) -> None:
+        super().__init__()
+        self.scales = nn.Linear(features, outputs)
+        self.loadings = nn.Linear(features, outputs if shared else outputs * rank)
+        self.matrix = nn.Parameter(torch.randn(outputs, rank) / rank**0.5) if shared else None
+        with torch.no_grad():
+            for parameter in (*self.scales.parameters(), *self.loadings.parameters()):
+                parameter.mul_(_FIRST_NOISE_GAIN)
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        loadings = self.loadings(hidden)
+        if self.matrix is not None:
+            loadings = (loadings.unsqueeze(-1) * self.matrix).flatten(-2)
+        return torch.cat([self.scales(hidden), loadings], dim=-1)

@@ -1,0 +1,1 @@
+"""Per-example gradients, Kronecker factors and the curvature of output layers."""

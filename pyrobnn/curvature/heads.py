@@ -1,0 +1,88 @@
+"""The posterior precision of each row of an output layer, with all else held fixed."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+from pyro.distributions.util import detach
+from torch import Tensor
+from torch import distributions as td
+
+from pyrobnn import sites
+from pyrobnn.calls import Call, Model
+from pyrobnn.curvature.taps import Tap, Taps, tapped_run, unscaled_sum
+from pyrobnn.sites import Site
+
+
+def head_precisions(
+    model: Model,
+    calls: Iterable[Call],
+    values: Mapping[str, Tensor],
+    heads: Sequence[str],
+    shared: bool,
+) -> dict[str, Tensor]:
+    """For each head, prior + Σ w φ φᵀ, as (outputs, features, features); one matrix if `shared`."""
+    totals: dict[str, Tensor] = {}
+    for call in calls:
+        taps = Taps(heads, values)
+        found = tapped_run(model, call, taps)
+        observed = [site for site in found.values() if sites.is_data(site)]
+        if not observed:
+            raise ValueError("The head's covariance needs the targets too: guide.posterior(x, y).")
+        with torch.enable_grad():
+            losses = [unscaled_sum(s, _expected_loss(s)) for s in observed]
+            slopes = taps.gradients(torch.stack(losses).sum(), create_graph=True)
+            if missing := set(heads) - {tap.site for tap in slopes}:
+                raise ValueError(
+                    f"The head {missing.pop()!r} must be applied once, with rows first, and "
+                    "reach an observed site."
+                )
+            for tap, slope in slopes.items():
+                if tap.site not in totals:
+                    totals[tap.site] = _prior_precision(found[tap.site], shared)
+                features = tap.inputs().flatten(0, 1)
+                weights = features.new_ones(1, len(features)) if shared else _curvature(tap, slope)
+                for total, weight in zip(totals[tap.site], weights, strict=True):
+                    weighted = features.double() * weight[:, None]
+                    total.addmm_(weighted.mT, features.double())
+    if not totals:
+        raise ValueError("The DataLoader gave no batches: it is empty, or used up.")
+    return totals
+
+
+def _expected_loss(site: Site) -> Tensor:
+    """A loss whose Hessian is the Fisher information, or else the observed information."""
+    distribution = site["fn"]
+    try:
+        return td.kl_divergence(detach(distribution), distribution)
+    except NotImplementedError:
+        return -distribution.log_prob(site["value"])
+
+
+def _curvature(tap: Tap, slope: Tensor) -> Tensor:
+    """The diagonal of each row's Hessian in the head's outputs, as (outputs, rows)."""
+    assert tap.probe is not None
+    diagonal = []
+    for output in range(slope.shape[-1]):
+        (column,) = torch.autograd.grad(slope[..., output].sum(), tap.probe, retain_graph=True)
+        diagonal.append(column[..., output].flatten())
+    return torch.stack(diagonal).clamp(min=0)
+
+
+def _prior_precision(site: Site, shared: bool) -> Tensor:
+    prior: Any = sites.base_distribution(site["fn"])
+    shape = site["value"].shape
+    if isinstance(prior, td.Normal):
+        precision = torch.diag_embed(prior.scale.expand(shape).double() ** -2)
+    elif isinstance(prior, td.MultivariateNormal):
+        precision = torch.cholesky_inverse(prior.scale_tril.double()).expand(*shape, shape[-1])
+    else:
+        raise ValueError(
+            f"The head {site['name']!r} needs a Gaussian prior; it has {type(prior).__name__}."
+        )
+    if shared and not torch.allclose(precision, precision[:1].expand_as(precision)):
+        raise ValueError(
+            f"The outputs of {site['name']!r} have different priors, so they cannot share a "
+            "covariance. Use covariance='per_output'."
+        )
+    return precision[: 1 if shared else None].detach().clone()

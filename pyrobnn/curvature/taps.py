@@ -1,0 +1,102 @@
+"""Listening to dense and convolutional layers: their inputs, and the gradients at their outputs."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import pyro
+import torch
+from pyro import poutine
+from pyro.poutine.messenger import Messenger
+from torch import Tensor
+
+from pyrobnn import sites
+from pyrobnn.calls import Call, Model
+from pyrobnn.engine.frozen import evaluating
+from pyrobnn.engine.reach import reachable_modules
+from pyrobnn.layer_rules import Layer, LayerRule
+from pyrobnn.sites import Site
+
+
+class Tap(LayerRule):
+    """A layer rule that changes nothing. The gradient at `probe` is that at the layer's output."""
+
+    layer: Layer
+    probe: Tensor | None = None
+
+    def __init__(self, site: str) -> None:
+        self.site = site
+
+    def accepts(self, layer: Layer) -> bool:
+        return layer.groups == 1
+
+    def __call__(self, layer: Layer) -> Tensor:
+        output = layer(layer.input, layer.weight, layer.bias)
+        # The output itself may be overwritten by an in-place activation.
+        self.layer, self.probe = layer, torch.zeros_like(output).requires_grad_()
+        return output + self.probe
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """The weight's site, and the bias's if that is tapped too."""
+        bias = self.layer.bias_rule
+        return (self.site, bias.site) if isinstance(bias, Tap) else (self.site,)
+
+    def inputs(self) -> Tensor:
+        """(rows, positions, inputs): each patch flattened, and then a one for a tapped bias."""
+        layer, values = self.layer, self.layer.input.detach()
+        if layer.weight.dim() > 2:
+            size = layer.weight[0].numel()
+            identity = torch.eye(size, dtype=values.dtype, device=values.device)
+            values = layer(values, identity.reshape(size, *layer.weight.shape[1:]))
+        patches = self.by_position(values)
+        if len(self.names) == 1:
+            return patches
+        return torch.cat([patches, torch.ones_like(patches[..., :1])], dim=-1)
+
+    def by_position(self, values: Tensor) -> Tensor:
+        """Activations, or their gradients, as (rows, positions, channels)."""
+        channels_last = values.movedim(self.layer.channel_axis, -1)
+        return channels_last.reshape(len(values), -1, channels_last.shape[-1])
+
+
+class Taps(Messenger):
+    """Taps the named sites of a guide; or those of a model, if it is also given their values."""
+
+    def __init__(self, names: Iterable[str], values: Mapping[str, Tensor] | None = None) -> None:
+        super().__init__()
+        self._taps, self._values = {name: Tap(name) for name in names}, values or {}
+
+    def _pyro_sample(self, msg: Site) -> None:
+        name = msg["name"]
+        if name in self._values:
+            msg["value"] = self._values[name]
+        if name in self._taps:
+            msg["infer"] = {**msg["infer"], sites.LAYER_RULE: self._taps[name]}
+
+    def gradients(self, loss: Tensor, **options: Any) -> dict[Tap, Tensor]:
+        """The gradient at each layer that was reached. A weight used twice is not."""
+        probes = {tap: tap.probe for tap in self._taps.values() if tap.probe is not None}
+        if not probes or not loss.requires_grad:
+            return {}
+        found = torch.autograd.grad(loss, list(probes.values()), allow_unused=True, **options)
+        return {tap: g for tap, g in zip(probes, found, strict=True) if g is not None}
+
+
+def tapped_run(model: Model, call: Call, taps: Taps) -> dict[str, Site]:
+    """The model's sites from one run in evaluation mode, hidden from other handlers."""
+    with (
+        poutine.block(),
+        evaluating(reachable_modules(model).values()),
+        torch.enable_grad(),
+        pyro.validation_enabled(False),
+        poutine.trace() as tracer,
+        sites.CheckObservations(),
+        taps,
+    ):
+        call(model)
+    return dict(sites.sample_sites(tracer.trace))
+
+
+def unscaled_sum(site: Site, terms: Tensor) -> Tensor:
+    """The sum under the site's mask and own scale, without the factor that scales up a batch."""
+    return sites.weighted_sum(site, terms) / sites.plate_factor(site, sites.DATA_PLATE)

@@ -1,0 +1,6 @@
+"""Natural-gradient variational inference. See docs/natural_gradient.md."""
+
+from pyrobnn.natural_gradient.diagonal import IVON, VOGN
+from pyrobnn.natural_gradient.noisy_kfac import NoisyKFAC
+
+__all__ = ["IVON", "VOGN", "NoisyKFAC"]

@@ -1,0 +1,102 @@
+"""IVON (Shen et al. 2024) and VOGN (Khan et al. 2018): natural gradients of a mean-field Gaussian.
+
+Both move each precision P towards an estimate P̂ of the curvature of minus the log joint, and then
+the mean by lr · gradient / P. The papers divide P by the number of rows: their h + δ is P / N.
+
+IVON takes P̂ = ĝ (θ - μ) P + prior precision. That is unbiased, so it finds the mean-field optimum.
+VOGN takes the summed squares of per-example gradients in place of the first term, which is less
+noisy, and right only where residuals match the noise.
+"""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pyrobnn.calls import Model
+from pyrobnn.curvature.layers import summed_squares
+from pyrobnn.engine.program import CompileMode
+from pyrobnn.guides import AutoMeanField
+from pyrobnn.natural_gradient.stepper import NaturalGradient, Particle, Updates
+from pyrobnn.svi.elbo import Schedule
+
+
+def diagonal_updates(
+    stepper: NaturalGradient,
+    particle: Particle,
+    squares: Mapping[str, Tensor],
+    sampled_rate: Tensor,
+) -> Updates:
+    """For all mean-field sites: VOGN's rule for those in `squares`, and IVON's for the rest."""
+    updates: Updates = []
+    settings = particle.settings
+    for name in stepper.guide._layout.shapes:
+        loc, rho = (stepper.guide.stored_parameter(f"{role}.{name}") for role in ("loc", "rho"))
+        # The loss's gradient in the log scale is P̂ / P - 1.
+        of_kl = particle.kl[f"rho.{name}"]
+        if name in squares:
+            change = settings["curvature_rate"] * (squares[name] * (2 * rho).exp() + of_kl)
+            growth = change.clamp(min=-0.5)  # a heavy-tailed prior's curvature can be negative
+        else:
+            change = sampled_rate * (particle.data[f"rho.{name}"] + of_kl)
+            growth = change + change.square() / 2
+        new_rho = rho - growth.log1p() / 2
+        scale, gradient = new_rho.exp(), stepper.smoothed_gradient(name, particle, updates)
+        limit = settings["max_step"]
+        move = (settings["lr"] * gradient * scale).clamp(-limit, limit) * scale
+        updates += [(name, loc, loc - move), (name, rho, new_rho)]
+    return updates
+
+
+class IVON(NaturalGradient):
+    """Improved variational online Newton, for any model that `AutoMeanField` takes.
+
+    It has `SVI`'s `step` and `fit`, and `posterior()`. `lr` is the share of the Newton step, and
+    `curvature_rate` the paper's 1 - β₂. No mean moves by more than `max_step` of its standard
+    deviations at once. `lr` and `kl_weight` may be functions of the step. `optim` trains the
+    parameters that are not random, by default with Adam at 0.001.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        lr: Schedule = 0.1,
+        *,
+        curvature_rate: float = 0.003,
+        momentum: float = 0.9,
+        max_step: float | None = 1.0,
+        kl_weight: Schedule = 1.0,
+        init_scale: float | None = 0.01,
+        optim: Any = None,
+        compile: CompileMode = "auto",
+    ) -> None:
+        guide = AutoMeanField(model, init_scale=init_scale)
+        shared = lr, curvature_rate, momentum, max_step, kl_weight, optim, compile
+        super().__init__(model, guide, *shared)
+
+    def tapped_sites(self) -> Iterable[str]:
+        return ()
+
+    @torch.no_grad()
+    def updates(self, particle: Particle) -> Updates:
+        return diagonal_updates(self, particle, {}, particle.settings["curvature_rate"])
+
+
+class VOGN(IVON):
+    """Variational online Gauss-Newton, with the arguments of `IVON`.
+
+    Dense and convolutional layers use per-example gradients; other sites follow IVON's rule.
+    """
+
+    tapped_sites = NaturalGradient.tapped_sites
+
+    @torch.no_grad()
+    def updates(self, particle: Particle) -> Updates:
+        squares: dict[str, Tensor] = {}
+        for tap, gradient in particle.taps.gradients(particle.data_loss).items():
+            matrix = summed_squares(tap.inputs(), tap.by_position(gradient)) / particle.row_weight
+            weight = tap.layer.weight
+            columns = matrix[:, : weight[0].numel()].reshape(weight.shape), matrix[:, -1]
+            squares.update(zip(tap.names, columns, strict=False))
+        return diagonal_updates(self, particle, squares, particle.settings["curvature_rate"])

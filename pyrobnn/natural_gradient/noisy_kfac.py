@@ -1,0 +1,203 @@
+"""Noisy K-FAC (Zhang et al. 2018): natural gradients of a matrix normal for each layer.
+
+A and S are moving averages of a aᵀ and g gᵀ, over a layer's inputs and its outputs' gradients. With
+γ = kl_weight / (N prior variance), W ~ MN(M, (S + √γ / π I)⁻¹, (A + π √γ I)⁻¹ kl_weight / N), and M
+moves by lr times that covariance times the gradient. On a linear-Gaussian model M tends to the
+exact mean, and the damping leaves the precision above the exact one.
+"""
+
+import math
+from collections.abc import Hashable, Iterable, Iterator, Mapping
+from typing import Any, Literal
+
+import pyro
+import torch
+from torch import Tensor
+
+from pyrobnn import checks, sites
+from pyrobnn.calls import Call, Model
+from pyrobnn.curvature.layers import damped_inverse_roots, kronecker_factors
+from pyrobnn.curvature.taps import Tap, Taps, tapped_run
+from pyrobnn.distributions.covariances import Full
+from pyrobnn.distributions.matrix_normal import LayerGaussian
+from pyrobnn.engine.program import CompileMode
+from pyrobnn.engine.structure import Structure, prepare
+from pyrobnn.guides.factorised import FactorisedGuide, Part, Read, takes_rule
+from pyrobnn.natural_gradient.diagonal import diagonal_updates
+from pyrobnn.natural_gradient.stepper import NaturalGradient, Particle, Updates
+from pyrobnn.posterior.layer_sources import MatrixDraws
+from pyrobnn.randomness import forked_random_state
+from pyrobnn.sites import Site
+from pyrobnn.svi.elbo import Schedule
+
+_SIDES = ("output_root", "input_root")
+
+
+class NoisyKFAC(NaturalGradient):
+    """A matrix normal for each dense or convolutional layer; other sites follow IVON's rule.
+
+    The layers need Gaussian priors. Their factors are measured and inverted every `refresh_every`
+    steps, from labels that the model draws (`fisher="true"`) or the real ones (`"empirical"`).
+    `max_step` bounds a layer's move, in standard deviations per weight. The rest is as in `IVON`.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        lr: Schedule = 0.03,
+        *,
+        curvature_rate: float = 0.003,
+        refresh_every: int = 5,
+        fisher: Literal["true", "empirical"] = "true",
+        momentum: float = 0.9,
+        max_step: float | None = 0.3,
+        kl_weight: Schedule = 1.0,
+        optim: Any = None,
+        compile: CompileMode = "auto",
+    ) -> None:
+        shared = lr, curvature_rate, momentum, max_step, kl_weight, optim, compile
+        super().__init__(model, _KroneckerGuide(model), *shared)
+        self._period = checks.count("refresh_every", refresh_every)
+        self._draws_labels = checks.one_of("fisher", fisher, ("true", "empirical")) == "true"
+
+    def phase(self) -> Hashable:
+        return self.objective.step % self._period == 0
+
+    def tapped_sites(self) -> Iterable[str]:
+        return self.guide._part_of if self.phase() else ()
+
+    def updates(self, particle: Particle) -> Updates:
+        measured = self._measure(particle) if self.phase() else {}
+        with torch.no_grad():
+            updates = diagonal_updates(self, particle, {}, particle.settings["curvature_rate"])
+            for part in self.guide._parts:
+                assert isinstance(part, _KroneckerPart)
+                layer = part.layer(self.guide.stored_parameter)
+                if measured:
+                    layer = self._refreshed(layer, *measured[part.names], particle, updates)
+                self._move(part.names, layer, particle, updates)
+        return updates
+
+    def _measure(self, particle: Particle) -> dict[tuple[str, ...], tuple[Tap, Tensor]]:
+        """For each layer, the gradients of each row's own loss at its outputs."""
+        loss = particle.data_loss / particle.row_weight
+        if self._draws_labels:
+            drawn = [s | {"value": s["fn"].sample(), "scale": 1.0} for s in particle.observed]
+            loss = -torch.stack([sites.log_density(site) for site in drawn]).sum()
+        return {tap.names: (tap, g) for tap, g in particle.taps.gradients(loss).items()}
+
+    def _refreshed(
+        self, layer: LayerGaussian, tap: Tap, gradient: Tensor, particle: Particle, updates: Updates
+    ) -> LayerGaussian:
+        settings, site = particle.settings, tap.site
+        # A plain mean at first, so that the start at zero leaves no trace.
+        rate = torch.maximum(
+            1 - (1 - settings["curvature_rate"]) ** self._period,
+            1 / (1 + settings["step"] / self._period / 10),
+        )
+        factors = []
+        fresh = kronecker_factors(tap.inputs(), tap.by_position(gradient))
+        for side, measured in zip("AS", fresh, strict=True):
+            old = self.average(f"{side}.{site}", measured)
+            factors.append(torch.lerp(old, measured, rate))
+            updates.append((site, old, factors[-1]))
+        # In units of each input's prior deviation, weights and bias have one prior.
+        priors = [_prior_precision(particle.sites[name]) for name in tap.names]
+        units = layer.join(*priors).mean(0).rsqrt()
+        share = 1 / (particle.row_weight * len(gradient))
+        inputs, outputs = damped_inverse_roots(
+            units[:, None] * factors[0] * units, factors[1], share
+        )
+        roots = outputs.to(units), (share.sqrt() * units[:, None] * inputs).to(units)
+        for side, root in zip(_SIDES, roots, strict=True):
+            updates.append((site, self.guide.stored_parameter(f"{side}.{site}"), root))
+        return LayerGaussian(layer.weight, layer.bias, *map(Full, roots))
+
+    def _move(
+        self, names: tuple[str, ...], layer: LayerGaussian, particle: Particle, updates: Updates
+    ) -> None:
+        gradient = layer.join(*(self.smoothed_gradient(name, particle, updates) for name in names))
+        natural = layer.outputs.times(layer.inputs.times(gradient).mT).mT
+        rate, limit = particle.settings["lr"], particle.settings["max_step"]
+        length = (natural * gradient).mean().clamp(min=1e-30).sqrt()
+        moves = layer.split(torch.minimum(rate, limit / length) * natural)
+        for name, loc, move in zip(names, (layer.weight, layer.bias), moves, strict=False):
+            assert loc is not None
+            assert move is not None
+            updates.append((name, loc, loc - move))
+
+
+def _prior_precision(site: Site) -> Tensor:
+    prior = sites.base_distribution(site["fn"])
+    if not isinstance(prior, torch.distributions.Normal):
+        raise ValueError(
+            f"NoisyKFAC needs a Gaussian prior with independent entries at {site['name']!r}, which "
+            f"has {type(prior).__name__}. Use IVON, or SVI with AutoMatrixNormal."
+        )
+    return prior.scale.expand(site["value"].shape) ** -2
+
+
+class _KroneckerGuide(FactorisedGuide):
+    _call: Call | None = None
+
+    def _setup_prototype(self, *args: Any, **kwargs: Any) -> None:
+        self._call = prepare(self.model, Call.padded(self.model, args, kwargs))
+        try:
+            super()._setup_prototype(*args, **kwargs)
+        finally:
+            self._call = None
+
+    def make_parts(self) -> list[Part]:
+        assert self._call is not None
+        names = [name for name, site in self._latents.items() if takes_rule(site)]
+        taps = Taps(names, {name: site["value"] for name, site in self._latents.items()})
+        with forked_random_state(), torch.enable_grad():
+            found = tapped_run(self.model, self._call, taps).values()
+            densities = [sites.log_density(site) for site in found]
+            reached = taps.gradients(torch.stack(densities).sum())
+        if not reached:
+            raise ValueError(
+                "NoisyKFAC found no dense or convolutional layer of a BayesianNet or BNN that is "
+                "used once, with rows first. Use IVON."
+            )
+        return [
+            _KroneckerPart(
+                {name: self._latents[name]["value"] for name in tap.names},
+                math.exp(self.initial_log_scale(self._latents[tap.site])),
+            )
+            for tap in reached
+        ]
+
+    def initialise(self, structure: Structure) -> None:
+        super().initialise(structure)
+        for name, parameter in self.named_parameters():
+            parameter.requires_grad_(not name.startswith(_SIDES))
+
+
+class _KroneckerPart(Part):
+    def __init__(self, locs: dict[str, Tensor], scale: float) -> None:
+        self.names, self._locs, self._scale = tuple(locs), locs, scale
+
+    def starts(self) -> dict[str, Tensor]:
+        weight = self._locs[self.names[0]]
+        outputs = weight.new_full(weight.shape[:1], self._scale)
+        inputs = weight.new_ones(weight[0].numel() + len(self.names) - 1)
+        roots = zip(_SIDES, (outputs, inputs), strict=True)
+        return {
+            **{f"loc.{name}": value for name, value in self._locs.items()},
+            **{f"{side}.{self.names[0]}": torch.diag(scale) for side, scale in roots},
+        }
+
+    def layer(self, read: Read) -> LayerGaussian:
+        weight, *bias = (read(f"loc.{name}") for name in self.names)
+        outputs, inputs = (Full(read(f"{side}.{self.names[0]}")) for side in _SIDES)
+        return LayerGaussian(weight, bias[0] if bias else None, outputs, inputs)
+
+    def sample(self, read: Read, earlier: Mapping[str, Tensor]) -> Iterator[Tensor]:
+        layer = self.layer(read)
+        weight = pyro.sample(self.names[0], layer.weight_distribution())
+        yield weight
+        yield pyro.sample(self.names[1], layer.bias_distribution(weight))
+
+    def source(self, read: Read) -> MatrixDraws:
+        return MatrixDraws.of(self.names, self.layer(read))

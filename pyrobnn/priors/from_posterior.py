@@ -1,0 +1,71 @@
+"""Yesterday's posterior as today's prior, for learning from one data set after another."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import pyro.distributions as dist
+from torch import Tensor
+from torch.distributions import Distribution
+
+from pyrobnn.priors.base import Parameter, Prior
+
+
+class FromPosterior(Prior):
+    """A fitted `Posterior` as the prior of the same sites (Nguyen et al. 2018).
+
+    Mean-field, matrix-normal and SNGP posteriors carry over exactly. Others, such as stored draws,
+    need `approximate=True`, which keeps only each entry's mean and standard deviation.
+    """
+
+    def __init__(self, posterior: Any, *, approximate: bool = False) -> None:
+        if not hasattr(posterior, "_source"):
+            raise TypeError(
+                f"FromPosterior needs a Posterior, such as guide.posterior(); got {posterior!r}."
+            )
+        self._source = posterior._source
+        self._centres = self._source.example()
+        self._moments = (posterior.mean, posterior.stddev) if approximate else None
+        self.approximate = approximate
+
+    def site(self, name: str) -> Distribution:
+        """The distribution of any other site, such as "likelihood.scale", to use as its prior."""
+        return self._distribution(name, {})
+
+    def start(self, parameter: Parameter) -> Tensor:
+        centres = self._moments[0] if self._moments else self._centres
+        return parameter.constant(centres[parameter.site])
+
+    def distribution(self, parameter: Parameter) -> Distribution:
+        centre = self._centres.get(parameter.site)
+        if centre is not None and centre.shape != parameter.shape:
+            raise ValueError(
+                f"The posterior has shape {tuple(centre.shape)} at {parameter.site!r}, where this "
+                f"network has {tuple(parameter.shape)}. Give that parameter another prior."
+            )
+        if centre is not None and (centre.dtype, centre.device) != (
+            parameter.value.dtype,
+            parameter.value.device,
+        ):
+            raise ValueError(
+                f"The posterior is {centre.dtype} on {centre.device}, and this network is not. "
+                "Save the posterior, and load it with a model like this one."
+            )
+        return self._distribution(parameter.site, parameter.earlier)
+
+    def _distribution(self, name: str, earlier: Mapping[str, Tensor]) -> Any:
+        if name not in self._centres:
+            raise ValueError(f"The posterior has no site {name!r}; it has {list(self._centres)}.")
+        if (exact := self._source.distribution(name, earlier)) is not None:
+            return exact
+        if self._moments is None:
+            raise ValueError(
+                f"This posterior has no density of its own for {name!r}. With approximate=True, "
+                "independent Gaussians with its means and standard deviations stand in."
+            )
+        mean, deviation = (moment[name] for moment in self._moments)
+        if not (deviation > 0).all():
+            raise ValueError(
+                f"The posterior has no spread at {name!r}, so as a prior it would rule out every "
+                "other value. Give that parameter priors.Pretrained."
+            )
+        return dist.Normal(mean, deviation)
