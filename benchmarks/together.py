@@ -21,7 +21,7 @@ PERIODS = 100  # of the learning rate's schedule
 def fit_together(
     guides: Sequence[Any], x: Tensor, y: Tensor, steps: int, batch_size: int, rate: float
 ) -> None:
-    """`x` and `y` have a leading axis of splits.
+    """`x` and `y` have a leading axis of splits, and the models take a batch for all their data.
 
     The loss is the sum of the splits' own, and Adam treats every number alone, so each guide moves
     as it would by itself.
@@ -29,6 +29,8 @@ def fit_together(
     for guide, *data in zip(guides, x, y, strict=True):
         guide(*data)
     template, elbo = guides[0], pyrobnn.ELBO()
+    # Weighting the KL down, instead of the batch up, lets data sets share their native code.
+    share = torch.tensor(batch_size / y.shape[1])
     stacked = {
         name: torch.stack([guide.get_parameter(name).detach() for guide in guides])
         for name, _ in template.named_parameters()
@@ -39,14 +41,13 @@ def fit_together(
             functional_call(template, parameters, data)
 
         with poutine.block(), checks.skipped(), PerMemberNoise(x):
-            return sum(elbo.terms(template.model, guide, Call((x, y), {}, ()), 1.0, None).values())
+            return sum(
+                elbo.terms(template.model, guide, Call((x, y), {}, ()), share, None).values()
+            )
 
     def all_splits(x: Tensor, y: Tensor) -> None:
         parameters = {name: pyro.param(name, start) for name, start in stacked.items()}
-        rows = torch.randint(y.shape[1], (batch_size,))
-        losses = torch.vmap(loss_of_split, randomness="different")(
-            parameters, x[:, rows], y[:, rows]
-        )
+        losses = torch.vmap(loss_of_split, randomness="different")(parameters, x, y)
         pyro.factor("splits", -losses.sum())
 
     with pyro.get_param_store().scope():
@@ -54,7 +55,8 @@ def fit_together(
         svi = pyrobnn.SVI(all_splits, lambda x, y: None, optim, compile=True)
         for _ in range(PERIODS):
             for _ in range(steps // PERIODS):
-                svi.step(x, y)
+                rows = torch.randint(y.shape[1], (batch_size,))
+                svi.step(x[:, rows], y[:, rows])
             optim.step()
         fitted = {name: pyro.param(name).detach() for name in stacked}
     for index, guide in enumerate(guides):

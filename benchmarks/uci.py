@@ -35,10 +35,10 @@ METHODS = ("mean-field", "dropout", "VMG")
 def build(method: str, inputs: int, rows: int) -> Any:
     net = models.MLP(inputs, 100 if rows > 30_000 else 50, 1)
     if method == "mean-field":
-        return guides.AutoMeanField(pyrobnn.BNN(net, num_data=rows), "local")
+        return guides.AutoMeanField(pyrobnn.BNN(net), "local")
     if method == "dropout":
-        return guides.AutoDropout(pyrobnn.BNN(net, priors.Normal(1.0), num_data=rows), 0.005)
-    model = pyrobnn.BNN(net, priors.MatrixNormal(), num_data=rows)
+        return guides.AutoDropout(pyrobnn.BNN(net, priors.Normal(1.0)), 0.005)
+    model = pyrobnn.BNN(net, priors.MatrixNormal())
     return guides.AutoInducingPoint(model, {"0.weight": min(inputs, 10), "2.weight": 10})
 
 

@@ -10,7 +10,7 @@ import pyro
 import pyro.distributions as dist
 import torch
 from pyro.ops.tensor_utils import periodic_repeat
-from pyro.poutine.runtime import get_plates
+from pyro.poutine.runtime import am_i_wrapped, get_plates
 from torch import Tensor
 
 from pyrobnn import checks, sites
@@ -183,6 +183,11 @@ def takes_rule(site: Site) -> bool:
 
 def with_rule(rule: LayerRule | None) -> Any:
     return {} if rule is None else {sites.LAYER_RULE: rule}
+
+
+def add_to_loss(name: str, term: Tensor) -> None:
+    if am_i_wrapped():  # outside inference, Pyro warns of a factor
+        pyro.factor(name, term, has_rsample=True)
 
 
 def parallel_draws() -> tuple[int, ...]:

@@ -19,12 +19,19 @@ from torch import Tensor
 
 from pyrobnn import checks, sites
 from pyrobnn.calls import Model
-from pyrobnn.distributions.log_uniform import kl_for_small_noise
+from pyrobnn.distributions.log_uniform import kl_below_cap
 from pyrobnn.distributions.matrix_normal import LayerGaussian, noise_like
 from pyrobnn.distributions.pseudo_data import Conditioned, PseudoData
 from pyrobnn.engine.structure import Start
 from pyrobnn.errors import warn
-from pyrobnn.guides.factorised import Part, Read, by_pattern, parallel_draws, takes_rule
+from pyrobnn.guides.factorised import (
+    Part,
+    Read,
+    add_to_loss,
+    by_pattern,
+    parallel_draws,
+    takes_rule,
+)
 from pyrobnn.guides.matrix_normal import Form, LayerwiseGuide, LocalMatrix, MatrixPart
 from pyrobnn.layer_rules import Layer
 from pyrobnn.posterior.layer_sources import MatrixDraws
@@ -118,23 +125,24 @@ class _InducingPart(MatrixPart):
             starts[f"{kind}_noise.{site}"] = values.new_full([sum(values.shape)], _NEAR_THE_CAP)
         return starts
 
-    def _log_noises(self, read: Read) -> list[Tensor]:
-        """log α for each pseudo entry: the cap, times one factor per point and one per column."""
+    def _log_shares(self, read: Read) -> list[list[Tensor]]:
+        """α is its cap times a share for each point and one for each column."""
         shares = (F.logsigmoid(read(f"{kind}_noise.{self.names[0]}")) for kind in _KINDS)
-        count, cap = self._pseudo.count, math.log(self._pseudo.max_noise)
-        return [cap + share[:count, None] + share[count:] for share in shares]
+        return [[share[: self._pseudo.count], share[self._pseudo.count :]] for share in shares]
 
-    def _pseudo_data(self, read: Read, log_noises: list[Tensor]) -> PseudoData:
+    def _pseudo_data(self, read: Read, log_shares: list[list[Tensor]]) -> PseudoData:
         inputs, outputs = (read(f"pseudo_{kind}s.{self.names[0]}") for kind in _KINDS)
-        deviations = ((log_noise / 2).exp() for log_noise in log_noises)
+        deviations = (
+            self._pseudo.max_noise**0.5 * (points / 2).exp()[:, None] * (columns / 2).exp()
+            for points, columns in log_shares
+        )
         return PseudoData(inputs / math.sqrt(inputs.shape[-1]), outputs, *deviations)
 
     def sample(self, read: Read, earlier: Mapping[str, Tensor]) -> Iterator[Tensor]:
-        layer, log_noises = self.layer(read), self._log_noises(read)
-        pseudo, draws = self._pseudo_data(read, log_noises), parallel_draws()
-        at_cap = kl_for_small_noise(layer.weight.new_tensor(math.log(self._pseudo.max_noise)))
-        penalty = sum((kl_for_small_noise(log_noise) - at_cap).sum() for log_noise in log_noises)
-        pyro.factor(f"{self.names[0]}_pseudo_kl", penalty, has_rsample=True)
+        layer, log_shares = self.layer(read), self._log_shares(read)
+        pseudo, draws = self._pseudo_data(read, log_shares), parallel_draws()
+        inputs, outputs = (kl_below_cap(self._pseudo.max_noise, *pair) for pair in log_shares)
+        add_to_loss(f"{self.names[0]}_pseudo_kl", inputs + outputs)
 
         free: list[Any] = [layer.weight_distribution()]
         self.average_over_precisions(free[0], read, earlier)
@@ -146,7 +154,7 @@ class _InducingPart(MatrixPart):
         given = Conditioned(layer, *pseudo.noisy(noise, draws))
         values = layer.split(given.move(layer.join(*free_draws), noise))
 
-        rule = _LocalConditioned(layer, pseudo)
+        rule = _LocalConditioned(layer, pseudo, None if draws else given)
         for name, value, own_rule, distribution, draw in zip(
             self.names, values, (rule, rule.bias_rule), free, free_draws, strict=False
         ):
@@ -156,19 +164,23 @@ class _InducingPart(MatrixPart):
             )
 
     def source(self, read: Read) -> MatrixDraws:
-        pseudo = self._pseudo_data(read, self._log_noises(read))
+        pseudo = self._pseudo_data(read, self._log_shares(read))
         return MatrixDraws.of(self.names, self.layer(read), pseudo)
 
 
 class _LocalConditioned(LocalMatrix):
-    def __init__(self, gaussian: LayerGaussian, pseudo: PseudoData) -> None:
+    def __init__(
+        self, gaussian: LayerGaussian, pseudo: PseudoData, given: Conditioned | None
+    ) -> None:
         super().__init__(gaussian)
-        self._pseudo = pseudo
+        self._pseudo, self._given = pseudo, given
 
     def moments(self, layer: Layer) -> tuple[Tensor, Tensor]:
         mean, spread = super().moments(layer)
-        given = Conditioned(self.gaussian, *self._pseudo.noisy(noise_like(mean)))
-        likeness = self.project(layer, layer.input, given.explained)
-        left = spread - likeness.square().sum(-1, keepdim=True)
+        # Of many draws at once, the rule sees one at a time, and each needs noise of its own.
+        given = self._given or Conditioned(self.gaussian, *self._pseudo.noisy(noise_like(mean)))
+        likeness = self.project(layer, layer.input, given.cross)
+        weights = given.solve(likeness)
+        left = spread - (weights * likeness).sum(-1, keepdim=True).to(spread)
         rounding = torch.finfo(spread.dtype).eps * spread
-        return mean + likeness @ given.whitened_misfit(), torch.maximum(left, rounding)
+        return mean + weights.to(mean) @ given.misfit(), torch.maximum(left, rounding)

@@ -18,7 +18,7 @@ from pyrobnn.calls import Model
 from pyrobnn.distributions.covariances import Covariance, Diagonal, Full, LowRank
 from pyrobnn.distributions.matrix_normal import LayerGaussian, MatrixNormal, noise_like
 from pyrobnn.engine.structure import Start
-from pyrobnn.guides.factorised import FactorisedGuide, Part, Read, is_free, with_rule
+from pyrobnn.guides.factorised import FactorisedGuide, Part, Read, add_to_loss, is_free, with_rule
 from pyrobnn.layer_rules import Companion, Layer, LayerRule
 from pyrobnn.posterior.layer_sources import MatrixDraws
 from pyrobnn.sites import Site
@@ -162,7 +162,7 @@ class MatrixPart(Part):
         size = spread + distribution.loc.square().sum()
         gap = ((mean_log + variance / 2).exp() - drawn) * size
         gap = gap - distribution.loc.numel() * (mean_log - drawn.log())
-        pyro.factor(f"{self.names[0]}_expected_precision", gap / 2, has_rsample=True)
+        add_to_loss(f"{self.names[0]}_expected_precision", gap / 2)
 
     def source(self, read: Read) -> MatrixDraws:
         return MatrixDraws.of(self.names, self.layer(read))

@@ -10,6 +10,8 @@ from benchmarks.speed.workers import Entry, Worker, compare
 from benchmarks.speed.workloads import WORKLOADS, tenfold
 
 OURS = Entry("pyrobnn")
+# So small a step fills every tree at any size; otherwise some chains would idle, or diverge.
+FULL_TREES = Entry("pyrobnn", {"step_size": 1e-5})
 PYRO = {"Pyro": Entry("pyro"), "Pyro, no validation": Entry("pyro", {"validate": False})}
 OTHERS = {
     "svi": {**PYRO, "NumPyro": Entry("numpyro"), "NumPyro, scan": Entry("numpyro", {"scan": True})},
@@ -70,7 +72,8 @@ def scaling() -> None:
     header("Work", "Ten times the", "Time grows by", "Peak MiB")
     for name, kinds in SCALED.items():
         base = WORKLOADS[name]
-        entries = {"base": (OURS, base), **{kind: (OURS, tenfold(base, kind)) for kind in kinds}}
+        ours = FULL_TREES if base.task == "nuts" else OURS
+        entries = {"base": (ours, base), **{kind: (ours, tenfold(base, kind)) for kind in kinds}}
         results = remembered(f"scaling-{name}", partial(compare, entries, rounds=2))
         for kind in kinds:
             growth = results[kind]["microseconds"] / results["base"]["microseconds"]

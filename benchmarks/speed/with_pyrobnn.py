@@ -36,11 +36,15 @@ def svi(
     return run
 
 
-def nuts(work: Workload, compile: bool | str = True) -> Timed:
+def nuts(work: Workload, compile: bool | str = True, step_size: float = NUTS_STEP_SIZE) -> Timed:
     """A whole `run`, its set-up included."""
-    kernel = kernels.NUTS(build(work), step_size=NUTS_STEP_SIZE)
+    kernel = kernels.NUTS(build(work), step_size=step_size)
     options = {"num_chains": CHAINS, "compile": compile, "progress": False}
-    start = pyrobnn.MCMC(kernel, 1, 10, **options).run(*work.data()).last_state
+    start = (
+        pyrobnn.MCMC(kernel, 1, 10 * (step_size == NUTS_STEP_SIZE), **options)
+        .run(*work.data())
+        .last_state
+    )
     mcmc = pyrobnn.MCMC(kernel, work.units, 0, init=start, **options)
     return lambda: int(mcmc.run(*work.data()).sample_stats()["n_steps"].sum())
 

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch import distributions as td
 
 TINY = 1e-16  # added to a squared weight, which may be exactly zero
+_CUBIC = (1.16145124, -1.50204118, 0.58629921)
 # With this constant the KL tends to zero as the noise grows.
 _LOG_NORMALISER = -0.63518 - 0.5 * math.log(2 * math.pi * math.e)
 
@@ -24,6 +25,11 @@ class LogUniform(TorchDistribution):
     def expand(self, batch_shape: Any, _instance: Any = None) -> "LogUniform":
         return LogUniform(batch_shape)
 
+    def sample(self, sample_shape: Any = ()) -> Tensor:
+        """From the part with 1e-4 < |w| < 1: Pyro runs a model on its prior to learn its shapes."""
+        level = 2 * torch.rand(self._extended_shape(sample_shape)) - 1
+        return level.sign() * 1e-4 ** level.abs()
+
     def log_prob(self, value: Tensor) -> Tensor:
         density = _LOG_NORMALISER - 0.5 * (value.square() + TINY).log()
         return density.expand(torch.broadcast_shapes(density.shape, self.batch_shape))
@@ -36,7 +42,13 @@ def _kl_for_any_noise(q: td.Normal, p: LogUniform) -> Tensor:
     return 0.63576 * torch.sigmoid(-1.87320 - 1.48695 * log_alpha) + 0.5 * F.softplus(-log_alpha)
 
 
-def kl_for_small_noise(log_alpha: Tensor) -> Tensor:
-    """The KL of w (1 + √α ξ) for α ≤ 1, up to a constant (Kingma et al. 2015)."""
-    alpha = log_alpha.exp()
-    return -0.5 * log_alpha - alpha * (1.16145124 + alpha * (-1.50204118 + alpha * 0.58629921))
+def kl_below_cap(cap: float, log_rows: Tensor, log_columns: Tensor) -> Tensor:
+    """The summed KL of entries w (1 + √α ξ), α_ij = cap rows_i columns_j, less that at the cap.
+
+    This is the cubic of Kingma et al. (2015), for α ≤ 1. Each power of α sums axis by axis.
+    """
+    count = len(log_rows) * len(log_columns)
+    powers = torch.arange(1, 4, dtype=log_rows.dtype, device=log_rows.device)[:, None]
+    means = (powers * log_rows).exp().mean(-1) * (powers * log_columns).exp().mean(-1)
+    weights = means.new_tensor([c * cap**power for power, c in enumerate(_CUBIC, 1)])
+    return count * ((weights * (1 - means)).sum() - (log_rows.mean() + log_columns.mean()) / 2)

@@ -28,27 +28,43 @@ class PseudoData:
 
 
 class Conditioned:
-    """W given W Ãᵀ = B̃ᵀ. With K = Ã U Ãᵀ = L Lᵀ, the inputs' covariance is U - GᵀG, G = L⁻¹ Ã U."""
+    """W given W Ãᵀ = B̃ᵀ. `cross` is Ã U, and the kernel is K = Ã U Ãᵀ.
+
+    Pseudo inputs may grow nearly parallel, so whatever meets K⁻¹ is in double precision.
+    """
 
     def __init__(self, layer: LayerGaussian, inputs: Tensor, outputs: Tensor) -> None:
         self._layer, self._inputs, self._outputs = layer, inputs, outputs
-        cross = layer.inputs.times(inputs)
-        # Pseudo inputs may grow nearly parallel, which single precision cannot factorise.
-        kernel = cross.double() @ inputs.double().mT
+        self.cross = layer.inputs.times(inputs)
+        kernel = self.cross.double() @ inputs.double().mT
         identity = torch.eye(kernel.shape[-1], dtype=kernel.dtype, device=kernel.device)
-        root = torch.linalg.cholesky(kernel + JITTER * identity)
-        self._whitening = torch.linalg.solve_triangular(root, identity, upper=False).to(inputs)
-        self.explained = self._whitening @ cross
+        root = torch.linalg.cholesky(kernel.detach() + JITTER * identity)
+        half = torch.linalg.solve_triangular(root, identity, upper=False)
+        inverse = half.mT @ half
+        # The derivative of an inverse, at far less cost than that of the factorisation.
+        self._inverse = inverse - inverse @ (kernel - kernel.detach()) @ inverse
 
-    def whitened_misfit(self) -> Tensor:
-        """L⁻¹ (B̃ - Ã Mᵀ): how far the mean's outputs fall short of the pseudo outputs."""
-        return self._whitening @ (self._outputs - self._layer.apply(self._inputs))
+    def solve(self, x: Tensor) -> Tensor:
+        """x K⁻¹."""
+        solved: Tensor = x.double() @ self._inverse
+        return solved
+
+    def misfit(self) -> Tensor:
+        """B̃ - Ã Mᵀ: how far the mean's outputs fall short of the pseudo outputs."""
+        return self._outputs - self._layer.apply(self._inputs)
 
     def mean(self) -> Tensor:
-        return self._layer.matrix + self.whitened_misfit().mT @ self.explained
+        return self._layer.matrix + self._correction(self.misfit())
+
+    def explained_variance(self) -> Tensor:
+        """What conditioning takes from the diagonal of U."""
+        return (self.solve(self.cross.mT) * self.cross.mT).sum(-1).to(self.cross)
 
     def move(self, matrix: Tensor, noise: Noise) -> Tensor:
         """Turn draws of the unconditioned matrix into conditioned ones (Matheron's rule)."""
         misfit, outputs = self._outputs - self._inputs @ matrix.mT, self._layer.outputs
         jitter = JITTER**0.5 * outputs.colour(noise((*misfit.shape[:-1], outputs.noise_size)))
-        return matrix + (self._whitening @ (misfit + jitter)).mT @ self.explained
+        return matrix + self._correction(misfit + jitter)
+
+    def _correction(self, misfit: Tensor) -> Tensor:
+        return misfit.mT @ self.solve(self.cross.mT).mT.to(misfit)

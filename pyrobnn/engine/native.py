@@ -1,6 +1,7 @@
 """Native code for a graph: built once in a process, and trusted only after a comparison."""
 
 from collections.abc import Hashable, Sequence
+from contextlib import suppress
 
 from torch import Tensor
 
@@ -16,9 +17,11 @@ def native_code(graph: Graph, arguments: Sequence[Tensor]) -> Code:
     if identity not in _kept:
         if len(_kept) >= _MOST_KEPT:
             del _kept[next(iter(_kept))]
-        try:
-            _kept[identity] = _build(graph, arguments, native_wrapper=True)
-        except Exception:  # the C++ wrapper is faster, but lacks some operators
+        # The C++ wrapper is faster, but lacks some operators, and calls Python to factorise.
+        if "aten.linalg_" not in graph.module.code:
+            with suppress(Exception):
+                _kept[identity] = _build(graph, arguments, native_wrapper=True)
+        if identity not in _kept:
             _kept[identity] = _build(graph, arguments, native_wrapper=False)
     return _kept[identity]
 

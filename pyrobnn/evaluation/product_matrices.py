@@ -43,7 +43,7 @@ class ProductMatrix:
         ax = ax or pyplot.subplots()[1]
         correlation = self.correlation.cpu()
         limit = limit or float(correlation.tril(-1).abs().max()) or 1.0
-        image = ax.imshow(correlation, cmap="RdBu_r", vmin=-limit, vmax=limit)
+        image = ax.imshow(correlation.numpy(), cmap="RdBu_r", vmin=-limit, vmax=limit)
         ax.figure.colorbar(image, ax=ax, label="correlation", shrink=0.8)
         ax.set(xlabel="entry of the product matrix", xticks=[], yticks=[])
         return ax

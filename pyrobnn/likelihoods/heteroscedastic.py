@@ -7,6 +7,7 @@ flattened. The noise has the covariance V Vᵀ + diag(softplus(raw) + min_scale)
 import math
 from functools import lru_cache
 
+import numpy as np
 import pyro.distributions as dist
 import torch
 import torch.nn.functional as F
@@ -95,13 +96,15 @@ class HeteroscedasticCategorical(Heteroscedastic):
         if self.training:
             noise = torch.randn(shape, dtype=output.dtype, device=output.device)
         else:
-            noise = _fixed_noise(*shape).to(output)
+            noise = output.new_tensor(_fixed_noise(*shape))
         logits = mean[..., None] + scale[..., None] * noise[:classes] + loadings @ noise[classes:]
         return dist.Categorical(logits=(logits / temperature).log_softmax(-2).logsumexp(-1))
 
 
 @lru_cache(maxsize=8)
-def _fixed_noise(dimensions: int, count: int) -> Tensor:
-    engine = torch.quasirandom.SobolEngine(dimensions, scramble=True, seed=0)
-    noise: Tensor = torch.special.ndtri(engine.draw(count, dtype=torch.float64).clamp(1e-9)).T
-    return noise.contiguous()
+def _fixed_noise(dimensions: int, count: int) -> np.ndarray:
+    """In NumPy, so that the cache never holds a tensor that a torch transform has wrapped."""
+    from scipy import special, stats
+
+    points = stats.qmc.Sobol(dimensions, seed=0).random_base2(math.ceil(math.log2(count)))
+    return np.ascontiguousarray(special.ndtri(points[:count].clip(1e-9)).T)

@@ -78,7 +78,7 @@ class MatrixDraws(Parametric):
         shift, square = torch.zeros_like(mean), torch.zeros_like(mean)
         for size in block_sizes(_DRAWS_FOR_MOMENTS, mean.numel()):
             given = Conditioned(layer, *self._pseudo.noisy(noise, (size,)))
-            left = (inputs - given.explained.square().sum(-2)).clamp(min=0).sum(0)
+            left = (inputs - given.explained_variance()).clamp(min=0).sum(0)
             shifts = given.mean() - centre
             shift += shifts.sum(0) / _DRAWS_FOR_MOMENTS
             square += (shifts.square().sum(0) + outputs[:, None] * left) / _DRAWS_FOR_MOMENTS

@@ -5,10 +5,12 @@ from collections.abc import Iterator, Sequence
 import torch
 
 from pyrobnn.calls import Call
+from pyrobnn.distributions.log_uniform import LogUniform
 from pyrobnn.engine.batching import join
 from pyrobnn.engine.frozen import FrozenModel
 from pyrobnn.posterior.plan import run_at
 from pyrobnn.posterior.sources import Draws, block_sizes
+from pyrobnn.sites import base_distribution
 
 
 class ImproperPriorError(ValueError):
@@ -23,6 +25,8 @@ def prior_draw(model: FrozenModel, call: Call, targets: Sequence[str]) -> Draws:
         raise ImproperPriorError("The model has an improper prior, which has no draws.") from error
     latents = {n: s for n, s in found.items() if not s["is_observed"] and n not in targets}
     for name, site in latents.items():
+        if isinstance(base_distribution(site["fn"]), LogUniform):
+            raise ImproperPriorError(f"The log-uniform prior of {name!r} is improper.")
         if site["mask"] is False or vars(site["fn"]).get("_mask") is False:
             raise ImproperPriorError(f"The prior of {name!r} is masked out, so it has no draws.")
     return {name: site["value"] for name, site in latents.items()}

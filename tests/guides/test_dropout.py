@@ -108,8 +108,8 @@ def test_the_log_uniform_kl_and_density_match_quadrature(alpha):
     draws = q.sample((50_000,))
     assert_mean(q.log_prob(draws) - p.log_prob(draws), expected)
     if alpha <= 1:
-        gap = log_uniform.kl_for_small_noise(torch.tensor([alpha, 1.0]).log()).diff().item()
-        assert gap == pytest.approx(log_uniform_kl(1.0) - expected, abs=0.05)
+        gap = log_uniform.kl_below_cap(1.0, torch.tensor([alpha]).log(), torch.zeros(1)).item()
+        assert gap == pytest.approx(expected - log_uniform_kl(1.0), abs=0.05)
 
 
 @pytest.mark.parametrize("loss", [ELBO, pyro.infer.Trace_ELBO])
@@ -133,7 +133,9 @@ def test_useless_weights_learn_high_rates_and_a_useful_one_its_exact_variance(ma
     assert guide.posterior().stddev["weight"][0, 0].item() == pytest.approx(0.1, rel=0.1)
 
 
-def test_a_sampler_refuses_the_log_uniform_prior():
+def test_samplers_and_prior_draws_refuse_the_log_uniform_prior():
     model = BNN(nn.Linear(2, 1), priors.LogUniform())
+    with pytest.raises(ValueError, match="'weight' is improper"):
+        pyrobnn.prior_predictive(model, TWO_WEIGHTS.x)
     with pytest.raises(ValueError, match="infinite mass at zero"):
         pyrobnn.MCMC(pyrobnn.kernels.NUTS(model), 2).run(*TWO_WEIGHTS.data)

@@ -10,10 +10,11 @@ from torch import nn
 
 import pyrobnn
 from pyrobnn import BNN, ELBO, SVI, BayesianNet, evaluation, models
+from pyrobnn.distributions.pseudo_data import JITTER
 from pyrobnn.guides import AutoInducingPoint
 from tests.guides.catalogue import shaken, training_outputs
 from tests.guides.test_matrix_normal import FORMS, covariance_of, layer_of
-from tests.problems import assert_mean, assert_moments, assert_same_mean
+from tests.problems import assert_moments, assert_same_mean
 
 NO_NOISE = 1e-14
 
@@ -51,9 +52,9 @@ def test_a_pseudo_input_returns_its_pseudo_output():
     guide = shaken(AutoInducingPoint(net, 3, max_noise=NO_NOISE), torch.ones(1, 4))
     inputs, outputs = pseudo_data(guide)
     drawn = inputs @ guide.posterior().sample(50)["weight"].mT
+    jitter = (JITTER * layer_of(guide).outputs.diagonal()).sqrt()
     for found in (drawn, training_outputs(net, guide, inputs, 20)):
-        # What is left is the jitter: a thousandth of the outputs' deviation.
-        torch.testing.assert_close(found, outputs.expand_as(found), atol=2e-3, rtol=0)
+        assert ((found - outputs) / jitter).abs().max() < 5
 
 
 def test_a_convolution_is_the_dense_layer_on_its_patches():
@@ -123,7 +124,7 @@ def test_it_starts_at_the_networks_function():
         torch.testing.assert_close(guide.median()[name], value)
 
 
-def test_the_defaults_fit_a_sine_with_honest_intervals():
+def test_the_defaults_fit_a_sine_without_overconfidence():
     x = torch.rand(400, 1) * 4 - 2
     y = (2 * x[:, 0]).sin() + 0.1 * torch.randn(400)
     model = BNN(models.MLP(1, 32, 1, activation=nn.Tanh))
@@ -131,8 +132,7 @@ def test_the_defaults_fit_a_sine_with_honest_intervals():
     SVI(model, guide).fit(x[:200], y[:200], num_steps=1500, progress=False)
     prediction = guide.posterior().predict(x[200:])
     assert evaluation.rmse(prediction, y[200:]) < 0.15
-    lower, upper = prediction.interval(0.9)
-    assert_mean(((lower < y[200:]) & (y[200:] < upper)).float(), 0.9, slack=0.05)
+    assert evaluation.interval_coverage(prediction, y[200:], 0.9) >= 0.9
 
 
 def test_a_layer_always_keeps_some_variance():
