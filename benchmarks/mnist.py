@@ -1,20 +1,18 @@
-"""Permutation-invariant MNIST. Name methods to run only those.
-
-With --validate, the last 10,000 training images stand in for the test set.
-"""
+"""Permutation-invariant MNIST. Name methods to run only those."""
 
 import math
 import sys
 from functools import partial
 from typing import Any
 
+import pyro
 import pyro.distributions as dist
 import torch
 from torch import Tensor, nn
 
 import pyrobnn
 from benchmarks.common import header, remembered, row
-from benchmarks.training import images, train
+from benchmarks.training import images
 from pyrobnn import evaluation, guides, likelihoods, models, priors
 
 SIZES = {"3x150": [150] * 3, "2x400": [400] * 2}
@@ -28,7 +26,7 @@ class ByRootOfWidth(nn.Module):
 
 
 def classifier(net: nn.Module, prior: Any) -> pyrobnn.BNN:
-    return pyrobnn.BNN(net, prior, likelihoods.Categorical())
+    return pyrobnn.BNN(net, prior, likelihoods.Categorical(), num_data=60_000)
 
 
 def maximum_likelihood(net: nn.Module) -> Any:
@@ -60,22 +58,28 @@ def vmg(net: nn.Sequential) -> Any:
     return guides.AutoInducingPoint(model, 50, max_noise=1e-4, init_pseudo_scale=0.01, init_scale=1)
 
 
-# The guide, its epochs and its first learning rate.
+# The guide, its epochs and its networks: those of the published rows, where they are of this size.
 METHODS = {
-    "vmg": (vmg, 60, 1e-3),
-    "maximum_likelihood": (maximum_likelihood, 20, 1e-3),
-    "dropout": (dropout, 30, 1e-3),
-    "variational_dropout": (variational_dropout, 20, 1e-3),
-    "bayes_by_backprop": (bayes_by_backprop, 20, 1e-3),
+    "vmg": (vmg, 80, ("3x150", "2x400")),
+    "maximum_likelihood": (maximum_likelihood, 20, ("2x400",)),
+    "dropout": (dropout, 30, ("2x400",)),
+    "variational_dropout": (variational_dropout, 30, ("3x150",)),
+    "bayes_by_backprop": (bayes_by_backprop, 20, ("2x400",)),
 }
 
 
-def split(validate: bool) -> tuple[tuple[Tensor, Tensor], tuple[Tensor, Tensor]]:
-    (x, y), (x_test, y_test) = images("mnist", "train"), images("mnist", "test")
-    x, x_test = x.flatten(1), x_test.flatten(1)
-    if validate:
-        return (x[:50_000], y[:50_000]), (x[50_000:], y[50_000:])
-    return (x, y), (x_test, y_test)
+def train(guide: Any, x: Tensor, y: Tensor, epochs: int) -> None:
+    """The authors' recipe: Adam at 0.001, and then a moving average over some 1,000 steps."""
+    svi = pyrobnn.SVI(guide.model, guide, pyro.optim.Adam({"lr": 1e-3}), compile=True)
+    guide(x[:100], y[:100])
+    average = {name: value.clone() for name, value in guide.state_dict().items()}
+    for _ in range(epochs):
+        for rows in torch.randperm(len(x)).split(100):
+            svi.step(x[rows], y[rows])
+            if svi.steps_taken % 10 == 0:
+                for name, value in guide.state_dict().items():
+                    average[name].lerp_(value, 0.01)
+    guide.load_state_dict(average)
 
 
 def score(guide: Any, x: Tensor, y: Tensor) -> dict[str, float]:
@@ -89,22 +93,21 @@ def score(guide: Any, x: Tensor, y: Tensor) -> dict[str, float]:
     }
 
 
-def measure(method: str, size: str, validate: bool) -> dict[str, float]:
-    build, epochs, rate = METHODS[method]
-    training, test = split(validate)
+def measure(method: str, size: str) -> dict[str, float]:
+    build, epochs, _ = METHODS[method]
+    (x, y), (x_test, y_test) = images("mnist", "train"), images("mnist", "test")
     torch.manual_seed(0)
     guide = build(models.MLP(784, SIZES[size], 10))
-    train(guide, training, epochs, rate)
-    return score(guide, *test)
+    train(guide, x.flatten(1), y, epochs)
+    return score(guide, x_test.flatten(1), y_test)
 
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
-    validate = "--validate" in sys.argv
     header("Method", "Layers", "Epochs", "Error, one pass", "Error, 50 draws", "Log-likelihood")
-    for method in [name for name in sys.argv[1:] if name != "--validate"] or METHODS:
-        for size in SIZES:
-            name = f"mnist{'-validation' * validate}-{method}-{size}"
-            found = remembered(name, partial(measure, method, size, validate))
+    for method in sys.argv[1:] or METHODS:
+        _, epochs, sizes = METHODS[method]
+        for size in sizes:
+            found = remembered(f"mnist-{method}-{size}", partial(measure, method, size))
             errors = (f"{found[key]:.2f}%" for key in ("one_pass", "sampled"))
-            row(method, size, METHODS[method][1], *errors, f"{found['log_likelihood']:.3f}")
+            row(method, size, epochs, *errors, f"{found['log_likelihood']:.3f}")

@@ -28,12 +28,11 @@ def train(
     epochs: int,
     rate: float,
     *,
-    loss: pyrobnn.ELBO | None = None,
     compile: Any = True,
     **options: Any,
 ) -> pyrobnn.History:
     optim = cosine_adam(rate, epochs)
-    svi = pyrobnn.SVI(guide.model, guide, optim, loss, compile=compile)
+    svi = pyrobnn.SVI(guide.model, guide, optim, compile=compile)
     callbacks = [lambda _: optim.step(), *options.pop("callbacks", ())]
     return svi.fit(
         *data, epochs=epochs, batch_size=100, callbacks=callbacks, progress=False, **options

@@ -17,6 +17,7 @@ from torch import Tensor
 from pyrobnn import checks, sites
 from pyrobnn.calls import Model
 from pyrobnn.engine.structure import Start
+from pyrobnn.errors import warn
 from pyrobnn.guides.factorised import (
     FactorisedGuide,
     Part,
@@ -55,6 +56,13 @@ class _MaskedGuide(FactorisedGuide):
     def make_parts(self) -> list[Part]:
         matrices = self.matrices()
         rates = self._rates(matrices)
+        unknown = [n for n, rate in rates.items() if rate and "weight" not in n.rpartition(".")[2]]
+        if unknown and not self._masks_each_weight:
+            warn(
+                f"AutoDropout reads {', '.join(unknown)} as (outputs, inputs), and drops whole "
+                "columns. For a product `x @ w`, store the transpose; a name that holds 'weight' "
+                "says that it is so."
+            )
         parts: list[Part] = []
         for name, site in self._latents.items():
             if name not in matrices and not takes_rule(site):

@@ -78,7 +78,7 @@ class AutoHetSNGP(FactorisedGuide):
         if self.covariance is None:
             return
         whole = self if self.master is None else self.master()
-        with forked_random_state():
+        with forked_random_state(), torch.inference_mode(False):
             precisions = head_precisions(
                 whole.model,
                 self._chunks(whole.model, calls),

@@ -84,12 +84,22 @@ class AutoInducingPoint(LayerwiseGuide):
 
     def make_parts(self) -> list[Part]:
         counts = self._pseudo_counts()
+        self._warn_of_informed_priors([name for name, count in counts.items() if count])
         parts: list[Part] = []
         for weight, bias in self.layers():
             shared = weight, bias, self._form, self.initial_log_scale(weight), True
             pseudo = _Pseudo(counts[weight["name"]], self._max_noise, self._first_size)
             parts.append(_InducingPart(pseudo, *shared) if pseudo.count else MatrixPart(*shared))
         return parts
+
+    def _warn_of_informed_priors(self, names: list[str]) -> None:
+        priors = {name: sites.base_distribution(self._latents[name]["fn"]) for name in names}
+        if informed := [n for n, p in priors.items() if getattr(p, "loc", torch.zeros(())).any()]:
+            warn(
+                f"The prior of {', '.join(informed)} is centred away from zero, but no prior binds "
+                "the directions that pseudo inputs span, so the fit can forget it. For pretrained "
+                "weights and continual learning, use AutoMatrixNormal."
+            )
 
     def _pseudo_counts(self) -> dict[str, int]:
         widths = {w["name"]: w["value"][0].numel() + (b is not None) for w, b in self.layers()}
@@ -112,6 +122,8 @@ class _InducingPart(MatrixPart):
     def __init__(self, pseudo: _Pseudo, weight: Site, bias: Site | None, *settings: Any) -> None:
         super().__init__(weight, bias, *settings)
         self._pseudo = pseudo
+        # As a tensor, so that fits which differ in it share their native code.
+        self._cap = weight["value"].new_tensor(pseudo.max_noise)
 
     def starts(self) -> dict[str, Tensor]:
         starts, site = super().starts(), self.names[0]
@@ -133,7 +145,7 @@ class _InducingPart(MatrixPart):
     def _pseudo_data(self, read: Read, log_shares: list[list[Tensor]]) -> PseudoData:
         inputs, outputs = (read(f"pseudo_{kind}s.{self.names[0]}") for kind in _KINDS)
         deviations = (
-            self._pseudo.max_noise**0.5 * (points / 2).exp()[:, None] * (columns / 2).exp()
+            self._cap.sqrt() * (points / 2).exp()[:, None] * (columns / 2).exp()
             for points, columns in log_shares
         )
         return PseudoData(inputs / math.sqrt(inputs.shape[-1]), outputs, *deviations)
@@ -141,7 +153,7 @@ class _InducingPart(MatrixPart):
     def sample(self, read: Read, earlier: Mapping[str, Tensor]) -> Iterator[Tensor]:
         layer, log_shares = self.layer(read), self._log_shares(read)
         pseudo, draws = self._pseudo_data(read, log_shares), parallel_draws()
-        inputs, outputs = (kl_below_cap(self._pseudo.max_noise, *pair) for pair in log_shares)
+        inputs, outputs = (kl_below_cap(self._cap, *pair) for pair in log_shares)
         add_to_loss(f"{self.names[0]}_pseudo_kl", inputs + outputs)
 
         free: list[Any] = [layer.weight_distribution()]

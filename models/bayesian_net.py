@@ -21,6 +21,7 @@ from pyrobnn.models.sngp import SNGP
 from pyrobnn.ownership import owned_param
 from pyrobnn.priors.assignment import Aliases, PriorLike, assign_priors, select, site_distribution
 
+_MADE_RANDOM = "_pyrobnn_random"  # on a copy: the parameters that were frozen only to be sampled
 _TAKE_REAL_INPUTS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
 
 
@@ -49,7 +50,13 @@ class BayesianNet(PyroModule):
         self.priors = assign_priors(prior, _random_parameters(self.module, only))
         for random in self.priors:
             self.module.get_parameter(random).requires_grad_(False)
-        self._heads = [f"{prefix}head.weight" for prefix in _sngp_prefixes(self.module)]
+        vars(self.module)[_MADE_RANDOM] = tuple(self.priors)
+        tensors = {**dict(self.module.named_parameters()), **dict(self.module.named_buffers())}
+        for chosen in {id(chosen): chosen for chosen in self.priors.values()}.values():
+            chosen.check_network(
+                {n: t.detach() for n, t in tensors.items() if n not in self.priors}
+            )
+        self.sngps = _sngps(self.module)
         self._mapper = Mapper()
         self._shared: set[str] = set()
         self._reported: set[str] = set()
@@ -136,7 +143,7 @@ class BayesianNet(PyroModule):
         infer = {
             sites.START: self.priors[name].start(parameter),
             sites.IS_WEIGHT: True,
-            sites.IS_HEAD: name in self._heads,
+            sites.IS_HEAD: any(name == f"{prefix}head.weight" for prefix in self.sngps),
             sites.INPUT_AXIS: parameter.input_axis,
         }
         weight, site = sites.sample_global(parameter.site, prior, infer)
@@ -217,18 +224,22 @@ def _copy_of(net: nn.Module) -> nn.Module:
                 "function or lambda, which a copy cannot follow: the sampled weights would go "
                 "unused. Make that function a method."
             )
+    for layer in twin.modules():
+        for name in vars(layer).pop(_MADE_RANDOM, ()):
+            layer.get_parameter(name).requires_grad_(True)
     return twin
 
 
-def _sngp_prefixes(net: nn.Module) -> list[str]:
-    return [f"{path}.".lstrip(".") for path, m in net.named_modules() if isinstance(m, SNGP)]
+def _sngps(net: nn.Module) -> dict[str, SNGP]:
+    """By the prefix of their parameters' names."""
+    return {f"{path}.".lstrip("."): m for path, m in net.named_modules() if isinstance(m, SNGP)}
 
 
 def _random_parameters(net: nn.Module, only: str | Iterable[str] | None) -> Aliases:
     names = aliases(net)
     if only is None:
         chosen = {name for name in names if net.get_parameter(name).requires_grad}
-        for prefix in _sngp_prefixes(net):
+        for prefix in _sngps(net):
             chosen = {n for n in chosen if not n.startswith(prefix) or n == f"{prefix}head.weight"}
         if names and not chosen:
             raise ValueError(

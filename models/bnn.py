@@ -49,7 +49,11 @@ class BNN(PyroModule):
         self.net = BayesianNet(net, prior, only=only)
         given = likelihoods.Gaussian() if likelihood is None else as_likelihood(likelihood)
         self._modules["likelihood"] = copy.deepcopy(given)
-        _match_noise_head(self.net.module, self.likelihood)
+        last = self.net.module
+        while isinstance(last, nn.Sequential) and len(last):
+            last = last[-1]
+        if isinstance(last, SNGP):
+            _match_noise_head(last, self.likelihood)
         self.num_data = None if num_data is None else checks.count("num_data", num_data)
         self._has_default_prior = prior is None
         self._has_checked_scale = False
@@ -80,6 +84,9 @@ class BNN(PyroModule):
         y = None if y is None else tensor_format.tensor(y, "y")
         rows = self._check(x, y)
         output, draws = self._output(x, rows)
+        for net in self.net.sngps.values():  # one that is wrapped shows by its width
+            if net.output_width == output.shape[-1]:
+                _match_noise_head(net, self.likelihood)
         distribution = self._distribution(output, len(draws))
         if y is not None:
             y = _as_observation(y, distribution, output)
@@ -185,12 +192,8 @@ class BNN(PyroModule):
         return distribution.to_event(len(batch) - draw_dims - 1)
 
 
-def _match_noise_head(net: nn.Module, likelihood: Likelihood) -> None:
+def _match_noise_head(net: SNGP, likelihood: Likelihood) -> None:
     """Tell a heteroscedastic likelihood how a final `SNGP` lays out its output."""
-    while isinstance(net, nn.Sequential) and len(net):
-        net = net[-1]
-    if not isinstance(net, SNGP):
-        return
     if isinstance(likelihood, Heteroscedastic):
         if likelihood.num_outputs not in (None, net.num_outputs):
             raise ValueError(

@@ -84,6 +84,10 @@ class SNGP(nn.Module):
         if (like := next(backbone.parameters(), None)) is not None:
             self.to(like.device, like.dtype)
 
+    @property
+    def output_width(self) -> int:
+        return self.num_outputs * (2 + self.noise_rank if self.noise_rank else 1)
+
     def forward(self, *inputs: Any, **keyword_inputs: Any) -> Tensor:
         hidden = self.backbone(*inputs, **keyword_inputs)
         if not isinstance(hidden, Tensor) or hidden.shape[1:][-1:] != (self.num_features,):

@@ -5,13 +5,15 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from pyro.poutine.runtime import am_i_wrapped
 from torch import Tensor, nn
 from torch.func import functional_call
 
 from pyrobnn.models.parameters import describe
 
 _FIRST_ITERATIONS = 30
-_GRID = {1: 32, 2: 12, 3: 6}  # the side of the input on which a convolution's norm is measured
+# A convolution's norm is measured on an input this many times as wide as its filter.
+_GRID = {1: 10, 2: 4, 3: 4}
 _CONVOLUTIONS: dict[int, Any] = {
     1: (F.conv1d, F.conv_transpose1d),
     2: (F.conv2d, F.conv_transpose2d),
@@ -29,11 +31,17 @@ class _PowerIteration(nn.Module):
         self._groups, axes = groups, weight.dim() - 2
         shape = [weight[0].numel()]
         if groups is not None:
-            shape = [1, groups * weight.shape[1], *[_GRID[axes]] * axes]
+            shape = [1, groups * weight.shape[1], *(_GRID[axes] * n for n in weight.shape[2:])]
+        self._always_advances = True
         self.direction: Tensor
         self.register_buffer("direction", weight.new_empty(shape).normal_())
         for _ in range(_FIRST_ITERATIONS):
             self.advance(weight)
+
+    def train(self, mode: bool = True) -> "_PowerIteration":
+        """SVI may run after `eval()`, and the bound must still follow its weights."""
+        self._always_advances = mode
+        return self
 
     def _product(self, weight: Tensor, vector: Tensor, transposed: bool = False) -> Tensor:
         if self._groups is None:
@@ -50,7 +58,8 @@ class _PowerIteration(nn.Module):
         self.direction.copy_(torch.where(length > 0, moved / length, self.direction))
 
     def forward(self, weight: Tensor) -> Tensor:
-        if self.training:
+        is_being_fitted = am_i_wrapped() and torch.is_grad_enabled() and weight.requires_grad
+        if self.training and (self._always_advances or is_being_fitted):
             self.advance(weight)
         return (self._product(weight, self.direction.clone()).square().sum() + 1e-24).sqrt()
 

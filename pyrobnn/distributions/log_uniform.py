@@ -42,7 +42,7 @@ def _kl_for_any_noise(q: td.Normal, p: LogUniform) -> Tensor:
     return 0.63576 * torch.sigmoid(-1.87320 - 1.48695 * log_alpha) + 0.5 * F.softplus(-log_alpha)
 
 
-def kl_below_cap(cap: float, log_rows: Tensor, log_columns: Tensor) -> Tensor:
+def kl_below_cap(cap: Tensor, log_rows: Tensor, log_columns: Tensor) -> Tensor:
     """The summed KL of entries w (1 + √α ξ), α_ij = cap rows_i columns_j, less that at the cap.
 
     This is the cubic of Kingma et al. (2015), for α ≤ 1. Each power of α sums axis by axis.
@@ -50,5 +50,5 @@ def kl_below_cap(cap: float, log_rows: Tensor, log_columns: Tensor) -> Tensor:
     count = len(log_rows) * len(log_columns)
     powers = torch.arange(1, 4, dtype=log_rows.dtype, device=log_rows.device)[:, None]
     means = (powers * log_rows).exp().mean(-1) * (powers * log_columns).exp().mean(-1)
-    weights = means.new_tensor([c * cap**power for power, c in enumerate(_CUBIC, 1)])
+    weights = means.new_tensor(_CUBIC) * cap ** powers[:, 0]
     return count * ((weights * (1 - means)).sum() - (log_rows.mean() + log_columns.mean()) / 2)

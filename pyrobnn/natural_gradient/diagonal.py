@@ -14,12 +14,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pyrobnn import sites
 from pyrobnn.calls import Model
 from pyrobnn.curvature.layers import summed_squares
 from pyrobnn.engine.program import CompileMode
 from pyrobnn.guides import AutoMeanField
 from pyrobnn.natural_gradient.stepper import NaturalGradient, Particle, Updates
 from pyrobnn.svi.elbo import Schedule
+
+_SAMPLED_RATE = 0.003  # IVON's estimate is noisy, and needs a long average
 
 
 def diagonal_updates(
@@ -63,7 +66,7 @@ class IVON(NaturalGradient):
         model: Model,
         lr: Schedule = 0.1,
         *,
-        curvature_rate: float = 0.003,
+        curvature_rate: float = _SAMPLED_RATE,
         momentum: float = 0.9,
         max_step: float | None = 1.0,
         kl_weight: Schedule = 1.0,
@@ -87,7 +90,19 @@ class VOGN(IVON):
     """Variational online Gauss-Newton, with the arguments of `IVON`.
 
     Dense and convolutional layers use per-example gradients; other sites follow IVON's rule.
+    Steps are short while residuals are far above the noise, so it defaults to larger rates.
     """
+
+    def __init__(
+        self,
+        model: Model,
+        lr: Schedule = 0.3,
+        *,
+        curvature_rate: float = 0.03,
+        max_step: float | None = 10.0,
+        **options: Any,
+    ) -> None:
+        super().__init__(model, lr, curvature_rate=curvature_rate, max_step=max_step, **options)
 
     tapped_sites = NaturalGradient.tapped_sites
 
@@ -95,8 +110,19 @@ class VOGN(IVON):
     def updates(self, particle: Particle) -> Updates:
         squares: dict[str, Tensor] = {}
         for tap, gradient in particle.taps.gradients(particle.data_loss).items():
+            _check_rows(tap.site, len(gradient), particle)
             matrix = summed_squares(tap.inputs(), tap.by_position(gradient)) / particle.row_weight
             weight = tap.layer.weight
             columns = matrix[:, : weight[0].numel()].reshape(weight.shape), matrix[:, -1]
             squares.update(zip(tap.names, columns, strict=False))
-        return diagonal_updates(self, particle, squares, particle.settings["curvature_rate"])
+        sampled_rate = particle.settings["curvature_rate"].clamp(max=_SAMPLED_RATE)
+        return diagonal_updates(self, particle, squares, sampled_rate)
+
+
+def _check_rows(name: str, rows: int, particle: Particle) -> None:
+    frames = [sites.plate_frame(site, sites.DATA_PLATE) for site in particle.observed]
+    if sizes := {frame.size for frame in frames if frame} - {rows}:
+        raise ValueError(
+            f"VOGN needs one row of the layer {name!r} for each observation, but it has {rows} "
+            f"rows for {sizes.pop()}. Use IVON or NoisyKFAC."
+        )

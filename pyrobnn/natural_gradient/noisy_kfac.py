@@ -73,7 +73,12 @@ class NoisyKFAC(NaturalGradient):
             for part in self.guide._parts:
                 assert isinstance(part, _KroneckerPart)
                 layer = part.layer(self.guide.stored_parameter)
-                if measured:
+                if self.phase():
+                    if part.names not in measured:
+                        raise ValueError(
+                            f"NoisyKFAC cannot measure the layer of {part.names[0]!r} in this "
+                            "batch: its input must always have the rows first. Use IVON."
+                        )
                     layer = self._refreshed(layer, *measured[part.names], particle, updates)
                 self._move(part.names, layer, particle, updates)
         return updates
@@ -132,7 +137,8 @@ def _prior_precision(site: Site) -> Tensor:
     if not isinstance(prior, torch.distributions.Normal):
         raise ValueError(
             f"NoisyKFAC needs a Gaussian prior with independent entries at {site['name']!r}, which "
-            f"has {type(prior).__name__}. Use IVON, or SVI with AutoMatrixNormal."
+            f"has {type(prior).__name__}. Use IVON, SVI with AutoMatrixNormal, or "
+            "FromPosterior(..., approximate=True)."
         )
     return prior.scale.expand(site["value"].shape) ** -2
 

@@ -80,9 +80,9 @@ class NaturalGradient(SVI):
         self._seen: set[Hashable] = set()
         self._settings()
 
-    def posterior(self) -> Posterior:
-        """A snapshot of the guide and its model as they are now."""
-        return self.guide.posterior()
+    def posterior(self, *data: Any, **kwargs: Any) -> Posterior:
+        """A snapshot of the guide and its model. Before any step, it needs the data."""
+        return self.guide.posterior(*data, **kwargs)
 
     def updates(self, particle: Particle) -> Updates:
         raise TypeError(f"{type(self).__name__} must define updates().")
@@ -114,6 +114,10 @@ class NaturalGradient(SVI):
         momentum = checks.positive("momentum", self.momentum, or_zero=True)
         if momentum >= 1:
             raise ValueError(f"momentum must be below 1; got {momentum}.")
+        if not (kl_weight := self.objective.controls()[0]):
+            raise ValueError(
+                "A natural gradient needs a kl_weight above 0: linear_warmup(steps, start=0.01)."
+            )
         return {
             "lr": checks.positive(
                 "lr", self.lr(step) if callable(self.lr) else self.lr, or_zero=True
@@ -124,7 +128,7 @@ class NaturalGradient(SVI):
             "max_step": 1e30
             if self.max_step is None
             else checks.positive("max_step", self.max_step),
-            "kl_weight": checks.positive("kl_weight", self.objective.controls()[0]),
+            "kl_weight": kl_weight,
             "step": step,
         }
 

@@ -139,7 +139,7 @@ class Prediction:
 
     def rescale(self, loc: Any, scale: Any) -> "Prediction":
         """The prediction of `loc + scale * y`, which undoes a standardisation of the targets."""
-        if not isinstance(self._draws, _LOCATION_SCALE):
+        if not isinstance(self._draws, (*_LOCATION_SCALE, td.LowRankMultivariateNormal)):
             raise ValueError(f"{self!r} has no location and scale, so it cannot be rescaled.")
         draws: Any = self._draws
         loc, scale = (data.as_tensor(v, "loc and scale").to(draws.loc) for v in (loc, scale))
@@ -154,8 +154,13 @@ class Prediction:
         if not (loc.isfinite().all() and scale.isfinite().all() and (scale > 0).all()):
             raise ValueError(f"loc must be finite and scale positive; got {loc} and {scale}.")
         loc, scale = loc.squeeze(), scale.squeeze()
-        others = {"df": draws.df} if isinstance(draws, td.StudentT) else {}
-        moved = type(draws)(loc=loc + scale * draws.loc, scale=scale * draws.scale, **others)
+        if isinstance(draws, td.LowRankMultivariateNormal):
+            factor, diagonal = scale[..., None] * draws.cov_factor, scale**2 * draws.cov_diag
+            others = {"cov_factor": factor, "cov_diag": diagonal}
+        else:
+            others = {"scale": scale * draws.scale}
+            others |= {"df": draws.df} if isinstance(draws, td.StudentT) else {}
+        moved = type(draws)(loc=loc + scale * draws.loc, **others)
         return Prediction(moved, row_axis=self._row_axis)
 
     def _as_target(self, y: Any) -> Tensor:

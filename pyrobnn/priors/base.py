@@ -79,6 +79,10 @@ class Prior(ABC):
         """Where inference should start."""
         return parameter.value
 
+    def check_network(self, fixed: Mapping[str, Tensor]) -> None:
+        """Sees the tensors that are not random, once, when a network is wrapped."""
+        return
+
     def __repr__(self) -> str:
         settings = [
             f"{name}={value!r}"

@@ -7,6 +7,7 @@ import pyro.distributions as dist
 from torch import Tensor
 from torch.distributions import Distribution
 
+from pyrobnn.errors import warn
 from pyrobnn.priors.base import Parameter, Prior
 
 
@@ -25,11 +26,30 @@ class FromPosterior(Prior):
         self._source = posterior._source
         self._centres = self._source.example()
         self._moments = (posterior.mean, posterior.stddev) if approximate else None
+        self._fitted_with = [module.tensors for module in posterior._contents.state.modules]
         self.approximate = approximate
 
     def site(self, name: str) -> Distribution:
         """The distribution of any other site, such as "likelihood.scale", to use as its prior."""
-        return self._distribution(name, {})
+        return self._distribution(name, {}, prefers_exact=True)
+
+    def check_network(self, fixed: Mapping[str, Tensor]) -> None:
+        changed = []
+        for name, value in fixed.items():
+            old = [
+                tensor.to(value)
+                for tensors in self._fitted_with
+                for path, tensor in tensors.items()
+                if f".{path}".endswith(f".module.{name}")
+            ]
+            if old and not any(map(value.equal, old)):
+                changed.append(name)
+        if changed:
+            warn(
+                f"The posterior was fitted with other values of {', '.join(changed)}, so as a "
+                "prior it describes another function here. Wrap the old model's `net.module` "
+                "instead of a new network."
+            )
 
     def start(self, parameter: Parameter) -> Tensor:
         centres = self._moments[0] if self._moments else self._centres
@@ -50,12 +70,12 @@ class FromPosterior(Prior):
                 f"The posterior is {centre.dtype} on {centre.device}, and this network is not. "
                 "Save the posterior, and load it with a model like this one."
             )
-        return self._distribution(parameter.site, parameter.earlier)
+        return self._distribution(parameter.site, parameter.earlier, not self.approximate)
 
-    def _distribution(self, name: str, earlier: Mapping[str, Tensor]) -> Any:
+    def _distribution(self, name: str, earlier: Mapping[str, Tensor], prefers_exact: bool) -> Any:
         if name not in self._centres:
             raise ValueError(f"The posterior has no site {name!r}; it has {list(self._centres)}.")
-        if (exact := self._source.distribution(name, earlier)) is not None:
+        if prefers_exact and (exact := self._source.distribution(name, earlier)) is not None:
             return exact
         if self._moments is None:
             raise ValueError(

@@ -108,7 +108,9 @@ def test_the_log_uniform_kl_and_density_match_quadrature(alpha):
     draws = q.sample((50_000,))
     assert_mean(q.log_prob(draws) - p.log_prob(draws), expected)
     if alpha <= 1:
-        gap = log_uniform.kl_below_cap(1.0, torch.tensor([alpha]).log(), torch.zeros(1)).item()
+        gap = log_uniform.kl_below_cap(
+            torch.ones(()), torch.tensor([alpha]).log(), torch.zeros(1)
+        ).item()
         assert gap == pytest.approx(expected - log_uniform_kl(1.0), abs=0.05)
 
 
@@ -139,3 +141,11 @@ def test_samplers_and_prior_draws_refuse_the_log_uniform_prior():
         pyrobnn.prior_predictive(model, TWO_WEIGHTS.x)
     with pytest.raises(ValueError, match="infinite mass at zero"):
         pyrobnn.MCMC(pyrobnn.kernels.NUTS(model), 2).run(*TWO_WEIGHTS.data)
+
+
+def test_a_matrix_of_unknown_orientation_is_named():
+    def model():
+        pyro.sample("w", dist.Normal(torch.zeros(3, 2), 1).to_event(2))
+
+    with pytest.warns(pyrobnn.PyrobnnWarning, match=r"reads w as \(outputs, inputs\)"):
+        AutoDropout(model, estimator="weights")()

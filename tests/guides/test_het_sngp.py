@@ -125,3 +125,31 @@ def test_parts_that_do_not_fit_are_named():
         BNN(models.SNGP(nn.Identity(), 3, 1))(x)
     with pytest.warns(pyrobnn.PyrobnnWarning, match=r"declares 50 rows \(num_data\), but the data"):
         AutoHetSNGP(gaussian_process(1, None, num_data=50)).posterior(x, y)
+
+
+class Wrapped(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.inner = models.SNGP(nn.Identity(), 2, 3, 2, num_random_features=4)
+
+    def forward(self, x):
+        return self.inner(2 * x)
+
+
+def test_an_sngp_inside_another_module_still_has_its_own_classes_also_in_inference_mode():
+    x, y = torch.randn(4, 2), torch.tensor([0, 1, 2, 1])
+    with pytest.raises(ValueError, match="Categorical would take for targets"):
+        BNN(Wrapped(), likelihood=likelihoods.Categorical())(x, y)
+    guide = AutoHetSNGP(BNN(Wrapped(), likelihood=likelihoods.HeteroscedasticCategorical()))
+    posterior = guide.posterior(x, y)
+    assert posterior.predict(x, num_samples=2).probs.shape == (4, 3)
+    with torch.inference_mode():
+        torch.testing.assert_close(guide.posterior(x, y).stddev, posterior.stddev)
+
+
+def test_correlated_noise_returns_to_the_original_units():
+    x, y = torch.randn(2, 5, 2).double()
+    model = gaussian_process(2, likelihoods.HeteroscedasticGaussian(), noise_rank=1)
+    prediction, scale = AutoHetSNGP(model).posterior(x, y).predict(x), torch.tensor([2.0, 5.0])
+    found = prediction.rescale(1.0, scale).log_prob(1 + scale * y)
+    torch.testing.assert_close(found, prediction.log_prob(y) - scale.double().log().sum())

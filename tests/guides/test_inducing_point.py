@@ -151,3 +151,9 @@ def test_bad_settings_are_named():
         AutoInducingPoint(model, {"7.*": 2})(torch.ones(2, 4))
     with pytest.raises(ValueError, match=r"needs the weights of a BayesianNet or BNN, and \['w'\]"):
         AutoInducingPoint(lambda: pyro.sample("w", dist.Normal(torch.zeros(2, 2), 1).to_event(2)))()
+
+
+def test_a_prior_that_pseudo_data_could_forget_is_named():
+    model = BNN(models.MLP(4, 5, 1), {"0.weight": pyrobnn.priors.Pretrained()})
+    with pytest.warns(pyrobnn.PyrobnnWarning, match=r"prior of 0\.weight is centred away"):
+        AutoInducingPoint(model)(torch.ones(2, 4))

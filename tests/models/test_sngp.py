@@ -25,6 +25,7 @@ def operator_norm(layer, shape):
         (lambda: nn.Linear(5, 3), (5,)),
         (lambda: nn.Conv1d(4, 2, 3, padding=1, groups=2), (4, 40)),
         (lambda: nn.Conv2d(2, 2, 3, padding=1), (2, 14, 14)),
+        (lambda: nn.Conv2d(1, 1, 7, padding=3), (1, 30, 30)),
         (lambda: nn.ConvTranspose2d(2, 1, 3), (2, 14, 14)),
     ],
 )
@@ -39,13 +40,14 @@ def test_the_bound_holds_for_the_layer_as_an_operator_and_only_scales_down(layer
     assert SpectralBound(layer, 2 * norm)(x).equal(layer(x))
 
 
-def test_the_bound_follows_training_and_only_the_head_is_random():
+@pytest.mark.parametrize("training", [True, False])
+def test_the_bound_follows_svi_in_either_mode_and_only_the_head_is_random(training):
     x = torch.randn(50, 3)
     backbone = nn.Linear(3, 3)
     original = backbone.weight.clone()
     model = BNN(models.SNGP(backbone, 3, 1, norm_bound=0.5, num_random_features=20))
     assert [row.name for row in model.net.summary() if row.role == "random"] == ["head.weight"]
-    net = model.net.module
+    net = model.train(training).net.module
     frozen = [buffer.clone() for buffer in net.features.buffers()]
     SVI(model, guides.AutoHetSNGP(model)).fit(x, x[:, 0].sin(), num_steps=150, progress=False)
     assert torch.linalg.matrix_norm(net.backbone.net.weight, 2) > 0.6

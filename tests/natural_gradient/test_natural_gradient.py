@@ -160,3 +160,37 @@ def test_what_a_method_cannot_serve_is_named():
         NoisyKFAC(lambda: pyro.sample("z", dist.Normal(0.0, 1.0))).step()
     with pytest.raises(ValueError, match="momentum must be below 1"):
         IVON(TWO_WEIGHTS.model(), momentum=1)
+    with pytest.raises(ValueError, match=r"linear_warmup\(steps, start=0.01\)"):
+        IVON(TWO_WEIGHTS.model(), kl_weight=pyrobnn.linear_warmup(5))
+
+
+def test_layers_whose_rows_are_not_the_observations_are_named():
+    f = pyrobnn.BayesianNet(nn.Linear(2, 1))
+
+    def grouped(y):
+        means = f(X)[torch.arange(6) % 3, 0]
+        with pyro.plate("data", 6):
+            pyro.sample("y", dist.Normal(means, 1.0), obs=y)
+
+    with pytest.raises(ValueError, match="it has 3 rows for 6"):
+        VOGN(grouped).step(torch.zeros(6))
+
+    class TimeFirst(nn.Linear):
+        def forward(self, x):
+            return super().forward(x.transpose(0, 1)).mean(0)
+
+    kfac = NoisyKFAC(BNN(TimeFirst(2, 1), num_data=9), refresh_every=1)
+    kfac.step(torch.randn(3, 3, 2), Y)
+    with pytest.warns(pyrobnn.PyrobnnWarning), pytest.raises(ValueError, match="the rows first"):
+        kfac.step(torch.randn(2, 3, 2), Y[:2])
+
+
+def test_vogn_reaches_a_sharp_posterior_in_a_thousand_steps():
+    x = torch.randn(200, 3)
+    y = x @ torch.tensor([1.0, -1.0, 0.5]) + 0.1 * torch.randn(200)
+    vogn = VOGN(BNN(nn.Linear(3, 1, bias=False), priors.Normal(1.0), likelihoods.Gaussian(0.1)))
+    vogn.fit(x, y, num_steps=1000, progress=False)
+    precision = 100 * x.T @ x + torch.eye(3)
+    spread, posterior = precision.diagonal().rsqrt(), vogn.posterior()
+    assert ((posterior.mean["weight"] - 100 * y @ x @ precision.inverse()).abs() < 2 * spread).all()
+    torch.testing.assert_close(posterior.stddev["weight"][0], spread, rtol=0.25, atol=0)

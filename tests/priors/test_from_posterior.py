@@ -4,6 +4,7 @@ import torch
 from pyro import poutine
 from torch import nn
 
+import pyrobnn
 from pyrobnn import BNN, ELBO, SVI, BayesianNet, guides, likelihoods, models, priors
 from tests.guides.catalogue import GUIDES, data, network, shaken
 from tests.problems import TWO_WEIGHTS, assert_mean, settled, sites_of
@@ -93,3 +94,26 @@ def test_a_posterior_of_another_network_is_refused(net, message):
     prior = priors.FromPosterior(TWO_WEIGHTS.exact_posterior(10), approximate=True)
     with pytest.raises(ValueError, match=message):
         BayesianNet(net, prior)(TWO_WEIGHTS.x)
+
+
+def test_other_random_features_are_named_and_the_old_network_keeps_its_roles():
+    def build():
+        return models.SNGP(nn.Linear(2, 2), 2, 1, num_random_features=5)
+
+    old, (x, y) = BNN(build()), TWO_WEIGHTS.data
+    prior = priors.FromPosterior(guides.AutoHetSNGP(old).posterior(x, y))
+    with pytest.warns(pyrobnn.PyrobnnWarning, match=r"other values of .*features\.frequencies"):
+        BNN(build(), prior)
+    roles = [[row.role for row in m.summary()] for m in (old, BNN(old.net.module, prior))]
+    assert roles[0] == roles[1]
+
+
+def test_noisy_kfac_continues_from_its_own_marginals():
+    first = pyrobnn.NoisyKFAC(TWO_WEIGHTS.model())
+    first.step(*TWO_WEIGHTS.data)
+    prior = priors.FromPosterior(first.posterior(), approximate=True)
+    second = pyrobnn.NoisyKFAC(BNN(nn.Linear(2, 1, bias=False), prior, likelihoods.Gaussian(1e3)))
+    second.step(*TWO_WEIGHTS.data)
+    torch.testing.assert_close(
+        second.posterior().stddev, first.posterior().stddev, rtol=0.01, atol=0
+    )
