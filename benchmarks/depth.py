@@ -16,7 +16,7 @@ from benchmarks.common import header, remembered, row, with_error
 from benchmarks.training import images, train
 from pyrobnn import evaluation, guides, likelihoods, models
 
-DEPTHS, WIDTH, EPOCHS, SEEDS = (0, 1, 2, 4), 50, 10, range(3)
+DEPTHS, WIDTH, EPOCHS, SEEDS = (1, 2, 4), 50, 5, range(3)
 GUIDES = {
     "mean-field": partial(guides.AutoMeanField, estimator="local"),
     "full matrix normal": partial(guides.AutoMatrixNormal, covariance="full", estimator="local"),
@@ -45,7 +45,7 @@ def fitted(layers: int, activation: type[nn.Module]) -> pyrobnn.Posterior:
     for layer in net[::2]:
         nn.init.orthogonal_(layer.weight)  # a deep, narrow network does not train from less
     guide = guides.AutoMeanField(pyrobnn.BNN(net, likelihood=likelihoods.Categorical()))
-    train(guide, pooled("train"), 5, 5e-3, compile="auto")
+    train(guide, pooled("train"), 2, 5e-3)
     return guide.posterior()
 
 

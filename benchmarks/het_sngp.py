@@ -49,7 +49,7 @@ def unfamiliar(known: str, other: str, variant: str, seed: int, validate: bool) 
     x, y = x[:20_000], y[:20_000]
     torch.manual_seed(seed)
     guide = build(variant, models.LeNet(None, channels=(8, 16), hidden=128))
-    train(guide, (x, y), 5, 3e-3, compile="auto")
+    train(guide, (x, y), 5, 3e-3)
     predict = predictor(guide, x, y)
     familiar = predict(test[0])
     area = evaluation.ood_auroc(familiar, predict(strange), "total")
@@ -68,7 +68,7 @@ def noisy_labels(variant: str, seed: int, validate: bool) -> dict[str, float]:
     torch.manual_seed(seed)
     backbone = models.LeNet(None, in_channels=3, image_size=32, channels=(16, 32), hidden=128)
     guide = build(variant, backbone)
-    train(guide, training, 12, 3e-3, compile="auto", validation=held_out, patience=12)
+    train(guide, training, 12, 3e-3, validation=held_out, patience=12)
     predict = predictor(guide, *training)
     noisy = held_out if validate else part("holdout", "y_worst")
     found = {"log-likelihood, noisy labels": evaluation.log_likelihood(predict(noisy[0]), noisy[1])}

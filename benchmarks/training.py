@@ -27,12 +27,10 @@ def train(
     data: tuple[Tensor, Tensor],
     epochs: int,
     rate: float,
-    *,
-    compile: Any = True,
     **options: Any,
 ) -> pyrobnn.History:
     optim = cosine_adam(rate, epochs)
-    svi = pyrobnn.SVI(guide.model, guide, optim, compile=compile)
+    svi = pyrobnn.SVI(guide.model, guide, optim)
     callbacks = [lambda _: optim.step(), *options.pop("callbacks", ())]
     return svi.fit(
         *data, epochs=epochs, batch_size=100, callbacks=callbacks, progress=False, **options

@@ -29,22 +29,26 @@ PUBLISHED_VMG = {
     "yacht": (0.77, 0.06, -1.29, 0.02),
 }
 ROUNDING = 0.005
+LARGE, LARGEST = 5000, 30_000  # training rows
 METHODS = ("mean-field", "dropout", "VMG")
 
 
 def build(method: str, inputs: int, rows: int) -> Any:
-    net = models.MLP(inputs, 100 if rows > 30_000 else 50, 1)
+    net = models.MLP(inputs, 100 if rows > LARGEST else 50, 1)
     if method == "mean-field":
         return guides.AutoMeanField(pyrobnn.BNN(net), "local")
     if method == "dropout":
         return guides.AutoDropout(pyrobnn.BNN(net, priors.Normal(1.0)), 0.005)
     model = pyrobnn.BNN(net, priors.MatrixNormal())
-    return guides.AutoInducingPoint(model, {"0.weight": min(inputs, 10), "2.weight": 10})
+    counts = {"0.weight": min(inputs, 10), "2.weight": 10}
+    return guides.AutoInducingPoint(model, counts, max_noise=1e-5 if rows > LARGE else 0.005)
 
 
-def schedule(method: str, rows: int) -> dict[str, Any]:
+def schedule(rows: int) -> dict[str, Any]:
     """Steps, batch size and first learning rate."""
-    return {"steps": 20_000, "batch_size": 128 if rows > 5000 else 32, "rate": 0.01}
+    if rows > LARGEST:
+        return {"steps": 40_000, "batch_size": 256, "rate": 0.02}
+    return {"steps": 30_000 if rows > LARGE else 12_000, "batch_size": 64, "rate": 0.02}
 
 
 def measure(name: str, method: str, validate: bool) -> dict[str, list[float]]:
@@ -61,7 +65,7 @@ def measure(name: str, method: str, validate: bool) -> dict[str, list[float]]:
     tensors = (
         torch.tensor(v).float() for v in ((x[train] - centre) / spread, (y[train] - loc) / scale)
     )
-    fit_together(fitted, *tensors, **schedule(method, train.shape[1]))
+    fit_together(fitted, *tensors, **schedule(train.shape[1]))
     scores: dict[str, list[float]] = {"rmse": [], "log_likelihood": []}
     for split, guide in enumerate(fitted):
         inputs = (x[test[split]] - centre[split]) / spread[split]

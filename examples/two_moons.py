@@ -19,7 +19,7 @@ grid = torch.cartesian_prod(torch.linspace(-6, 6, 50), torch.linspace(-6, 6, 50)
 is_far = torch.cdist(grid, x).amin(1) > 2.5
 
 LINEAR = {"norm_bound": None, "num_random_features": 0}
-GAUSSIAN_PROCESS = {"norm_bound": 0.95, "num_random_features": 512}
+GAUSSIAN_PROCESS = {"norm_bound": 0.95, "num_random_features": 512, "lengthscale": 1.5}
 HEADS = {
     "deterministic": (LINEAR, 0),
     "heteroscedastic": (LINEAR, 1),

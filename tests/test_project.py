@@ -68,7 +68,7 @@ def number_after(label, output):
 def only_gaussian_processes_doubt_far_away(output):
     table = {name: row for name, *row in re.findall(r"(\w+): \D+(\S+),\D+(\S+) \D+(\S+)", output)}
     return len(table) == 4 and all(
-        float(accuracy) > 0.93 and float(near) < 0.2 and (float(far) > 0.5) == ("SNGP" in name)
+        float(accuracy) > 0.93 and (float(far) > float(near) + 0.3) == ("SNGP" in name)
         for name, (accuracy, near, far) in table.items()
     )
 

@@ -51,12 +51,9 @@ def guides() -> None:
                 "AutoMatrixNormal",
                 {"covariance": form, "estimator": "local"},
             )
-            for form in ("diagonal", "low_rank", "full")
+            for form in ("diagonal", "full")
         },
-        **{
-            f"{count} inducing points": ("AutoInducingPoint", {"num_inducing": count})
-            for count in (10, 50)
-        },
+        "50 inducing points": ("AutoInducingPoint", {"num_inducing": 50}),
     }
     entries = {
         name: (Entry("pyrobnn", {"guide": guide, **options}), WORKLOADS["SVI step, large"])

@@ -151,3 +151,35 @@ def test_a_posterior_follows_the_dtype_of_the_model_it_loads_into(saved):
     )
     assert double.predict(torch.randn(2, 3)).mean.dtype == torch.float64
     torch.testing.assert_close(single.mean, double.mean, check_dtype=False)
+
+
+def structured_model():
+    """The model of tests/files/v1-structured.safetensors. It must not change."""
+    layers = [nn.Linear(3, 3), nn.Linear(3, 3), nn.Linear(3, 2), nn.Linear(2, 1, bias=False)]
+    return BNN(nn.Sequential(*layers))
+
+
+def test_a_file_with_every_structured_source_still_opens():
+    """The expected values are worked out here, from the file's bare tensors."""
+    path = FILES / "v1-structured.safetensors"
+    part = [{} for _ in range(6)]
+    for key, tensor in load_file(path).items():
+        if key.startswith("source/"):
+            _, index, name = key.split("/", 2)
+            part[int(index)][name] = tensor
+    matrix, inducing, masked, family, rows, _ = part
+    posterior = pyrobnn.load(path, structured_model())
+    outputs = matrix["outputs/factor"].square().sum(1)
+    inputs = matrix["inputs/scale"].square() + matrix["inputs/factor"].square().sum(1)
+    expected = {
+        "0.weight": outputs.outer(inputs[:3]).sqrt(),
+        "0.bias": (outputs * inputs[3]).sqrt(),
+        "2.weight": masked["loc"].abs() * (1 / masked["keep"] - 1).sqrt(),
+        "2.bias": 2**0.5 * family["scale"],
+        "3.weight": rows["root"].norm(dim=-1),
+    }
+    torch.testing.assert_close({name: posterior.stddev[name] for name in expected}, expected)
+    joined = torch.cat([posterior.mean["1.weight"], posterior.mean["1.bias"][:, None]], 1)
+    found = inducing["pseudo/inputs"] @ joined.T
+    torch.testing.assert_close(found, inducing["pseudo/outputs"], atol=0.01, rtol=0)
+    assert posterior.predict(torch.ones(1, 3), num_samples=2).epistemic > 0
