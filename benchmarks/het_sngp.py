@@ -27,16 +27,15 @@ SEEDS = range(3)
 
 def build(variant: str, backbone: Any) -> guides.AutoHetSNGP:
     is_gp, is_noisy = VARIANTS[variant]
-    plain = {} if is_gp else {"norm_bound": None, "num_random_features": 0}
-    net = models.SNGP(backbone, backbone.num_features, 10, 6 * is_noisy, **plain)
-    # The linear head's prior is as wide as the Gaussian process's, so that it is all but flat.
+    head = {"num_random_features": 512} if is_gp else {"norm_bound": None, "num_random_features": 0}
+    net = models.SNGP(backbone, backbone.num_features, 10, 6 * is_noisy, **head)
     likelihood = likelihoods.HeteroscedasticCategorical(num_samples=32)
     model = pyrobnn.BNN(net, pyrobnn.priors.Normal(1.0), likelihood)
     return guides.AutoHetSNGP(model, "per_output" if is_gp else None)
 
 
 def predictor(guide: guides.AutoHetSNGP, x: Tensor, y: Tensor) -> Any:
-    draws = 100 if guide.covariance else 1
+    draws = 30 if guide.covariance else 1
     return partial(guide.posterior(x, y).predict, num_samples=draws, compile=False)
 
 
@@ -68,7 +67,7 @@ def noisy_labels(variant: str, seed: int, validate: bool) -> dict[str, float]:
     torch.manual_seed(seed)
     backbone = models.LeNet(None, in_channels=3, image_size=32, channels=(16, 32), hidden=128)
     guide = build(variant, backbone)
-    train(guide, training, 12, 3e-3, validation=held_out, patience=12)
+    train(guide, training, 10, 3e-3, validation=held_out, patience=10)
     predict = predictor(guide, *training)
     noisy = held_out if validate else part("holdout", "y_worst")
     found = {"log-likelihood, noisy labels": evaluation.log_likelihood(predict(noisy[0]), noisy[1])}

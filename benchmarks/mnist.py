@@ -18,11 +18,11 @@ from pyrobnn import evaluation, guides, likelihoods, models, priors
 SIZES = {"3x150": [150] * 3, "2x400": [400] * 2}
 
 
-class ByRootOfWidth(nn.Module):
-    """The authors divide each layer's input so, which makes their N(0, 1) prior a fan-in one."""
+class ScaledLinear(nn.Linear):
+    """The authors divide inputs and bias by the root of their number, under a N(0, 1) prior."""
 
     def forward(self, x: Tensor) -> Tensor:
-        return x / math.sqrt(x.shape[-1] + 1)
+        return super().forward(x) / math.sqrt(self.in_features + 1)
 
 
 def classifier(net: nn.Module, prior: Any) -> pyrobnn.BNN:
@@ -47,15 +47,21 @@ def bayes_by_backprop(net: nn.Module) -> Any:
 
 
 def vmg(net: nn.Sequential) -> Any:
-    layers: list[nn.Module] = []
-    for layer in net:
-        if isinstance(layer, nn.Linear):
-            nn.init.xavier_normal_(layer.weight, gain=math.sqrt(2))
-            nn.init.zeros_(layer.bias)
-            layers.append(ByRootOfWidth())
-        layers.append(layer)
+    """With the settings and the starting values of the authors' released run."""
+    layers = list(net)
+    for index, layer in list(enumerate(net))[::2]:
+        layers[index] = ScaledLinear(layer.in_features, layer.out_features)
+        nn.init.xavier_normal_(layers[index].weight, gain=math.sqrt(2))
+        nn.init.zeros_(layers[index].bias)
     model = classifier(nn.Sequential(*layers), priors.Normal(1.0))
-    return guides.AutoInducingPoint(model, 50, max_noise=1e-4, init_pseudo_scale=0.01, init_scale=1)
+    guide = guides.AutoInducingPoint(
+        model, 50, max_noise=1e-4, init_pseudo_scale=0.01, init_scale=1
+    )
+    guide(torch.zeros(1, 784))
+    for name, parameter in guide.named_parameters():
+        if name.startswith("pseudo_outputs"):
+            nn.init.uniform_(parameter, -0.01, 0.01)
+    return guide
 
 
 # The guide, its epochs and its networks: those of the published rows, where they are of this size.
