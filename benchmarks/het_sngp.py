@@ -25,9 +25,13 @@ VARIANTS = {
 SEEDS = range(3)
 
 
-def build(variant: str, backbone: Any) -> guides.AutoHetSNGP:
+def build(variant: str, backbone: Any, bound: float) -> guides.AutoHetSNGP:
     is_gp, is_noisy = VARIANTS[variant]
-    head = {"num_random_features": 512} if is_gp else {"norm_bound": None, "num_random_features": 0}
+    head = (
+        {"norm_bound": bound, "num_random_features": 512}
+        if is_gp
+        else {"norm_bound": None, "num_random_features": 0}
+    )
     net = models.SNGP(backbone, backbone.num_features, 10, 6 * is_noisy, **head)
     likelihood = likelihoods.HeteroscedasticCategorical(num_samples=32)
     model = pyrobnn.BNN(net, pyrobnn.priors.Normal(1.0), likelihood)
@@ -47,7 +51,7 @@ def unfamiliar(known: str, other: str, variant: str, seed: int, validate: bool) 
         strange = torch.tensor(load("omniglot.npz")["x"][::16])[:, None] / 255
     x, y = x[:20_000], y[:20_000]
     torch.manual_seed(seed)
-    guide = build(variant, models.LeNet(None, channels=(8, 16), hidden=128))
+    guide = build(variant, models.LeNet(None, channels=(8, 16), hidden=128), 6.0)
     train(guide, (x, y), 5, 3e-3)
     predict = predictor(guide, x, y)
     familiar = predict(test[0])
@@ -66,7 +70,7 @@ def noisy_labels(variant: str, seed: int, validate: bool) -> dict[str, float]:
     training, held_out = ((x[rows], y[rows]) for rows in order.split(9000))
     torch.manual_seed(seed)
     backbone = models.LeNet(None, in_channels=3, image_size=32, channels=(16, 32), hidden=128)
-    guide = build(variant, backbone)
+    guide = build(variant, backbone, 3.0)
     train(guide, training, 10, 3e-3, validation=held_out, patience=10)
     predict = predictor(guide, *training)
     noisy = held_out if validate else part("holdout", "y_worst")

@@ -30,25 +30,33 @@ PUBLISHED_VMG = {
 }
 ROUNDING = 0.005
 LARGE, LARGEST = 5000, 30_000  # training rows
+# Chosen with --validate, for the two sets where the common settings fall short.
+VALIDATED: dict[tuple[str, str], dict[str, Any]] = {
+    ("power", "VMG"): {"steps": 60_000, "rate": 0.006, "max_noise": 1e-6},
+    ("wine", "VMG"): {"steps": 5000, "max_noise": 0.05},
+}
 METHODS = ("mean-field", "dropout", "VMG")
 
 
-def build(method: str, inputs: int, rows: int) -> Any:
+def settings(name: str, method: str, rows: int) -> dict[str, Any]:
+    """Steps, batch size, first learning rate, and the cap on the pseudo data's noise."""
+    found = {"steps": 12_000, "batch_size": 64, "rate": 0.02, "max_noise": 0.005}
+    if rows > LARGE:
+        found |= {"steps": 30_000, "max_noise": 1e-5}
+    if rows > LARGEST:
+        found |= {"steps": 40_000, "batch_size": 256}
+    return found | VALIDATED.get((name, method), {})
+
+
+def build(method: str, inputs: int, rows: int, max_noise: float) -> Any:
     net = models.MLP(inputs, 100 if rows > LARGEST else 50, 1)
     if method == "mean-field":
         return guides.AutoMeanField(pyrobnn.BNN(net), "local")
     if method == "dropout":
         return guides.AutoDropout(pyrobnn.BNN(net, priors.Normal(1.0)), 0.005)
-    model = pyrobnn.BNN(net, priors.MatrixNormal())
     counts = {"0.weight": min(inputs, 10), "2.weight": 10}
-    return guides.AutoInducingPoint(model, counts, max_noise=1e-5 if rows > LARGE else 0.005)
-
-
-def schedule(rows: int) -> dict[str, Any]:
-    """Steps, batch size and first learning rate."""
-    if rows > LARGEST:
-        return {"steps": 40_000, "batch_size": 256, "rate": 0.02}
-    return {"steps": 30_000 if rows > LARGE else 12_000, "batch_size": 64, "rate": 0.02}
+    model = pyrobnn.BNN(net, priors.MatrixNormal())
+    return guides.AutoInducingPoint(model, counts, max_noise=max_noise)
 
 
 def measure(name: str, method: str, validate: bool) -> dict[str, list[float]]:
@@ -61,11 +69,13 @@ def measure(name: str, method: str, validate: bool) -> dict[str, list[float]]:
     spread[spread < 1e-9] = 1  # constant columns
     loc, scale = y[train].mean(1, keepdims=True), y[train].std(1, keepdims=True)
     torch.manual_seed(0)
-    fitted = [build(method, x.shape[1], train.shape[1]) for _ in train]
+    schedule = settings(name, method, train.shape[1])
+    max_noise = schedule.pop("max_noise")
+    fitted = [build(method, x.shape[1], train.shape[1], max_noise) for _ in train]
     tensors = (
         torch.tensor(v).float() for v in ((x[train] - centre) / spread, (y[train] - loc) / scale)
     )
-    fit_together(fitted, *tensors, **schedule(train.shape[1]))
+    fit_together(fitted, *tensors, **schedule)
     scores: dict[str, list[float]] = {"rmse": [], "log_likelihood": []}
     for split, guide in enumerate(fitted):
         inputs = (x[test[split]] - centre[split]) / spread[split]
