@@ -188,7 +188,12 @@ class TestRecordedGraphs:
     def test_logit_noise_and_a_posterior_as_prior(self, build, guide):
         assert_same(svi_run, build, guide, steps=3)
         assert_same(prediction_run, build)
-        assert_same(mcmc_run, "NUTS", build)
+
+        def with_nothing_to_learn():
+            model, data = build()
+            return model.requires_grad_(False), data
+
+        assert_same(mcmc_run, "NUTS", with_nothing_to_learn)
 
     @pytest.mark.parametrize(
         "loss",
