@@ -83,7 +83,7 @@ class BNN(PyroModule):
         x = (tensor_format.tensor if data.is_nested_numbers(x) else tensor_format.convert)(x, "x")
         y = None if y is None else tensor_format.tensor(y, "y")
         rows = self._check(x, y)
-        output, draws = self._output(x, rows)
+        output, draws = self._output_of_views(x, rows)
         for net in self.net.sngps.values():  # one that is wrapped shows by its width
             if net.output_width == output.shape[-1]:
                 _match_noise_head(net, self.likelihood)
@@ -142,6 +142,14 @@ class BNN(PyroModule):
                 "Standardise the data with the training rows' mean and standard deviation."
             )
 
+    def _output_of_views(self, x: Any, rows: int) -> tuple[Tensor, torch.Size]:
+        """An augmented likelihood gets an axis of views, before that of the outputs."""
+        if not isinstance(self.likelihood, likelihoods.Augmented):
+            return self._output(x, rows)
+        x, views = self.likelihood.inputs(x)
+        output, draws = self._output(x, rows * views)
+        return output.unflatten(len(draws), (rows, views)).movedim(len(draws) + 1, -2), draws
+
     def _output(self, x: Any, rows: int) -> tuple[Tensor, torch.Size]:
         """The network's output with shape (draws..., rows, ..., outputs)."""
         inputs = () if isinstance(x, Mapping) else tuple(x) if isinstance(x, tuple | list) else (x,)
@@ -194,6 +202,7 @@ class BNN(PyroModule):
 
 def _match_noise_head(net: SNGP, likelihood: Likelihood) -> None:
     """Tell a heteroscedastic likelihood how a final `SNGP` lays out its output."""
+    likelihood = likelihood.base if isinstance(likelihood, likelihoods.Augmented) else likelihood
     if isinstance(likelihood, Heteroscedastic):
         if likelihood.num_outputs not in (None, net.num_outputs):
             raise ValueError(

@@ -1,7 +1,7 @@
 """What kind of thing each parameter of a network is, and the table that lists them."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Literal, NamedTuple
 
 from torch import Tensor, nn
@@ -60,6 +60,11 @@ def describe(net: nn.Module, name: str, site: str, value: Tensor) -> Parameter:
     return Parameter(name, site, value, "weight", fan_in, is_filter=is_filter)
 
 
+def table(rows: Sequence[Sequence[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
 class Row(NamedTuple):
     name: str
     shape: tuple[int, ...]
@@ -76,10 +81,8 @@ class Summary(tuple[Row, ...]):
         return super().__new__(cls, rows)
 
     def __repr__(self) -> str:
-        table = [Row._fields, *([str(cell) for cell in row] for row in self)]
-        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in table]
+        lines = table([Row._fields, *([str(cell) for cell in row] for row in self)])
         totals = dict.fromkeys(("random", "learned", "frozen"), 0)
         for row in self:
             totals[row.role] += math.prod(row.shape)
-        return "\n".join([*lines, ", ".join(f"{n:,} {role}" for role, n in totals.items())])
+        return "\n".join([lines, ", ".join(f"{n:,} {role}" for role, n in totals.items())])

@@ -1,9 +1,19 @@
 """Bayesian neural networks for Pyro."""
 
-from pyrobnn import distributions, evaluation, guides, kernels, likelihoods, models, priors
+from pyrobnn import (
+    distributions,
+    evaluation,
+    guides,
+    kernels,
+    likelihoods,
+    models,
+    preconditioners,
+    priors,
+    schedules,
+)
 from pyrobnn.diagnostics import Diagnosis
 from pyrobnn.errors import NonFiniteError, PyrobnnWarning
-from pyrobnn.mcmc import MCMC
+from pyrobnn.mcmc import MCMC, MILE, Optimised, TemperatureSweep, temperature_sweep
 from pyrobnn.models import BNN, BayesianNet
 from pyrobnn.natural_gradient import IVON, VOGN, NoisyKFAC
 from pyrobnn.posterior import Posterior, Prediction, load, prior_predictive
@@ -16,6 +26,7 @@ __all__ = [
     "ELBO",
     "IVON",
     "MCMC",
+    "MILE",
     "SVI",
     "VOGN",
     "BayesianNet",
@@ -23,9 +34,11 @@ __all__ = [
     "History",
     "NoisyKFAC",
     "NonFiniteError",
+    "Optimised",
     "Posterior",
     "Prediction",
     "PyrobnnWarning",
+    "TemperatureSweep",
     "distributions",
     "evaluation",
     "guides",
@@ -34,6 +47,9 @@ __all__ = [
     "linear_warmup",
     "load",
     "models",
+    "preconditioners",
     "prior_predictive",
     "priors",
+    "schedules",
+    "temperature_sweep",
 ]

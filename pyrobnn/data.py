@@ -100,6 +100,12 @@ def named_tensors(value: Any, name: str) -> Iterator[tuple[str, Tensor]]:
     return iter(found)
 
 
+def join(combine: Callable[[list[Tensor]], Tensor], parts: list[Any]) -> Any:
+    """Combine the corresponding tensors of structures that are alike."""
+    columns = zip(*([t for _, t in named_tensors(part, "")] for part in parts), strict=True)
+    return map_arrays(lambda *_: combine(list(next(columns))), parts[0], "")
+
+
 def check_values(value: Any, name: str) -> None:
     """Refuse arrays without rows, and NaN or infinite entries."""
     for path, tensor in named_tensors(value, name):

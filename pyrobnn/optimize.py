@@ -9,27 +9,41 @@ from pyrobnn.engine.potential import Potential
 from pyrobnn.engine.program import CompileMode, Program
 from pyrobnn.errors import NonFiniteError
 
+_MEMORY, _SQUARE_MEMORY = 0.9, 0.999
+
 
 def find_mode(
     potential: Potential, start: Tensor, compile: CompileMode, steps: int = 1000, rate: float = 0.02
 ) -> Tensor:
     """Adam with a cosine decay, from each row of `start`."""
-    position = start.clone()
-    optimizer = torch.optim.Adam([position], lr=rate)
+
+    def update(
+        position: Tensor, mean: Tensor, square: Tensor, size: Tensor, *batch: Tensor
+    ) -> tuple[Tensor, ...]:
+        value, gradient = potential.value_and_gradient(position, *batch)
+        mean, square = (
+            mean.lerp(gradient, 1 - _MEMORY),
+            square.lerp(gradient**2, 1 - _SQUARE_MEMORY),
+        )
+        check = (0 * value).sum() + (0 * gradient).sum()
+        return position - size * mean / (square.sqrt() + 1e-9), mean, square, check
+
+    done = torch.arange(steps, dtype=torch.float64, device="cpu")
+    sizes = rate * (1 + (math.pi * done / steps).cos()) / 2
+    sizes *= (1 - _SQUARE_MEMORY ** (done + 1)).sqrt() / (1 - _MEMORY ** (done + 1))
+    state = [start.contiguous(), start.new_zeros(start.shape), start.new_zeros(start.shape)]
     program = Program("The search for a mode", potential.roots, compile and "auto")
-    for step in range(steps):
-        arguments = [position, *potential.draw_batches((len(position),))]
-        fast = program.prepare(potential.value_and_gradient, arguments, upcoming=steps - step)
-        value, position.grad = (fast or potential.value_and_gradient)(*arguments)
-        if not (value.isfinite().all() and position.grad.isfinite().all()):
-            site, what = potential.blame(*arguments)
+    for step, size in enumerate(sizes.to(start)):
+        batch = potential.draw_batches((len(start),))
+        position, arguments = state[0], [*state, size, *batch]
+        fast = program.prepare(update, arguments, upcoming=steps - step)
+        *state, check = (fast or update)(*arguments)
+        if check:
+            site, what = potential.blame(position, *batch)
             raise NonFiniteError(
                 f"The search for a mode failed at step {step}: the {what} of {site!r} is "
                 "non-finite. Start the chains another way.",
                 step,
                 site,
             )
-        optimizer.param_groups[0]["lr"] = rate * (1 + math.cos(math.pi * step / steps)) / 2
-        optimizer.step()
-    position.grad = None
-    return position
+    return state[0]

@@ -48,11 +48,18 @@ def is_data(site: Site) -> bool:
     )
 
 
+class Surrogate:
+    """Marks a likelihood that is not normalised, and predicts with its `base_dist`."""
+
+    base_dist: Any
+
+
 def base_distribution(distribution: Any) -> Any:
     """The distribution under any `to_event`, `mask` and `expand`."""
     wrappers = (
         torch.distributions.Independent,
         dist.MaskedDistribution,
+        Surrogate,
         dist.torch_distribution.ExpandedDistribution,
     )
     while isinstance(distribution, wrappers):

@@ -1,7 +1,8 @@
 """Everything that talks to ArviZ. It needs NumPy arrays only, so it is tested without torch."""
 
 from pyrobnn.diagnostics.arviz_versions import build_inference_data, ess_and_rhat
-from pyrobnn.diagnostics.diagnosis import COVERAGE_MASS, Coverage, Diagnosis, Finding, diagnose
+from pyrobnn.diagnostics.diagnosis import COVERAGE_MASS, Coverage, diagnose
+from pyrobnn.diagnostics.findings import Diagnosis, Finding
 
 __all__ = [
     "COVERAGE_MASS",

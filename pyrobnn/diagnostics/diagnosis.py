@@ -1,14 +1,14 @@
 """A posterior's health in plain words. Weights are not identified, so predictions are judged."""
 
 import math
-import textwrap
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from pyrobnn.diagnostics.arviz_versions import Arrays, ess_and_rhat, pareto_k
+from pyrobnn.diagnostics.findings import Diagnosis, Finding
+from pyrobnn.diagnostics.samplers import sampler_findings
 
 COVERAGE_MASS = 0.9
 _LARGEST_RHAT = 1.05  # for the worst of hundreds of quantities; 1.01 suits a single one
@@ -21,47 +21,6 @@ _COVERAGE_SLACK = 0.03
 class Coverage(NamedTuple):
     inside: np.ndarray
     is_discrete: bool
-
-
-@dataclass(frozen=True)
-class Finding:
-    name: str
-    status: Literal["ok", "bad", "note"]
-    value: float | None
-    text: str
-    advice: str = ""
-
-
-@dataclass(frozen=True, repr=False)
-class Diagnosis:
-    """Findings by name, such as `diagnosis["R-hat"].value`. Printing it gives the report."""
-
-    findings: tuple[Finding, ...]
-
-    @property
-    def ok(self) -> bool:
-        """Whether no check failed. That is evidence of a sound fit, not proof."""
-        return all(finding.status != "bad" for finding in self.findings)
-
-    def __getitem__(self, name: str) -> Finding:
-        for finding in self.findings:
-            if finding.name == name:
-                return finding
-        raise KeyError(
-            f"No finding is named {name!r}; there are {[f.name for f in self.findings]}."
-        )
-
-    def __iter__(self) -> Iterator[Finding]:
-        return iter(self.findings)
-
-    def __repr__(self) -> str:
-        paragraphs = []
-        for finding in self.findings:
-            advice = f" Try: {finding.advice}" if finding.advice else ""
-            line = f"{f'[{finding.status}]':7}{finding.name}: {finding.text}{advice}"
-            paragraphs.append(textwrap.fill(line, 100, subsequent_indent=" " * 7))
-        bad = sum(finding.status == "bad" for finding in self.findings)
-        return "\n".join([*paragraphs, f"{bad} check(s) failed." if bad else "No check failed."])
 
 
 def diagnose(
@@ -95,7 +54,7 @@ def diagnose(
         ess, rhat = ess_and_rhat(quantities)
         findings += [_rhat(rhat, chains), _ess(ess, chains * draws)]
         efficiency = min(float(np.mean(ess)) / (chains * draws), 1.0)
-    findings += _sampler(sample_stats, settings)
+    findings += sampler_findings(sample_stats, settings)
     for name, values in log_likelihood.items():
         findings.append(
             _pareto(_title("Pareto k", name, log_likelihood), values, efficiency, method)
@@ -146,32 +105,8 @@ def _ess(ess: np.ndarray, total: int) -> Finding:
     )
     if least >= _SMALLEST_ESS:
         return Finding("ESS", "ok", least, text)
-    advice = f"more draws, until the worst passes {_SMALLEST_ESS}; with SGLD, more thinning."
+    advice = f"more draws, until the worst passes {_SMALLEST_ESS}; or more thinning."
     return Finding("ESS", "bad", least, text, advice)
-
-
-def _sampler(stats: Arrays, settings: Mapping[str, Any]) -> Iterator[Finding]:
-    if "diverging" in stats:
-        count, total = int(stats["diverging"].sum()), stats["diverging"].size
-        if count:
-            advice = (
-                "a higher target_accept_prob, such as 0.95; a smooth activation; a non-centred "
-                "form of a hierarchical prior."
-            )
-            text = f"{count} of {total} transitions diverged, so the draws may be biased."
-            yield Finding("Divergences", "bad", count, text, advice)
-        else:
-            yield Finding("Divergences", "ok", 0, f"None in {total} transitions.")
-    if "tree_depth" in stats and "max_tree_depth" in settings:
-        share = float(np.mean(stats["tree_depth"] >= settings["max_tree_depth"]))
-        if share > 0.1:
-            text = (
-                f"{share:.0%} of trees reached max_tree_depth, which slows mixing but adds no bias."
-            )
-            yield Finding("Tree depth", "note", share, text)
-    if settings.get("temperature", 1) != 1:
-        text = "The draws are tempered, so leave-one-out estimates from them are approximate."
-        yield Finding("Temperature", "note", settings["temperature"], text)
 
 
 def _pareto(title: str, values: np.ndarray, efficiency: float, method: str) -> Finding:

@@ -9,6 +9,13 @@ from torch import Tensor
 from torch.distributions import Independent, Normal, register_kl
 
 
+def pixel_distances(shape: tuple[int, ...]) -> Tensor:
+    """Between the flattened pixels of a filter of this shape."""
+    axes = [torch.arange(size, dtype=torch.float64) for size in shape]
+    pixels = torch.stack(torch.meshgrid(*axes, indexing="ij"), -1).flatten(0, -2)
+    return (pixels[:, None] - pixels).square().sum(-1).sqrt()
+
+
 class CorrelatedFilterNormal(TorchDistribution):
     """Zero-mean weights of shape (out, in, *pixels); each (out, in) slice is independent.
 

@@ -31,7 +31,7 @@ class Mapper:
                 pass  # a fault of the function itself is raised again by the loop
         results = [function(select(batch, index)) for index in range(size)]
         self._vectorises &= size == 1
-        return join(torch.stack, results)
+        return data.join(torch.stack, results)
 
 
 class PerMemberNoise(TorchFunctionMode):
@@ -54,12 +54,6 @@ class PerMemberNoise(TorchFunctionMode):
 
 def select(batch: Any, index: Any) -> Any:
     return data.map_arrays(lambda tensor, _: tensor[index], batch, "")
-
-
-def join(combine: Callable[[list[torch.Tensor]], torch.Tensor], parts: list[Any]) -> Any:
-    """Combine the corresponding tensors of structures that are alike."""
-    columns = zip(*([t for _, t in data.named_tensors(part, "")] for part in parts), strict=True)
-    return data.map_arrays(lambda *_: combine(list(next(columns))), parts[0], "")
 
 
 @contextmanager

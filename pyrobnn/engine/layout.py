@@ -1,6 +1,6 @@
 """Latent sites as one flat, unconstrained vector."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import pyro.distributions as dist
@@ -103,6 +103,11 @@ class Layout:
             leading = free[name].shape[: free[name].dim() - len(shape)]
             parts.append(free[name].reshape(*leading, shape.numel()))
         return torch.cat(parts, dim=-1)
+
+    def positions(self, names: Collection[str], device: torch.device) -> Tensor:
+        """Where the entries of these sites are in the flat vector."""
+        places = self.split(torch.arange(self.size, device=device))
+        return torch.cat([place.flatten() for name, place in places.items() if name in names])
 
     def constrain(self, free: Mapping[str, Tensor]) -> dict[str, Tensor]:
         return {n: self.bijections[n](v) if n in self.bijections else v for n, v in free.items()}

@@ -1,12 +1,13 @@
 """Cutting a call's data into batches, and scaling the likelihood to the whole data set."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Sequence, Sized
 from typing import Any
 
 import torch
 from pyro.poutine.messenger import Messenger
 from torch import Tensor
+from torch.utils.data import DataLoader
 
 from pyrobnn import checks, data, sites
 from pyrobnn.calls import Call, Model
@@ -132,3 +133,19 @@ def check_declared_rows(frame: Any, rows: int) -> None:
             f"The model declares {frame.full_size} rows (num_data), but the data have {rows}. "
             f"The likelihood is scaled to {rows}."
         )
+
+
+def row_sampler(loader: DataLoader[Any]) -> Any:
+    """What chooses a loader's rows, inside any sampler of batches."""
+    outer = loader.batch_sampler or loader.sampler
+    return getattr(outer, "sampler", outer)
+
+
+def rows_in(loader: DataLoader[Any]) -> int | None:
+    """The size of the training set: the subset that a sampler names, or else the whole."""
+    sampler = row_sampler(loader)
+    if hasattr(sampler, "indices"):
+        return len(sampler.indices)
+    if isinstance(sampler, list | range) and all(isinstance(row, int) for row in sampler):
+        return len(sampler)
+    return len(loader.dataset) if isinstance(loader.dataset, Sized) else None

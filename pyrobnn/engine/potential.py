@@ -1,9 +1,12 @@
 """A model's negative log density as a function of one flat, unconstrained vector."""
 
+import copy
 import math
-from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
 
 import pyro
 import torch
@@ -11,22 +14,32 @@ from pyro import poutine
 from pyro.poutine.messenger import Messenger
 from pyro.poutine.util import site_is_subsample
 from torch import Tensor
+from torch.utils.data import DataLoader
 
 from pyrobnn import checks, data, sites
 from pyrobnn.calls import Call, Model
 from pyrobnn.distributions.log_uniform import LogUniform
-from pyrobnn.engine.batching import Mapper
+from pyrobnn.engine.batch_sources import ArrayBatches, Batch, BatchSource, LoaderBatches
+from pyrobnn.engine.batching import Mapper, select
 from pyrobnn.engine.frozen import FrozenModel, ModelState
+from pyrobnn.engine.layout import Layout
 from pyrobnn.engine.minibatch import Rows, ScaleData, check_declared_rows
-from pyrobnn.engine.structure import declared_targets, inspect_model, prepare
+from pyrobnn.engine.structure import data_format, declared_targets, inspect_model, prepare
+from pyrobnn.randomness import forked_random_state
 from pyrobnn.sites import Site
+
+Values = Mapping[str, Tensor]  # unconstrained, by site
 
 
 @dataclass(frozen=True)
 class Batching:
-    size: int
+    size: int | None  # `None` takes whole arrays, or the batches of a DataLoader
     args: Sequence[str | int] | None = None
     plate: str = sites.DATA_PLATE
+
+
+def holds_loader(args: Sequence[Any]) -> bool:
+    return len(args) == 1 and isinstance(args[0], DataLoader)
 
 
 class _LogDensities(Messenger):
@@ -63,16 +76,24 @@ class Potential:
         batching: Batching | None,
         state: ModelState | None = None,
     ) -> None:
-        self.call = prepare(model, call).map(_detached)
-        self.rows = Rows(self.call, batching.args) if batching else None
-        if batching and self.rows and batching.size < self.rows.count:
-            self.structure = self.rows.inspect(model, batching.size, batching.plate)
-            check_declared_rows(self.structure.frame(batching.plate), self.rows.count)
-            self._check_rest_of_data(model, self.rows, batching)
-            self.batching: Batching | None = batching
+        self.batches: BatchSource | None = None
+        self.plate = batching.plate if batching else sites.DATA_PLATE
+        if batching and holds_loader(call.args):
+            self.batches = LoaderBatches(model, call.args[0], call.kwargs)
+            self.call = self.batches.rows.call
+        else:
+            tensor_format = data_format(model, call)
+            self.call = prepare(model, call, tensor_format).map(_detached)
+            if batching and batching.size:
+                rows = Rows(self.call, batching.args)
+                if batching.size < rows.count:
+                    self.batches = ArrayBatches(rows, batching.size, tensor_format.device)
+        if self.batches:
+            self.structure = self.batches.rows.inspect(model, self.batches.size, self.plate)
+            check_declared_rows(self.structure.frame(self.plate), self.batches.count)
+            self._check_rest_of_data(model, self.batches)
         else:
             self.structure = inspect_model(model, self.call)
-            self.batching = None
         if missing := set(declared_targets(model)) - set(self.structure.observed):
             raise ValueError(f"{method} was given no observations for {sorted(missing)}.")
         self.structure.require_continuous(method)
@@ -82,48 +103,70 @@ class Potential:
                     f"{method} cannot use the log-uniform prior of {name!r}: the posterior has "
                     "infinite mass at zero. Use priors.Horseshoe, or AutoVariationalDropout."
                 )
-        self.layout = self.structure.layout()
+        self.layout = self._all_sites = self.structure.layout()
+        self.held: Values = {}  # for each chain, the sites that `layout` leaves out
         self.frozen = FrozenModel(
             model, state or ModelState.capture(model, self.structure.param_names)
         )
         self.device = next(iter(self.structure.starts().values())).device
         self.roots = [model, *self.call.flatten().objects]
-        self._mapper = Mapper()
+        self._mapper: Callable[[Any, Any], Any] = Mapper()
 
-    def _check_rest_of_data(self, model: Model, rows: Rows, batching: Batching) -> None:
+    def _check_rest_of_data(self, model: Model, batches: BatchSource) -> None:
         for name, site in self.structure.latents.items():
-            if sites.plate_frame(site, batching.plate):
+            if sites.plate_frame(site, self.plate):
                 raise ValueError(
                     f"The latent site {name!r} has one value per row, so this model cannot be "
                     "sampled in minibatches. Leave batch_size out."
                 )
-        step = max(batching.size, 1024)
-        for start in range(0, rows.count, step):
+        start = 0
+        for batch in batches.one_pass():
             try:
-                inspect_model(model, rows.take(slice(start, start + step)))
+                call = batches.call(batch)
+                call.check_values()
+                inspect_model(model, call)
             except ValueError as error:
                 raise ValueError(f"In the rows from {start} on: {error}") from error
+            start += len(batch[0])
+
+    def holding(self, names: Collection[str], positions: Tensor) -> "Potential":
+        """U as a function of the other sites. Change the values in its `held` in place."""
+        rest, layout = copy.copy(self), self.layout
+        moving = [name for name in layout.shapes if name not in names]
+        rest.layout = Layout(*({n: v[n] for n in moving} for v in (layout.shapes, layout.supports)))
+        rest.held = {n: v.clone() for n, v in layout.split(positions).items() if n in names}
+        return rest
+
+    @cached_property
+    def is_random(self) -> bool:
+        """Whether the model draws random numbers outside its sample sites."""
+        structure = self.structure
+        if any(map(structure.draws_own_subsample, structure.subsamples)):
+            return True
+        free = self._all_sites.unconstrain(structure.starts())
+        with forked_random_state(), torch.no_grad():
+            batch = next(self.batches.one_pass()) if self.batches else ()
+            batch = tuple(part[:64] for part in batch)
+            first, *others = (self.value_at(free, batch) for _ in range(3))
+        return not all(torch.allclose(first, other, 1e-6, 1e-6, equal_nan=True) for other in others)
 
     @property
     def is_noisy(self) -> bool:
-        """Whether gradients are estimated from batches, the kernel's or the model's own."""
-        structure = self.structure
-        return bool(self.batching) or any(map(structure.draws_own_subsample, structure.subsamples))
+        """Whether gradients are estimates: from batches, or from a model that is random."""
+        return self.batches is not None or self.is_random
 
     @property
     def example_call(self) -> Call:
-        return (
-            self.rows.take(slice(self.batching.size)) if self.rows and self.batching else self.call
-        )
+        return self.batches.rows.take(slice(self.batches.size)) if self.batches else self.call
 
-    def site_terms(self, position: Tensor, batch: Tensor | None = None) -> dict[str, Tensor]:
-        """Each site's log density at one position, its Jacobian included."""
-        free = self.layout.split(position)
-        values = self.layout.constrain(free)
-        call, scale = self.call, nullcontext()
-        if self.rows and self.batching and batch is not None:
-            call = self.rows.take(batch)
-            scale = ScaleData(self.batching.plate, self.rows.count / len(batch))
+    def site_terms(self, free: Values, batch: Batch) -> dict[str, Tensor]:
+        """Each site's log density at one point, its Jacobian included."""
+        values = self._all_sites.constrain(free)
+        call = self.call
+        scale: AbstractContextManager[Any] = nullcontext()
+        if self.batches:
+            call = self.batches.call(batch)
+            scale = ScaleData(self.plate, self.batches.count / len(batch[0]))
         with (
             poutine.block(),
             checks.skipped(),
@@ -135,52 +178,80 @@ class Potential:
         terms = densities.terms
         if absent := values.keys() - terms.keys():
             raise ValueError(f"The sites {sorted(absent)} appear in some runs of the model only.")
-        for name, bijection in self.layout.bijections.items():
+        for name, bijection in self._all_sites.bijections.items():
             terms[name] = (
                 terms[name] + bijection.log_abs_det_jacobian(free[name], values[name]).sum()
             )
         return terms
 
-    def value_and_gradient(
-        self, positions: Tensor, batches: Tensor | None = None
-    ) -> tuple[Tensor, Tensor]:
-        """U and its gradient for each chain; `batches` holds each chain's row numbers."""
+    def value_at(self, free: Values, batch: Batch = ()) -> Tensor:
+        """U at one point: estimated from `batch` or, without one, from all the data."""
+        if self.batches and not batch:
+            count = self.batches.count
+            first, *rest = (
+                len(b[0]) / count * self.value_at(free, b) for b in self.batches.one_pass()
+            )
+            return sum(rest, first)
+        first, *rest = self.site_terms(free, batch).values()
+        return -sum(rest, first)
 
-        def potential(arguments: tuple[Tensor, ...]) -> Tensor:
-            first, *rest = self.site_terms(*arguments).values()
-            return -sum(rest, first)
+    def value(self, positions: Tensor, *batches: Tensor) -> Tensor:
+        """U for each chain. Several positions in a row may belong to one chain."""
 
+        def at_point(arguments: Any) -> Tensor:
+            position, held, batch = arguments
+            return self.value_at({**self.layout.split(position), **held}, batch)
+
+        held = {n: v.repeat_interleave(len(positions) // len(v), 0) for n, v in self.held.items()}
+        value: Tensor = self._mapper(at_point, (positions, held, batches))
+        return value.to(positions.dtype)
+
+    def value_and_gradient(self, positions: Tensor, *batches: Tensor) -> tuple[Tensor, Tensor]:
         with torch.enable_grad():
             positions = positions.detach().requires_grad_()
-            value = self._mapper(
-                potential, (positions,) if batches is None else (positions, batches)
-            )
+            value = self.value(positions, *batches)
             (gradient,) = torch.autograd.grad(value.sum(), positions)
-        return value.detach().to(positions.dtype), gradient
+        return value.detach(), gradient
+
+    @contextmanager
+    def tolerating_failures(self) -> Iterator[None]:
+        """A chain at which a factorisation fails gets NaN, as it does in a recorded graph."""
+        mapper, self._mapper = self._mapper, _each_or_nan
+        try:
+            yield
+        finally:
+            self._mapper = mapper
 
     def draw_batches(
         self, shape: tuple[int, ...], generator: torch.Generator | None = None
-    ) -> tuple[Tensor, ...]:
-        """Row numbers, drawn with replacement, for `value_and_gradient`; none without batches."""
-        if self.rows is None or self.batching is None:
-            return ()
-        size = (*shape, self.batching.size)
-        return (torch.randint(self.rows.count, size, generator=generator, device=self.device),)
+    ) -> Batch:
+        """The arguments that follow the positions in `value`; none without batches."""
+        return self.batches.draw(shape, generator) if self.batches else ()
 
-    def blame(self, positions: Tensor, batches: Tensor | None = None) -> tuple[str, str]:
+    def blame(self, positions: Tensor, *batches: Tensor) -> tuple[str, str]:
         """The first site at which some chain is non-finite, and what is non-finite there."""
         if name := self.layout.first_non_finite(positions):
             return name, "value"
-        for chain, position in enumerate(positions):
-            terms = self.site_terms(position, None if batches is None else batches[chain])
-            for name, term in terms.items():
+        points = {**self.layout.split(positions), **self.held}, batches
+        for chain in range(len(positions)):
+            for name, term in self.site_terms(*select(points, chain)).items():
                 if not term.isfinite():
                     return name, "log density"
-        _, gradients = self.value_and_gradient(positions, batches)
+        _, gradients = self.value_and_gradient(positions, *batches)
         largest = {
             n: g.abs().nan_to_num(math.inf).max() for n, g in self.layout.split(gradients).items()
         }
         return max(largest, key=lambda name: float(largest[name])), "gradient"
+
+
+def _each_or_nan(function: Callable[[Any], Tensor], points: Any) -> Tensor:
+    values = []
+    for index, position in enumerate(points[0]):
+        try:
+            values.append(function(select(points, index)))
+        except torch.linalg.LinAlgError:
+            values.append(position.sum() * math.nan)
+    return torch.stack(values)
 
 
 def _detached(value: object, name: str) -> object:

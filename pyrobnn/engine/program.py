@@ -15,6 +15,7 @@ from pyrobnn import checks
 from pyrobnn.engine.graph import Graph
 from pyrobnn.engine.native import native_code
 from pyrobnn.engine.recorder import Function, UntraceableError, record
+from pyrobnn.engine.snapshot import Resumable
 from pyrobnn.engine.watch import Watch
 from pyrobnn.errors import warn
 
@@ -54,15 +55,19 @@ class _Variant:
     native_after: float = 0.0
     recorded_at: int = 0
     audit_after: int = 0
+    earlier_use: int = 0  # calls of the graph before a run was resumed
 
 
-class Program:
+class Program(Resumable):
     """Fast stand-ins for a tensor function that runs a Pyro program.
 
-    `roots` are the Python objects that the function reads. `subject` names it in warnings.
+    `roots` are the Python objects that the function reads. `subject` names it in warnings, or is
+    `None` where another program of the same model already warns.
     """
 
-    def __init__(self, subject: str, roots: Sequence[Any], mode: CompileMode) -> None:
+    saved = ("history",)
+
+    def __init__(self, subject: str | None, roots: Sequence[Any], mode: CompileMode) -> None:
         self.route: Route = "eager"
         self._subject = subject
         self._roots = list(roots)
@@ -72,6 +77,21 @@ class Program:
         self._has_warned_of_changes = False
         self._variants: dict[Hashable, _Variant] = {}
         self._latest = _Variant(insists=False)
+        self._resumed: dict[str, Any] = {}
+
+    @property
+    def history(self) -> dict[str, Any]:
+        """Routes round differently, so a resumed run must change them where it would have."""
+        counts = {
+            repr(signature): [v.route, v.calls, v.earlier_use + v.calls - v.recorded_at]
+            for signature, v in self._variants.items()
+        }
+        return {**self._resumed, **counts}
+
+    @history.setter
+    def history(self, counts: dict[str, Any]) -> None:
+        self._resumed = counts
+        self._variants.clear()
 
     def prepare(
         self,
@@ -111,7 +131,7 @@ class Program:
         except UntraceableError as reason:
             self._enabled = False
             self._variants.clear()
-            warn(f"{self._subject} runs eagerly, at Pyro's speed, because {reason}.")
+            self._warn(f"runs eagerly, at Pyro's speed, because {reason}.")
             return None
         variant.calls += calls
         self._latest = variant
@@ -135,6 +155,10 @@ class Program:
         # Only the first few shapes are compiled on sight: each one takes seconds.
         insists = self._insists and len(self._variants) < 4
         variant = _Variant(insists, record_after=0 if insists else _CALLS_WORTH_RECORDING)
+        route, variant.calls, use = self._resumed.get(repr(signature), ("eager", 0, 0))
+        if route != "eager":
+            variant.record_after, variant.earlier_use = 0, use
+            variant.insists |= route == "native"
         self._variants[signature] = variant
         return variant
 
@@ -143,7 +167,8 @@ class Program:
         return variant.calls >= variant.record_after or is_long_run
 
     def _should_compile(self, variant: _Variant, upcoming: float) -> bool:
-        use = max(variant.calls - variant.recorded_at, upcoming if not variant.changes else 0)
+        so_far = variant.earlier_use + variant.calls - variant.recorded_at
+        use = max(so_far, upcoming if not variant.changes else 0)
         return self._has_compiler and (variant.insists or use >= variant.native_after)
 
     def _drop_if_stale(self, variant: _Variant, graph: Graph) -> None:
@@ -165,7 +190,11 @@ class Program:
         """Say, once, that something which may pass keeps the function in Python."""
         if not self._has_warned_of_changes:
             self._has_warned_of_changes = True
-            warn(f"{self._subject} runs eagerly, at Pyro's speed, while {reason}.")
+            self._warn(f"runs eagerly, at Pyro's speed, while {reason}.")
+
+    def _warn(self, predicate: str) -> None:
+        if self._subject is not None:
+            warn(f"{self._subject} {predicate}")
 
     def _record(
         self,
@@ -211,8 +240,8 @@ class Program:
             variant.run, variant.route = graph.bind(native_code(graph, arguments)), "native"
         except Exception as error:
             self._has_compiler = False
-            warn(
-                f"{self._subject} could not be compiled to native code, which needs a C++ "
+            self._warn(
+                "could not be compiled to native code, which needs a C++ "
                 f"compiler ({_first_line(error)}). Its recorded graph runs eagerly instead, "
                 "with the same results."
             )

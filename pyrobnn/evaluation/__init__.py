@@ -1,4 +1,4 @@
-"""Scores of a `Prediction` against held-out targets, and product matrices."""
+"""Scores of a `Prediction` against held-out targets, product matrices, and trained weights."""
 
 from pyrobnn.evaluation.product_matrices import ProductMatrix, local_product_matrix, product_matrix
 from pyrobnn.evaluation.scores import (
@@ -10,10 +10,14 @@ from pyrobnn.evaluation.scores import (
     rmse,
     scores,
 )
+from pyrobnn.evaluation.weights import WeightAnalysis, WeightFit, analyse_weights
 
 __all__ = [
     "ProductMatrix",
+    "WeightAnalysis",
+    "WeightFit",
     "accuracy",
+    "analyse_weights",
     "calibration_error",
     "interval_coverage",
     "local_product_matrix",

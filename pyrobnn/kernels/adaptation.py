@@ -1,13 +1,23 @@
-"""Warm-up for Hamiltonian kernels, after Hoffman and Gelman (2014) and Stan's windows."""
+"""Warm-up in windows: for preconditioners, and for NUTS (Hoffman and Gelman 2014; Stan)."""
 
 import math
+from bisect import bisect_left
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
+from pyrobnn.engine.snapshot import Resumable
 
-class DualAveraging:
+FEWEST_STEPS_TO_FIT = 100
+_WINDOWS = ((0.05, 0.1), (0.12, 0.2), (0.25, 0.4), (0.45, 0.7))  # as shares of warm-up
+_FEWEST_GRADIENTS, _MOST_GRADIENTS, _WINDOW_ELEMENTS = 16, 256, 2**24
+
+
+class DualAveraging(Resumable):
     """Steers the step size towards a target acceptance rate."""
+
+    saved = ("_anchor", "_count", "_shortfall", "_mean_log_size")
 
     def __init__(self, step_size: float, target: float) -> None:
         self._target, self._anchor = target, math.log(10 * step_size)
@@ -28,7 +38,9 @@ class DualAveraging:
         return math.exp(self._mean_log_size)
 
 
-class RunningVariance:
+class RunningVariance(Resumable):
+    saved = ("_count", "_mean", "_squares")
+
     def __init__(self, like: Tensor) -> None:
         self._count = 0
         self._mean, self._squares = torch.zeros_like(like), torch.zeros_like(like)
@@ -61,8 +73,10 @@ def mass_windows(warmup_steps: int) -> list[range]:
     return windows
 
 
-class WindowedAdaptation:
+class WindowedAdaptation(Resumable):
     """One chain's step size, and its `scale`: the root of the inverse mass, updated in place."""
+
+    saved = ("step_size", "_averaging", "_variance", "_count")
 
     def __init__(
         self,
@@ -86,9 +100,9 @@ class WindowedAdaptation:
         if self._target is not None:
             trial = self._averaging.update(acceptance)
             self.step_size = self._averaging.settled if self._count == self._warmup_steps else trial
-        if self._windows and step in self._windows[0]:
+        if window := next((window for window in self._windows if step in window), None):
             self._variance.update(position)
-            if self._count == self._windows[0].stop:
+            if self._count == window.stop:
                 self._finish_window()
 
     def _finish_window(self) -> None:
@@ -99,4 +113,34 @@ class WindowedAdaptation:
             self._averaging = DualAveraging(self.step_size, self._target)
         self._scale.copy_(scale)
         self._variance = RunningVariance(scale)
-        del self._windows[0]
+
+
+class GradientWindows(Resumable):
+    """Evenly spaced gradients from a few stretches of warm-up, each for one fit."""
+
+    saved = ("_gradients",)
+
+    def __init__(self, warmup_steps: int, like: Tensor) -> None:
+        count = min(max(_WINDOW_ELEMENTS // like.numel(), _FEWEST_GRADIENTS), _MOST_GRADIENTS)
+        bounds = [[round(share * warmup_steps) for share in window] for window in _WINDOWS]
+        self._steps = [
+            step
+            for start, stop in bounds
+            for step in range(start, stop, max(math.ceil((stop - start) / count), 1))
+        ]
+        self.ends = [stop for _, stop in bounds] if warmup_steps else []
+        self._gradients = like.new_empty(0, *like.shape)
+
+    def wanted(self, first: int, count: int) -> Sequence[int]:
+        return self._steps[
+            bisect_left(self._steps, first) : bisect_left(self._steps, first + count)
+        ]
+
+    def add(self, gradients: Sequence[Tensor]) -> None:
+        if gradients:
+            self._gradients = torch.cat([self._gradients, torch.stack(list(gradients))])
+
+    def take(self) -> Tensor:
+        """(chains, samples, size)."""
+        gradients, self._gradients = self._gradients, self._gradients[:0].clone()
+        return gradients.transpose(0, 1)

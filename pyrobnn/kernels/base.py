@@ -1,9 +1,9 @@
 """A kernel describes a method; its sampler holds the chains. One adapter serves Pyro's MCMC."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+import copy
+from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, Self
 
 import torch
 from pyro.infer.mcmc.mcmc_kernel import MCMCKernel
@@ -12,52 +12,41 @@ from torch import Tensor, nn
 from pyrobnn import checks, ownership, sites
 from pyrobnn.calls import Call, Model
 from pyrobnn.engine.frozen import ModelState, depends_on_mode, evaluating
-from pyrobnn.engine.potential import Batching, Potential
-from pyrobnn.engine.program import CompileMode, Program
+from pyrobnn.engine.potential import Batching, Potential, holds_loader
+from pyrobnn.engine.program import CompileMode
 from pyrobnn.engine.reach import reachable_modules
 from pyrobnn.engine.structure import Outline
 from pyrobnn.errors import warn
-from pyrobnn.kernels.starts import check_starts, starting_points
+from pyrobnn.kernels.sampler import Sampler, Timetable
+from pyrobnn.kernels.starts import check_starts, learned_state, starting_points
+from pyrobnn.schedules import Constant, Schedule
 
-
-class Progress(NamedTuple):
-    """What a sampler has done since its last report."""
-
-    transitions: int  # summed over chains
-    chains: slice
-    first: int  # the number of the first draw here, within this run
-    draws: Tensor  # (chains, draws, size)
-    stats: Mapping[str, Any]  # each broadcasts to (chains, draws)
-
-
-class Sampler(ABC):
-    """Several chains of one method, which adapt for their first `warmup_steps` transitions."""
-
-    position: Tensor  # (chains, size); after an error, the last good state
-    program: Program
-
-    @abstractmethod
-    def run(self, draws: int, thinning: int, upcoming: int) -> Iterator[Progress]:
-        """Take `draws * thinning` transitions; `upcoming` more are to follow this run."""
-
-    @abstractmethod
-    def move_to(self, position: Tensor) -> None: ...
+_TAKE_NOISE = "SGLD, SGHMC, ConstantSGD and GGMC(metropolis=False) can take that."
 
 
 class Kernel(MCMCKernel):
-    def __init__(
-        self, model: Model, temperature: float, thinning: int, batching: Batching | None
-    ) -> None:
+    sampler_class: Callable[[Any, Potential, Tensor, Timetable, CompileMode], Sampler]
+
+    def __init__(self, model: Model, temperature: float, thinning: int, init: Any) -> None:
         if not callable(model):
             raise TypeError(f"model must be a Pyro program; got {type(model).__name__}.")
-        self.target = model
+        self.target, self.init = model, init
         self.temperature = checks.positive("temperature", temperature)
         self.thinning = checks.count("thinning", thinning)
         self.transforms: dict[str, Any] | None = None
         self.outline: Outline | None = None
-        self._batching = batching
         self._given_start: Mapping[str, Tensor] | None = None
         self._chain: _PyroChain | None = None
+
+    def at_temperature(self, temperature: float) -> Self:
+        """A kernel that differs from this one in its temperature alone."""
+        twin = copy.copy(self)
+        twin.temperature = checks.positive("temperature", temperature)
+        return twin
+
+    @property
+    def schedule(self) -> Schedule:
+        return Constant()
 
     @property
     def model(self) -> Model:
@@ -73,22 +62,40 @@ class Kernel(MCMCKernel):
         """What a posterior records about the kernel."""
         return {"kernel": type(self).__name__, "temperature": self.temperature}
 
-    @abstractmethod
     def sampler(
-        self, potential: Potential, start: Tensor, warmup_steps: int, compile: CompileMode
-    ) -> Sampler: ...
+        self,
+        potential: Potential,
+        start: Tensor,
+        warmup_steps: int,
+        thinning: int,
+        compile: CompileMode,
+    ) -> Sampler:
+        timetable = Timetable(warmup_steps, thinning * self.thinning, self.schedule)
+        return self.sampler_class(self, potential, start, timetable, compile)
+
+    def batching(self, call: Call) -> Batching | None:
+        return None
 
     def accepts_noisy_gradients(self) -> bool:
+        """Whether the kernel can do without the exact potential."""
         return False
 
     def potential(
         self, args: tuple[Any, ...], kwargs: Mapping[str, Any], state: ModelState | None = None
     ) -> Potential:
-        name = type(self).__name__
-        potential = Potential(
-            self.target, Call.of(self.target, args, kwargs), name, self._batching, state
-        )
+        name, call = type(self).__name__, Call.of(self.target, args, kwargs)
+        if holds_loader(args) and not self.accepts_noisy_gradients():
+            raise ValueError(
+                f"{name} needs the whole data set as arrays, not a DataLoader. {_TAKE_NOISE}"
+            )
+        potential = Potential(self.target, call, name, self.batching(call), state)
         self._refuse_partial_data(potential)
+        if potential.is_random and not self.accepts_noisy_gradients():
+            raise ValueError(
+                f"{name} needs a density that is the same each time it is computed, but this model "
+                "draws random numbers outside its sample sites (a random batch or augmentation, or "
+                f"dropout). {_TAKE_NOISE}"
+            )
         structure = potential.structure
         if structure.param_names:
             names = ", ".join(map(ownership.local_name, structure.param_names))
@@ -104,11 +111,11 @@ class Kernel(MCMCKernel):
         return potential
 
     def _refuse_partial_data(self, potential: Potential) -> None:
-        structure, batching = potential.structure, potential.batching
+        structure = potential.structure
         for name, site in sites.sample_sites(structure.trace):
             for frame in site["cond_indep_stack"]:
                 if frame.full_size in (None, frame.size) or (
-                    batching and batching.plate == frame.name
+                    potential.batches and potential.plate == frame.name
                 ):
                     continue
                 is_fresh = structure.draws_own_subsample(frame.name) and site["is_observed"]
@@ -121,10 +128,10 @@ class Kernel(MCMCKernel):
                     )
 
     def setup(self, warmup_steps: int, *args: Any, **kwargs: Any) -> None:
-        potential = self.potential(args, kwargs)
+        potential = self.potential(args, kwargs, learned_state(self.target, self.init))
         layout = potential.layout
         if self._given_start is None:
-            start = starting_points(potential, None, 1, "auto")
+            start = starting_points(potential, self.init, 1, "auto")
         elif {n: v.shape for n, v in self._given_start.items()} != layout.free_shapes:
             raise ValueError(
                 f"initial_params must be unconstrained values of {layout.free_shapes}."
@@ -133,8 +140,7 @@ class Kernel(MCMCKernel):
             start = layout.flatten(self._given_start).detach()[None]
             check_starts(potential, start)
         self.transforms = {name: bijection.inv for name, bijection in layout.bijections.items()}
-        sampler = self.sampler(potential, start, warmup_steps, "auto")
-        self._chain = _PyroChain(sampler, layout, warmup_steps, self.thinning)
+        self._chain = _PyroChain(self.sampler(potential, start, warmup_steps, 1, "auto"))
 
     @property
     def initial_params(self) -> Any:
@@ -150,7 +156,7 @@ class Kernel(MCMCKernel):
         return self._chain.sample(params)
 
     def logging(self) -> dict[str, str] | None:
-        return self._chain and {"step size": f"{self._chain.step_size:.2e}"}  # type: ignore[return-value]
+        return self._chain and {"step size": f"{self._chain.sampler.step_size:.2e}"}  # type: ignore[return-value]
 
     def diagnostics(self) -> dict[str, Any]:
         stats = self._chain.stats if self._chain else {}
@@ -184,25 +190,22 @@ def _has_no_statistics(layer: nn.Module) -> bool:
 class _PyroChain:
     """One chain, advanced a draw at a time. Pyro never says when warm-up ends, so this counts."""
 
-    def __init__(self, sampler: Sampler, layout: Any, warmup_steps: int, thinning: int) -> None:
-        self._sampler, self._layout = sampler, layout
-        self._warmup_left, self._thinning = warmup_steps, thinning
-        self.start = layout.split(sampler.position[0].clone())
+    def __init__(self, sampler: Sampler) -> None:
+        self.sampler, self._layout = sampler, sampler.potential.layout
+        self.start = self._layout.split(sampler.position[0].clone())
         self.stats: dict[str, list[Any]] = {}
-        self.step_size = 0.0
 
     def sample(self, params: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        sampler, timetable = self.sampler, self.sampler.timetable
         position = self._layout.flatten(params).detach()[None]
-        if not torch.equal(position, self._sampler.position):
-            self._sampler.move_to(position)
-        is_warm = self._warmup_left == 0
-        *_, last = self._sampler.run(1, self._thinning if is_warm else 1, self._warmup_left)
-        stats = {name: torch.as_tensor(value).item() for name, value in last.stats.items()}
-        self.step_size = stats["step_size"]
-        if is_warm:
-            for name, value in stats.items():
-                self.stats.setdefault(name, []).append(value)
-        else:
-            self._warmup_left -= 1
-        draw: dict[str, Tensor] = self._layout.split(last.draws[0, 0].clone())
-        return draw
+        if not torch.equal(position, sampler.position):
+            sampler.move_to(position)
+        (steps,) = sampler.steps_taken
+        goal = (
+            steps + 1 if steps < timetable.warmup else timetable.steps(timetable.draws(steps) + 1)
+        )
+        for progress in sampler.advance(goal, max(goal, timetable.warmup)):
+            for draws in progress.draws:
+                for name, value in draws.stats.items():
+                    self.stats.setdefault(name, []).append(torch.as_tensor(value).item())
+        return self._layout.split(sampler.position[0].clone())

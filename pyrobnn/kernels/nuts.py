@@ -5,7 +5,7 @@ weighted by exp(-energy). It targets exp(-U / temperature) exactly.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -14,10 +14,11 @@ from torch import Tensor
 from pyrobnn import checks, data
 from pyrobnn.calls import Model
 from pyrobnn.engine.potential import Potential
-from pyrobnn.engine.program import CompileMode, Program
+from pyrobnn.engine.program import CompileMode
 from pyrobnn.kernels import trajectory
 from pyrobnn.kernels.adaptation import WindowedAdaptation
-from pyrobnn.kernels.base import Kernel, Progress, Sampler
+from pyrobnn.kernels.base import Kernel
+from pyrobnn.kernels.sampler import Draws, Progress, Sampler, Timetable, temperatures
 from pyrobnn.randomness import spawn_generator
 
 _DEEPEST_TREE = 20
@@ -28,8 +29,8 @@ _LONGEST_BURST = 64  # leapfrog steps between two looks at whether compiling pay
 class NUTS(Kernel):
     """NUTS on the whole data set, with a step size and a diagonal mass tuned in warm-up.
 
-    `step_size` is only the first guess, unless `adapt_step_size` is off. `thinning` keeps every
-    so-many-th draw, also in `pyro.infer.MCMC`.
+    `step_size` is only the first guess, unless `adapt_step_size` is off. `init` and `thinning` are
+    as in `pyrobnn.MCMC`, and also work in `pyro.infer.MCMC`.
     """
 
     def __init__(
@@ -42,9 +43,11 @@ class NUTS(Kernel):
         target_accept_prob: float = 0.8,
         max_tree_depth: int = 10,
         temperature: float = 1.0,
+        init: Any = None,
         thinning: int = 1,
     ) -> None:
-        super().__init__(model, temperature, thinning, None)
+        super().__init__(model, temperature, thinning, init)
+        self.sampler_class = _NUTSSampler
         self.step_size = None if step_size is None else checks.positive("step_size", step_size)
         self.adapt_step_size = adapt_step_size
         self.adapt_mass_matrix = adapt_mass_matrix
@@ -59,27 +62,28 @@ class NUTS(Kernel):
     def settings(self) -> dict[str, Any]:
         return {**super().settings, "max_tree_depth": self.max_tree_depth}
 
-    def sampler(
-        self, potential: Potential, start: Tensor, warmup_steps: int, compile: CompileMode
-    ) -> Sampler:
-        return _NUTSSampler(self, potential, start, warmup_steps, compile)
-
 
 class _NUTSSampler(Sampler):
+    saved = (
+        *("_tree", "_controls", "_generators", "_adaptations"),
+        *("_steps", "_has_diverged", "_steps_per_tree"),
+    )
+
     def __init__(
         self,
         kernel: NUTS,
         potential: Potential,
         start: Tensor,
-        warmup_steps: int,
+        timetable: Timetable,
         compile: CompileMode,
     ) -> None:
-        self._potential, self._temperature = potential, kernel.temperature
+        super().__init__(kernel, potential, timetable, compile)
+        # As a tensor, one piece of native code serves every temperature but the usual one.
+        self._coldness = (
+            None if kernel.temperature == 1 else start.new_tensor(1 / kernel.temperature)
+        )
         self._max_depth = kernel.max_tree_depth
-        self.program = Program("NUTS", potential.roots, compile)
         self._tree = trajectory.empty_tree(start, *self._target(start), self._max_depth)
-        self._refuse_random_potential()
-        self.position = self._tree.draw.position
         chains = len(start)
         self._generators = [spawn_generator(start.device) for _ in range(chains)]
         self._controls = trajectory.Controls(
@@ -91,40 +95,36 @@ class _NUTSSampler(Sampler):
         sizes = [kernel.step_size] * chains if kernel.step_size else self._first_step_sizes()
         target = kernel.target_accept_prob if kernel.adapt_step_size else None
         self._adaptations = [
-            WindowedAdaptation(size, scale, warmup_steps, target, kernel.adapt_mass_matrix)
+            WindowedAdaptation(size, scale, timetable.warmup, target, kernel.adapt_mass_matrix)
             for size, scale in zip(sizes, self._controls.scale, strict=True)
         ]
+        self._steps, self._has_diverged = [0] * chains, [False] * chains
         self._steps_per_tree = 1.0
 
-    def _refuse_random_potential(self) -> None:
-        draw = self._tree.draw
-        if not torch.allclose(self._target(draw.position)[0], draw.potential, rtol=1e-6, atol=1e-6):
-            raise ValueError(
-                "NUTS needs a density that is the same each time it is computed, but this model "
-                "draws random numbers outside its sample sites (a random batch, or dropout)."
-            )
+    @property
+    def position(self) -> Tensor:
+        return self._tree.draw.position
+
+    @property
+    def steps_taken(self) -> Sequence[int]:
+        return self._steps
+
+    @property
+    def step_size(self) -> float:
+        return self._adaptations[0].step_size
 
     def move_to(self, position: Tensor) -> None:
-        potential, gradient = self._target(position)
+        potential, gradient = self._tempered(*self.evaluate(position))
         for old, new in zip(self._tree.draw, (position, gradient, potential), strict=False):
             old.copy_(new)
 
     def _target(self, position: Tensor) -> tuple[Tensor, Tensor]:
-        value, gradient = self._potential.value_and_gradient(position)
-        if self._temperature == 1:
-            return value, gradient
-        return value / self._temperature, gradient / self._temperature
+        return self._tempered(*self.potential.value_and_gradient(position))
 
-    def _tolerant_target(self, position: Tensor) -> tuple[Tensor, Tensor]:
-        """A chain at which a factorisation fails gets NaN, and so diverges."""
-        results = []
-        for row in position.split(1):
-            try:
-                results.append(self._target(row))
-            except torch.linalg.LinAlgError:
-                results.append((row.new_full((1,), math.nan), torch.zeros_like(row)))
-        values, gradients = zip(*results, strict=True)
-        return torch.cat(values), torch.cat(gradients)
+    def _tempered(self, value: Tensor, gradient: Tensor) -> tuple[Tensor, Tensor]:
+        if self._coldness is None:
+            return value, gradient
+        return value * self._coldness, gradient * self._coldness
 
     def _first_step_sizes(self) -> list[float]:
         """Halve from 1 until a single step is accepted about as often as not."""
@@ -135,43 +135,37 @@ class _NUTSSampler(Sampler):
         energy = draw.potential + trajectory.kinetic_energy(start.momentum)
         sizes = torch.ones_like(energy)
         for _ in range(_MOST_STEP_SIZE_TRIALS):
-            end, potential = trajectory.leapfrog(start, sizes[:, None], self._tolerant_target)
+            with self.potential.tolerating_failures():
+                end, potential = trajectory.leapfrog(start, sizes[:, None], self._target)
             error = potential + trajectory.kinetic_energy(end.momentum) - energy
             if (error < math.log(2)).all():
                 break
             sizes = torch.where(error < math.log(2), sizes, sizes / 4)
         return sizes.tolist()
 
-    def _grow(self, target: Any = None) -> tuple[Tensor, Tensor]:
+    def _grow(self) -> tuple[Tensor, Tensor]:
         """One leapfrog step, in place. Says whether a running chain has finished its tree."""
-        grown = trajectory.grow(self._tree, self._controls, target or self._target, self._max_depth)
+        grown = trajectory.grow(self._tree, self._controls, self._target, self._max_depth)
         pairs = zip(data.named_tensors(self._tree, ""), data.named_tensors(grown, ""), strict=True)
         for (_, old), (_, new) in pairs:
             old.copy_(new)
         return (grown.finished & (self._controls.step_size > 0)).any(), grown.near.gradient
 
-    def run(self, draws: int, thinning: int, upcoming: int) -> Iterator[Progress]:
-        total, chains = draws * thinning, len(self.position)
-        done, has_diverged = [0] * chains, [False] * chains
-        for chain in range(chains):
-            self._begin_tree(chain)
-        while min(done) < total:
-            self._grow_until_a_tree_ends(total - min(done) + upcoming)
-            for chain, finished in enumerate(self._tree.finished.tolist()):
-                if not finished or done[chain] == total:
-                    continue
-                stats = self._end_tree(chain)
-                stats["diverging"] = has_diverged[chain] = has_diverged[chain] or stats["diverging"]
-                done[chain] += 1
-                if done[chain] < total:
+    def advance(self, goal: int, end: int) -> Iterator[Progress]:
+        """A chain at its goal has no step size, and so stays put until the others arrive."""
+        for chain, size in enumerate(self._controls.step_size.tolist()):
+            if not size and self._steps[chain] < goal:
+                self._begin_tree(chain)
+        while min(self._steps) < goal:
+            self._grow_until_a_tree_ends(end - min(self._steps))
+            finished = (self._tree.finished & (self._controls.step_size > 0)).tolist()
+            ended = [chain for chain, has_ended in enumerate(finished) if has_ended]
+            draws = [found for chain in ended if (found := self._end_tree(chain))]
+            for chain in ended:
+                self._controls.step_size[chain] = 0
+                if self._steps[chain] < goal:
                     self._begin_tree(chain)
-                else:  # with no step to take, the chain stays where it is
-                    self._controls.step_size[chain] = 0
-                if done[chain] % thinning == 0:
-                    has_diverged[chain] = False
-                    rows = slice(chain, chain + 1)
-                    index = done[chain] // thinning - 1
-                    yield Progress(thinning, rows, index, self.position[rows, None], stats)
+            yield Progress(len(ended), draws)
 
     def _grow_until_a_tree_ends(self, trees_to_come: int) -> None:
         while True:
@@ -181,7 +175,8 @@ class _NUTSSampler(Sampler):
                 try:
                     has_ended = step()[0]
                 except torch.linalg.LinAlgError:
-                    has_ended = self._grow(self._tolerant_target)[0]
+                    with self.potential.tolerating_failures():
+                        has_ended = self._grow()[0]
                 if has_ended:
                     self.program.count(count)
                     return
@@ -193,18 +188,34 @@ class _NUTSSampler(Sampler):
         controls.momentum[chain].normal_(generator=generator)
         controls.uniforms[chain].uniform_(generator=generator)
 
-    def _end_tree(self, chain: int) -> dict[str, Any]:
-        tree, adaptation = self._tree, self._adaptations[chain]
-        steps = tree.tally.steps.tolist()[chain]
+    def _end_tree(self, chain: int) -> Draws | None:
+        tree, adaptation, timetable = self._tree, self._adaptations[chain], self.timetable
+        steps, before = tree.tally.steps.tolist()[chain], self._steps[chain]
+        acceptance = tree.tally.acceptance_sum.tolist()[chain] / steps
+        adaptation.update(self.position[chain], acceptance)
+        self._steps[chain] += 1
+        self._steps_per_tree += 0.02 * (steps - self._steps_per_tree)
+        self._has_diverged[chain] |= before >= timetable.warmup and tree.diverging.tolist()[chain]
+        if timetable.draws(before + 1) == timetable.draws(before):
+            return None
+        rows, layout, temperature = (
+            slice(chain, chain + 1),
+            self.potential.layout,
+            self.kernel.temperature,
+        )
+        energy, potential = tree.draw.energy.tolist()[chain], tree.draw.potential.tolist()[chain]
+        position = self.position[rows, None].clone()
+        virial = temperature * position * tree.draw.gradient[chain]
         stats = {
             "n_steps": steps,
             "tree_depth": steps.bit_length(),
-            "diverging": tree.diverging.tolist()[chain],
-            "acceptance_rate": tree.tally.acceptance_sum.tolist()[chain] / steps,
-            "energy": tree.draw.energy.tolist()[chain],
-            "lp": -tree.draw.potential.tolist()[chain],
+            "diverging": self._has_diverged[chain],
+            "acceptance_rate": acceptance,
+            "energy": energy,
+            "lp": -potential,
             "step_size": adaptation.step_size,
+            "kinetic_temperature": 2 * temperature * (energy - potential) / layout.size,
+            **temperatures("configurational", layout, virial),
         }
-        adaptation.update(self.position[chain], stats["acceptance_rate"])
-        self._steps_per_tree += 0.02 * (steps - self._steps_per_tree)
-        return stats
+        self._has_diverged[chain] = False
+        return Draws(rows, timetable.draws(before), position, stats)

@@ -1,13 +1,17 @@
 """Where chains begin: one flat, unconstrained point each, no two alike."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from pyrobnn import checks, data, sites
-from pyrobnn.engine.batching import join
+from pyrobnn.calls import Model
+from pyrobnn.data import join
+from pyrobnn.engine.frozen import ModelState
+from pyrobnn.engine.layout import is_real
 from pyrobnn.engine.potential import Potential
 from pyrobnn.engine.program import CompileMode
 from pyrobnn.engine.structure import Start, default_start, inspect_model, prior_draw
@@ -20,11 +24,34 @@ _JITTER = 0.1  # of a tensor's typical value
 _SMALLEST_NORM = 0.1  # so that a tensor of zeros moves too
 
 
+@dataclass(frozen=True)
+class Optimised:
+    """Start each chain from a network of its own, after `steps` of Adam on the potential."""
+
+    steps: int = 1000
+    learning_rate: float = 0.02
+
+    def __post_init__(self) -> None:
+        checks.count("steps", self.steps)
+        checks.positive("learning_rate", self.learning_rate)
+
+
+def learned_state(model: Model, init: Any) -> ModelState | None:
+    """A posterior of the same model brings its learned parameters."""
+    return init._contents.state if isinstance(init, Posterior) and init.model is model else None
+
+
 def starting_points(potential: Potential, init: Any, chains: int, compile: CompileMode) -> Tensor:
     """`init` is as in `pyrobnn.MCMC`."""
     layout = potential.layout
-    if init is None or isinstance(init, str):
-        checks.one_of("init", init, (None, "network", "prior", "map"))
+    if isinstance(init, str):
+        checks.one_of("init", init, (None, "network", "prior", "map", "optimised"))
+        init = Optimised() if init == "optimised" else init
+    if isinstance(init, Optimised):
+        fresh = layout.flatten(_from_model(potential, _shuffled_start, chains))
+        check_starts(potential, fresh)
+        free = layout.split(find_mode(potential, fresh, compile, init.steps, init.learning_rate))
+    elif init is None or isinstance(init, str):
         free = _from_model(potential, prior_draw if init == "prior" else default_start, chains)
         if init == "map":
             first = layout.flatten(free)[:1]
@@ -57,6 +84,14 @@ def _from_model(potential: Potential, start: Start, chains: int) -> dict[str, Te
     return potential.layout.unconstrain(join(torch.stack, [run.starts() for run in runs]))
 
 
+def _shuffled_start(site: sites.Site) -> Tensor:
+    """A new initialisation of a weight, from whatever scheme gave the network its own."""
+    start = default_start(site)
+    if not site["infer"].get(sites.IS_WEIGHT) or not is_real(site["fn"].support):
+        return start
+    return start.take(torch.randperm(start.numel(), device=start.device)).reshape(start.shape)
+
+
 def _jittered(potential: Potential, name: str, values: Tensor) -> Tensor:
     if name in potential.layout.bijections:
         return values + _JITTER * torch.randn_like(values)
@@ -77,8 +112,8 @@ def _given_values(
         init = init.sample(chains)
     if not isinstance(init, Mapping):
         raise TypeError(
-            "init must be 'network', 'prior', 'map', a guide, a Posterior or a dict of values; "
-            f"got {type(init).__name__}."
+            "init must be 'network', 'prior', 'map', 'optimised', a guide, a Posterior or a dict "
+            f"of values; got {type(init).__name__}."
         )
     values = {}
     for name, given in init.items():

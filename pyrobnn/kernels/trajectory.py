@@ -6,15 +6,14 @@ standard normal, and a position moves by `step_size * scale * momentum`.
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-ValueAndGradient = Callable[[Tensor], tuple[Tensor, Tensor]]
-_Record = TypeVar("_Record", bound=tuple[Tensor, ...])
+from pyrobnn.kernels.sampler import DIVERGENCE, choose
 
-_DIVERGENCE = 1000.0  # an error in the energy
+ValueAndGradient = Callable[[Tensor], tuple[Tensor, Tensor]]
 
 
 class End(NamedTuple):
@@ -104,17 +103,17 @@ def grow(tree: Tree, controls: Controls, target: ValueAndGradient, max_depth: in
     places = torch.stack([2 * tally.depth, 2 * tally.depth + 1, 2 * max_depth + tally.steps], 1)
     side, merge, pick = controls.uniforms.gather(1, places).unbind(1)
     turns_round = (leaf == 0) & (side < 0.5)
-    near, far = _where(turns_round, far, near), _where(turns_round, near, far)
+    near, far = choose(turns_round, far, near), choose(turns_round, near, far)
 
     near, potential = leapfrog(near, controls.step_size[:, None] * controls.scale, target)
     energy = potential + kinetic_energy(near.momentum)
     log_weight = torch.where(energy.isfinite(), tally.start_energy - energy, -torch.inf)
-    diverging = log_weight < -_DIVERGENCE
+    diverging = log_weight < -DIVERGENCE
 
     so_far = torch.where(leaf == 0, -torch.inf, tally.branch_log_weight)
     branch_log_weight = torch.logaddexp(so_far, log_weight)
     point = Point(near.position, near.gradient, potential, energy)
-    candidate = _where(pick < (log_weight - branch_log_weight).exp(), point, tree.candidate)
+    candidate = choose(pick < (log_weight - branch_log_weight).exp(), point, tree.candidate)
 
     sizes = leaf.new_tensor([2 << level for level in range(tree.first_position.shape[1])])
     begins, ends = ((index[:, None] & (sizes - 1)) == 0 for index in (leaf, leaf + 1))
@@ -132,7 +131,7 @@ def grow(tree: Tree, controls: Controls, target: ValueAndGradient, max_depth: in
     return Tree(
         near,
         far,
-        _where(moves, candidate, draw),
+        choose(moves, candidate, draw),
         candidate,
         Tally(
             tally.start_energy,
@@ -155,8 +154,8 @@ def _restart_finished(tree: Tree, controls: Controls) -> tuple[End, End, Point, 
     energy = draw.potential + kinetic_energy(controls.momentum)
     starts: Any = (energy, 0.0, 0.0, 0.0, 0, 0, 1)
     return (
-        _where(fresh, End(draw.position, controls.momentum, draw.gradient), tree.near),
-        _where(fresh, End(draw.position, -controls.momentum, draw.gradient), tree.far),
+        choose(fresh, End(draw.position, controls.momentum, draw.gradient), tree.near),
+        choose(fresh, End(draw.position, -controls.momentum, draw.gradient), tree.far),
         draw._replace(energy=torch.where(fresh, energy, draw.energy)),
         Tally(*(torch.where(fresh, new, old) for new, old in zip(starts, tree.tally, strict=True))),
     )
@@ -164,9 +163,3 @@ def _restart_finished(tree: Tree, controls: Controls) -> tuple[End, End, Point, 
 
 def _has_turned(span: Tensor, first_momentum: Tensor, last_momentum: Tensor) -> Tensor:
     return ((span * first_momentum).sum(-1) <= 0) | ((span * last_momentum).sum(-1) <= 0)
-
-
-def _where(mask: Tensor, chosen: _Record, other: _Record) -> _Record:
-    column = mask[:, None]
-    pairs = zip(chosen, other, strict=True)
-    return type(chosen)(*(torch.where(mask if a.dim() == 1 else column, a, b) for a, b in pairs))

@@ -11,9 +11,8 @@ from torch import Tensor
 
 from pyrobnn import checks, sites
 from pyrobnn.calls import Call, Model
-from pyrobnn.data import TensorFormat
+from pyrobnn.data import TensorFormat, join
 from pyrobnn.diagnostics import Diagnosis
-from pyrobnn.engine.batching import join
 from pyrobnn.engine.frozen import FrozenModel, ModelState
 from pyrobnn.engine.program import CompileMode, check_mode
 from pyrobnn.engine.reach import reachable_modules

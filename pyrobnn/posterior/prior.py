@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 import torch
 
 from pyrobnn.calls import Call
+from pyrobnn.data import join
 from pyrobnn.distributions.log_uniform import LogUniform
-from pyrobnn.engine.batching import join
 from pyrobnn.engine.frozen import FrozenModel
 from pyrobnn.posterior.plan import run_at
 from pyrobnn.posterior.sources import Draws, block_sizes

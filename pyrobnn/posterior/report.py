@@ -8,7 +8,7 @@ from torch import Tensor
 
 from pyrobnn import diagnostics
 from pyrobnn.calls import Call
-from pyrobnn.engine.batching import join
+from pyrobnn.data import join
 from pyrobnn.engine.frozen import FrozenModel
 from pyrobnn.errors import warn
 from pyrobnn.posterior import export

@@ -3,10 +3,10 @@
 import json
 import os
 import uuid
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
@@ -18,6 +18,8 @@ from pyrobnn.posterior.sources import SOURCES, Source, grouped, ungrouped
 
 FORMAT = "pyrobnn.posterior"
 FORMAT_VERSION = 1
+
+_Result = TypeVar("_Result")
 
 
 @dataclass(frozen=True)
@@ -47,21 +49,26 @@ def write(path: str | os.PathLike[str], contents: Contents) -> None:
         "method": contents.method,
         "settings": contents.settings,
     }
-    tensors = {name: t.detach().cpu().contiguous() for name, t in grouped(groups).items()}
-    metadata = {
-        "format": FORMAT,
-        "format_version": str(FORMAT_VERSION),
-        "header": json.dumps(header),
-    }
+    write_file(path, FORMAT, FORMAT_VERSION, grouped(groups), header)
+
+
+def write_file(
+    path: str | os.PathLike[str],
+    kind: str,
+    version: int,
+    tensors: Mapping[str, Tensor],
+    header: Any,
+) -> None:
+    """A reader sees the old file or the whole new one, whenever this process stops."""
+    metadata = {"format": kind, "format_version": str(version), "header": json.dumps(header)}
     target = Path(path).resolve()
     if not target.parent.is_dir():
         raise FileNotFoundError(
             f"Cannot save to {path}: the folder {target.parent} does not exist."
         )
-    # A reader sees the old file or the whole new one, whenever this process stops.
     partial = target.with_name(f".{target.name}.{uuid.uuid4().hex}.tmp")
     try:
-        save_file(tensors, partial, metadata)
+        save_file({n: t.detach().cpu().contiguous() for n, t in tensors.items()}, partial, metadata)
         with partial.open("rb+") as file:
             os.fsync(file.fileno())
         partial.replace(target)
@@ -70,6 +77,16 @@ def write(path: str | os.PathLike[str], contents: Contents) -> None:
 
 
 def read(path: str | os.PathLike[str], tensor_format: TensorFormat | None) -> Contents:
+    return read_file(path, FORMAT, FORMAT_VERSION, lambda *parts: _assemble(*parts, tensor_format))
+
+
+def read_file(
+    path: str | os.PathLike[str],
+    kind: str,
+    version: int,
+    assemble: Callable[[Any, Mapping[str, Tensor]], _Result],
+) -> _Result:
+    """What `assemble` makes of the file's header and tensors."""
     if not Path(path).is_file():
         raise FileNotFoundError(f"There is no file at {path}.")
     try:
@@ -81,15 +98,15 @@ def read(path: str | os.PathLike[str], tensor_format: TensorFormat | None) -> Co
         raise ValueError(
             f"{path} is cut short, damaged or not a safetensors file ({error})."
         ) from error
-    if metadata.get("format") != FORMAT:
-        raise ValueError(f"{path} is a safetensors file, but not a pyrobnn posterior.")
-    if (version := metadata.get("format_version")) != str(FORMAT_VERSION):
+    if metadata.get("format") != kind:
+        raise ValueError(f"{path} is a safetensors file, but not a {kind.replace('.', ' ')}.")
+    if (found := metadata.get("format_version")) != str(version):
         raise ValueError(
-            f"{path} has format version {version}, and this release reads version "
-            f"{FORMAT_VERSION}. Upgrade pyrobnn."
+            f"{path} has format version {found}, and this release reads version {version}. "
+            "Upgrade pyrobnn."
         )
     try:
-        return _assemble(json.loads(metadata["header"]), tensors, tensor_format)
+        return assemble(json.loads(metadata["header"]), tensors)
     except (KeyError, TypeError, json.JSONDecodeError) as error:
         raise ValueError(
             f"{path} is damaged, or from a newer release: its header fails at {error}."

@@ -2,7 +2,7 @@
 
 from pyrobnn.priors.base import Parameter, Prior
 from pyrobnn.priors.from_posterior import FromPosterior
-from pyrobnn.priors.hierarchical import Hierarchical, Horseshoe, MatrixNormal
+from pyrobnn.priors.hierarchical import Hierarchical, Horseshoe, MatrixNormal, NormalGamma
 from pyrobnn.priors.independent import (
     Cauchy,
     Laplace,
@@ -25,6 +25,7 @@ __all__ = [
     "Logistic",
     "MatrixNormal",
     "Normal",
+    "NormalGamma",
     "Parameter",
     "Pretrained",
     "Prior",

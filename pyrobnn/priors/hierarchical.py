@@ -34,6 +34,23 @@ class Hierarchical(Prior):
         return dist.Normal(parameter.default_loc, scale)
 
 
+class NormalGamma(Prior):
+    """Gaussian, with a precision τ ~ Gamma(concentration, rate) for each parameter (Neal 1996).
+
+    The standard deviation is the default prior's over √τ. The site `{name}_precision` is conjugate,
+    so `kernels.Gibbs` can draw it.
+    """
+
+    def __init__(self, concentration: float = 1.0, rate: float = 1.0) -> None:
+        self.concentration = checks.positive("concentration", concentration)
+        self.rate = checks.positive("rate", rate)
+
+    def distribution(self, parameter: Parameter) -> Distribution:
+        gamma = dist.Gamma(parameter.constant(self.concentration), self.rate)
+        precision = parameter.sample("precision", gamma, start=self.concentration / self.rate)
+        return dist.Normal(parameter.default_loc, parameter.default_scale * precision.rsqrt())
+
+
 class Horseshoe(Prior):
     """w ~ N(0, τ²λ²), λ ~ HalfCauchy(1) for each weight, τ ~ HalfCauchy(scale) for each tensor.
 

@@ -9,6 +9,7 @@ from torch.distributions import Distribution
 
 from pyrobnn import checks
 from pyrobnn.distributions import CorrelatedFilterNormal
+from pyrobnn.distributions.correlated_filters import pixel_distances
 from pyrobnn.priors.base import Parameter, Prior
 from pyrobnn.priors.independent import LocationScale
 
@@ -28,9 +29,7 @@ class CorrelatedFilters(LocationScale):
         loc, scale = self.loc_and_scale(parameter)
         if not parameter.is_filter:
             return dist.Normal(loc, scale)
-        axes = [torch.arange(size, dtype=torch.float64) for size in parameter.shape[2:]]
-        pixels = torch.stack(torch.meshgrid(*axes, indexing="ij"), -1).flatten(0, -2)
-        distances = (pixels[:, None] - pixels).square().sum(-1).sqrt()
+        distances = pixel_distances(parameter.shape[2:])
         root, _ = torch.linalg.cholesky_ex(torch.exp(-distances / self.lengthscale))
         return CorrelatedFilterNormal(scale * parameter.constant(root), parameter.shape)
 

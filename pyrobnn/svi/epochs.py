@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader
 
 from pyrobnn import checks, sites
 from pyrobnn.calls import Call, Model
-from pyrobnn.engine.minibatch import Rows, ScaleData, check_declared_rows
+from pyrobnn.engine.minibatch import Rows, ScaleData, check_declared_rows, rows_in
 from pyrobnn.engine.structure import Structure, inspect_model
 from pyrobnn.randomness import forked_random_state
 
@@ -58,7 +58,7 @@ def _from_loader(
     batch_args: Sequence[str | int] | None,
     plate: str,
 ) -> Epochs:
-    count, is_checked = _rows_in(loader), False
+    count, is_checked = rows_in(loader), False
 
     def batches() -> Iterator[Batch]:
         nonlocal is_checked
@@ -73,14 +73,6 @@ def _from_loader(
             yield call, ScaleData(plate, count / rows.count) if count else None
 
     return Epochs(batches, len(loader) if isinstance(loader.dataset, Sized) else None)
-
-
-def _rows_in(loader: DataLoader[Any]) -> int | None:
-    """The size of the training set: the subset that a sampler names, or else the whole."""
-    sampler = getattr(loader.batch_sampler, "sampler", loader.sampler)
-    if hasattr(sampler, "indices"):
-        return len(sampler.indices)
-    return len(loader.dataset) if isinstance(loader.dataset, Sized) else None
 
 
 def _whole_data_scale(model: Model, call: Call, plate: str) -> ScaleData | None:

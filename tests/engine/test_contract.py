@@ -24,6 +24,7 @@ from pyrobnn import (
     kernels,
     likelihoods,
     models,
+    preconditioners,
     priors,
 )
 from pyrobnn.engine.optimizers import fuse
@@ -43,6 +44,7 @@ PRIORS = {
     "Hierarchical": lambda: priors.Hierarchical(per_input=True),
     "Horseshoe": priors.Horseshoe,
     "MatrixNormal": priors.MatrixNormal,
+    "NormalGamma": priors.NormalGamma,
     "CorrelatedFilters": priors.CorrelatedFilters,
     "Pretrained": priors.Pretrained,
 }
@@ -67,9 +69,20 @@ GUIDES = {
     "AutoNormalMessenger": autoguide.AutoNormalMessenger,
 }
 ALL_GUIDES = GUIDES | catalogue.GUIDES
+STRETCH = preconditioners.Riemannian(lambda free: {n: 1 / (1 + v**2) for n, v in free.items()})
 KERNELS = {
     "NUTS": lambda model: kernels.NUTS(model, step_size=0.002, max_tree_depth=2, temperature=0.5),
     "SGLD": lambda model: kernels.SGLD(model, 1e-6, batch_size=4),
+}
+OTHER_KERNELS = {
+    "SGHMC": lambda model: kernels.SGHMC(model, 1e-3, 4, preconditioner=STRETCH),
+    "GGMC": lambda model: kernels.GGMC(model, 1e-4, 4, num_steps=2),
+    "MALA": lambda model: kernels.MALA(model, 1e-5, preconditioner=STRETCH),
+    "HMC": lambda model: kernels.HMC(model, 1e-3, num_steps=2),
+    "RandomWalk": lambda model: kernels.RandomWalk(model, 1e-3),
+    "MCLMC": lambda model: kernels.MCLMC(model, 0.01, temperature=0.5),
+    "ConstantSGD": lambda model: kernels.ConstantSGD(model, 1e-7, 4),
+    "Gibbs": lambda model: kernels.Gibbs(kernels.SGLD(model, 1e-6, 4)),
 }
 OPTIMIZERS = {
     "Adam": ({}, True),
@@ -90,9 +103,10 @@ def test_every_prior_likelihood_guide_and_kernel_is_under_contract():
     assert set(PRIORS) == set(priors.__all__) - {"Prior", "Parameter", *SPECIAL_PRIORS}
     assert set(LIKELIHOODS) == set(likelihoods.__all__) - {
         "Likelihood",
+        "Augmented",
         "HeteroscedasticCategorical",
     }
-    assert set(KERNELS) == set(kernels.__all__)
+    assert {*KERNELS, *OTHER_KERNELS} == set(kernels.__all__)
 
 
 def problem(prior="Normal", likelihood="Gaussian"):
@@ -138,7 +152,14 @@ def svi_run(compile, build=problem, guide="weights", loss=ELBO, optim=None, step
 def mcmc_run(compile, kernel, build=problem):
     torch.manual_seed(0)
     model, data = build()
-    mcmc = MCMC(KERNELS[kernel](model), 3, 0, num_chains=2, compile=compile, progress=False)
+    mcmc = MCMC(
+        (KERNELS | OTHER_KERNELS)[kernel](model),
+        3,
+        0,
+        num_chains=2,
+        compile=compile,
+        progress=False,
+    )
     assert mcmc.run(*data).route == ("native" if compile else "eager")
     return mcmc.get_samples(), mcmc.sample_stats()
 
@@ -168,6 +189,22 @@ class TestRecordedGraphs:
         assert_same(prediction_run, build)
         for kernel in KERNELS:
             assert_same(mcmc_run, kernel, build)
+
+    @pytest.mark.parametrize("kernel", OTHER_KERNELS)
+    def test_every_other_kernel(self, kernel):
+        assert_same(mcmc_run, kernel)
+
+    @pytest.mark.parametrize("average", ["losses", "probabilities", "logits"])
+    def test_random_views(self, average):
+        def build():
+            model, data = problem(likelihood="Categorical")
+            shaken = likelihoods.Augmented(
+                model.likelihood, lambda x: x + torch.rand_like(x), average=average, num_views=2
+            )
+            return BNN(model.net.module, likelihood=shaken), data
+
+        assert_same(svi_run, build, steps=3)
+        assert_same(mcmc_run, "SGLD", build)
 
     @pytest.mark.parametrize("guide", GUIDES)
     @pytest.mark.parametrize(
@@ -308,8 +345,8 @@ class TestNativeCode:
     def test_all_priors_and_likelihoods(self):
         assert_same(svi_run, everything, optim=lambda: pyro.optim.SGD({"lr": 1e-4}))
 
-    @pytest.mark.parametrize("kernel", KERNELS)
-    def test_every_kernel(self, kernel):
+    @pytest.mark.parametrize("kernel", [*KERNELS, "MCLMC"])
+    def test_kernels(self, kernel):
         assert_same(mcmc_run, kernel, dense)
 
     def test_prediction(self):

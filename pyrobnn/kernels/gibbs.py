@@ -1,0 +1,262 @@
+"""Gibbs updates (Geman and Geman 1984) of conjugate blocks, between the steps of another kernel.
+
+    τ ~ Gamma(a + n / 2, b + ½ sum of squares)        w ~ N(Λ⁻¹ Φᵀ y / σ², Λ⁻¹)
+
+and their tempered forms. Each draw passes a Metropolis test, which a conjugate block always does;
+so one that is only nearly conjugate still targets exp(-U / T), and shows a lower acceptance rate.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from pyrobnn import checks, sites
+from pyrobnn.calls import Call, Model
+from pyrobnn.engine import layout as layouts
+from pyrobnn.engine.potential import Batching, Potential
+from pyrobnn.engine.program import CompileMode
+from pyrobnn.kernels.base import Kernel
+from pyrobnn.kernels.conjugate import Block, GaussianBlock, PrecisionBlock
+from pyrobnn.kernels.nuts import NUTS
+from pyrobnn.kernels.sampler import Draws, Progress, Sampler, Timetable
+from pyrobnn.randomness import seeded
+from pyrobnn.schedules import Schedule
+from pyrobnn.site_choice import last_layer, matching
+
+_LARGEST_GAUSSIAN_BLOCK = 1024
+_TRIAL_DRAWS = 5
+_LARGEST_MISFIT = 0.05  # in log density, between two draws of a block that counts as conjugate
+
+
+class Gibbs(Kernel):
+    """Draws conjugate blocks from their conditionals, and leaves the other sites to `kernel`.
+
+    `kernel` is any kernel, or a model, which stands for `NUTS(model)`. `blocks` lists glob patterns
+    of sites: each positive site is a precision, and the real sites of one pattern (or of a list of
+    patterns) are a Gaussian block. By default they are the sites with a Gamma prior and the last
+    layer, where these are conjugate. All are drawn before each `every` transitions of `kernel`.
+    """
+
+    def __init__(
+        self,
+        kernel: Kernel | Model,
+        blocks: str | Sequence[str | Sequence[str]] | None = None,
+        *,
+        every: int = 1,
+    ) -> None:
+        if isinstance(kernel, Gibbs):
+            raise ValueError("One Gibbs takes any number of blocks; do not wrap it in another.")
+        self.kernel = kernel if isinstance(kernel, Kernel) else NUTS(kernel)
+        inner = self.kernel
+        super().__init__(inner.target, inner.temperature, inner.thinning, inner.init)
+        self.blocks = [blocks] if isinstance(blocks, str) else blocks
+        self.every = checks.count("every", every)
+        self.sampler_class = _GibbsSampler
+
+    def at_temperature(self, temperature: float) -> Self:
+        twin = super().at_temperature(temperature)
+        twin.kernel = self.kernel.at_temperature(temperature)
+        return twin
+
+    @property
+    def schedule(self) -> Schedule:
+        return self.kernel.schedule
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return {**self.kernel.settings, "kernel": f"Gibbs({type(self.kernel).__name__})"}
+
+    def batching(self, call: Call) -> Batching | None:
+        return self.kernel.batching(call)
+
+
+def _blocks_of(potential: Potential, names: Sequence[str]) -> list[Block]:
+    supports = potential.layout.supports
+    blocks: list[Block] = [
+        PrecisionBlock(potential, [name]) for name in names if layouts.is_positive(supports[name])
+    ]
+    real = [name for name in names if layouts.is_real(supports[name])]
+    if len(blocks) + len(real) < len(names):
+        raise ValueError(f"A Gibbs block needs real or positive sites; {names} holds another kind.")
+    return [*blocks, GaussianBlock(potential, real)] if real else blocks
+
+
+def _is_too_large(block: Block) -> bool:
+    return isinstance(block, GaussianBlock) and len(block.index) > _LARGEST_GAUSSIAN_BLOCK
+
+
+class _GibbsSampler(Sampler):
+    saved = ("_inner", "_held", "_acceptance", "_swept_at")
+
+    def __init__(
+        self,
+        kernel: Gibbs,
+        potential: Potential,
+        start: Tensor,
+        timetable: Timetable,
+        compile: CompileMode,
+    ) -> None:
+        super().__init__(kernel, potential, timetable, compile)
+        with seeded(0):  # a resumed run must choose the same
+            self._blocks = (
+                self._usual_blocks(start) if kernel.blocks is None else self._named_blocks(start)
+            )
+        rest = potential.holding({name for block in self._blocks for name in block.names}, start)
+        self._rest, self._held = rest.layout, list(rest.held.values())
+        self._held_names = list(rest.held)
+        build = kernel.kernel.sampler_class if rest.layout.size else _Resting
+        self._inner = build(kernel.kernel, rest, self._moving_part(start), timetable, compile)
+        self.program = self._inner.program if rest.layout.size else self._helper
+        self._acceptance = start.new_ones(len(self._blocks), len(start))
+        self._swept_at = -1
+
+    def _usual_blocks(self, start: Tensor) -> list[Block]:
+        potential = self.potential
+        names = [
+            name
+            for name, site in potential.structure.latents.items()
+            if isinstance(sites.base_distribution(site["fn"]), torch.distributions.Gamma)
+        ]
+        names += [n for n in last_layer(potential) if layouts.is_real(potential.layout.supports[n])]
+        blocks = [block for block in _blocks_of(potential, names) if not _is_too_large(block)]
+        if blocks := [block for block in blocks if self._is_conjugate(block, start)]:
+            return blocks
+        raise ValueError(
+            "Gibbs found no conjugate block. It looks for precisions with a Gamma prior, such as "
+            "priors.NormalGamma's, and for a last layer whose prior and likelihood are Gaussian; "
+            f"name others with blocks=, from {list(potential.layout.shapes)}."
+        )
+
+    def _named_blocks(self, start: Tensor) -> list[Block]:
+        groups = [matching(group, self.potential.layout, "blocks") for group in self.kernel.blocks]
+        blocks = [block for names in groups for block in _blocks_of(self.potential, names)]
+        if not blocks:
+            raise ValueError("blocks is empty; leave it out to have the blocks found.")
+        for block in blocks:
+            if _is_too_large(block):
+                raise ValueError(
+                    f"The block {block.names} has {len(block.index):,} entries; a Gaussian block "
+                    f"may have {_LARGEST_GAUSSIAN_BLOCK:,}."
+                )
+            if not self._is_conjugate(block, start):
+                wanted = "Gaussian" if isinstance(block, GaussianBlock) else "a Gamma precision"
+                raise ValueError(
+                    f"The block {block.names} is not conjugate: given the other sites, it is not "
+                    f"{wanted}. Leave it to the other kernel."
+                )
+        return blocks
+
+    def _is_conjugate(self, block: Block, position: Tensor) -> bool:
+        conditional = block.conditional(*block.gradients(position))
+        draws = [conditional.draw(self.kernel.temperature) for _ in range(_TRIAL_DRAWS)]
+        misfit = self._misfit(block, conditional, position, torch.stack(draws, 1).to(position))
+        return bool((misfit.abs() < _LARGEST_MISFIT).all())
+
+    def _misfit(self, block: Block, conditional: Any, position: Tensor, points: Tensor) -> Tensor:
+        """How much less likely each later point is, beside the first, than the conditional says."""
+        (values,) = self.aside(block.values, position, points, key=tuple(block.names))
+        fitted = torch.stack(
+            [conditional.potential(point) for point in points.double().unbind(1)], 1
+        )
+        misfit = (values - fitted)[:, 1:] - (values - fitted)[:, :1]
+        rounding = 16 * torch.finfo(values.dtype).eps * values.abs().amax(1, keepdim=True)
+        is_rounding = misfit.isfinite() & (misfit.abs() <= rounding)
+        scaled: Tensor = torch.where(is_rounding, 0.0, misfit) / self.kernel.temperature
+        return scaled
+
+    def _sweep(self) -> None:
+        position = self.position
+        for block, acceptance in zip(self._blocks, self._acceptance, strict=True):
+            gradients = self.aside(block.gradients, position, key=tuple(block.names))
+            conditional, old = block.conditional(*gradients), position[:, block.index]
+            new = conditional.draw(self.kernel.temperature).to(old)
+            misfit = self._misfit(block, conditional, position, torch.stack([old, new], 1))[:, 0]
+            acceptance.copy_((-misfit).clamp(max=0).exp().nan_to_num(0.0))
+            is_accepted = torch.rand_like(acceptance) < acceptance
+            position[:, block.index] = torch.where(is_accepted[:, None], new, old)
+        self.move_to(position)
+
+    def _moving_part(self, position: Tensor) -> Tensor:
+        if not self._rest.size:
+            return position[:, :0]
+        return self._rest.flatten(self.potential.layout.split(position))
+
+    def _joined(self, moving: Tensor, chains: slice) -> Tensor:
+        """Whole positions from (chains, draws, size) of the moving part."""
+        held = {
+            name: value[chains, None].expand(-1, moving.shape[1], *value.shape[1:])
+            for name, value in zip(self._held_names, self._held, strict=True)
+        }
+        return self.potential.layout.flatten(
+            {**held, **(self._rest.split(moving) if self._rest.size else {})}
+        )
+
+    @property
+    def position(self) -> Tensor:
+        return self._joined(self._inner.position[:, None], slice(None))[:, 0]
+
+    @property
+    def steps_taken(self) -> Sequence[int]:
+        return self._inner.steps_taken
+
+    @property
+    def step_size(self) -> float:
+        return self._inner.step_size
+
+    def move_to(self, position: Tensor) -> None:
+        parts = self.potential.layout.split(position)
+        for name, value in zip(self._held_names, self._held, strict=True):
+            value.copy_(parts[name])
+        self._inner.move_to(self._moving_part(position))
+
+    def advance(self, goal: int, end: int) -> Iterator[Progress]:
+        every = self.kernel.every
+        while (steps := min(self.steps_taken)) < goal:
+            if steps % every == 0 and self._swept_at < steps:
+                self._sweep()
+                self._swept_at = steps
+            for progress in self._inner.advance(min(steps - steps % every + every, goal), end):
+                yield progress._replace(draws=[self._completed(found) for found in progress.draws])
+
+    def _completed(self, draws: Draws) -> Draws:
+        rates = zip(self._blocks, self._acceptance[:, draws.chains, None].clone(), strict=True)
+        stats = {f"gibbs_acceptance_rate.{block.names[0]}": rate for block, rate in rates}
+        positions = self._joined(draws.positions, draws.chains)
+        return draws._replace(positions=positions, stats={**draws.stats, **stats})
+
+
+class _Resting(Sampler):
+    """Stands in for the other kernel when every site is in a block."""
+
+    saved = ("_steps",)
+    step_size = 0.0
+
+    def __init__(
+        self,
+        kernel: Kernel,
+        potential: Potential,
+        start: Tensor,
+        timetable: Timetable,
+        compile: CompileMode,
+    ) -> None:
+        super().__init__(kernel, potential, timetable, compile)
+        self._position, self._steps = start, 0
+
+    @property
+    def position(self) -> Tensor:
+        return self._position
+
+    @property
+    def steps_taken(self) -> Sequence[int]:
+        return [self._steps] * len(self._position)
+
+    def move_to(self, position: Tensor) -> None:
+        return
+
+    def advance(self, goal: int, end: int) -> Iterator[Progress]:
+        before, self._steps, chains = self._steps, goal, len(self._position)
+        first, stop = self.timetable.draws(before), self.timetable.draws(goal)
+        draws = Draws(slice(None), first, self._position.new_empty(chains, stop - first, 0), {})
+        yield Progress((goal - before) * chains, [draws] if first < stop else [])

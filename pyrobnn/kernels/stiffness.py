@@ -1,0 +1,84 @@
+"""What limits a step at a point: the curvature, the gradient noise and the slope."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from pyrobnn.engine.potential import Potential
+from pyrobnn.engine.snapshot import Resumable
+from pyrobnn.preconditioners.metrics import Frame
+from pyrobnn.randomness import forked_random_state, spawn_generator
+
+_POWER_ITERATIONS = 8
+_NOISE_BATCHES = 8
+_RELATIVE_PROBE = 1e-2
+_STABLE_SHARE = 0.25  # of 1 / λ; beyond 2 a chain diverges
+
+
+class Stiffness(NamedTuple):
+    """For each chain, in whitened coordinates and along the worst direction."""
+
+    curvature: Tensor
+    noise: Tensor  # the gradient's variance
+    slope: Tensor  # the largest move that a Langevin step of one would make
+
+    def limited(self, step: Tensor) -> Tensor:
+        """On a straight slope any step is stable; this keeps it from leaping off the slope."""
+        return step.minimum(1 / self.slope).to(self.slope).nan_to_num(0.0)
+
+    @property
+    def stable_step(self) -> Tensor:
+        """A Langevin step that descends safely, whatever its bias."""
+        return self.limited(_STABLE_SHARE / self.curvature).clamp(min=1e-30)
+
+
+class StiffnessProbe(Resumable):
+    saved = ("generator", "_direction")
+
+    def __init__(
+        self, potential: Potential, evaluate: Callable[..., tuple[Tensor, ...]], like: Tensor
+    ) -> None:
+        self._potential, self._evaluate = potential, evaluate
+        self.generator = spawn_generator(like.device)
+        self._direction = torch.zeros_like(like)
+
+    def __call__(self, position: Tensor, frame: Frame, reach: Tensor | None) -> Stiffness:
+        """`reach` is the length of a step's noise along one direction, if that is known."""
+        potential, chains = self._potential, len(position)
+        count = _NOISE_BATCHES if potential.is_noisy else 1
+        batches = [potential.draw_batches((chains,), self.generator) for _ in range(count)]
+        forces = torch.stack([frame.force(self._evaluate(position, *b)[1]) for b in batches], 1)
+        centred = (forces - forces.mean(1, keepdim=True)).double().nan_to_num(0, 0, 0)
+        noise = torch.linalg.eigvalsh(centred @ centred.mT)[:, -1] / max(count - 1, 1)
+        curvature = self._curvature(position, frame, batches[0], reach).clamp(min=1e-7)
+        return Stiffness(curvature, noise, frame.move(forces[:, 0]).abs().amax(-1))
+
+    def _curvature(
+        self, position: Tensor, frame: Frame, batch: tuple[Tensor, ...], reach: Tensor | None
+    ) -> Tensor:
+        """The Hessian's largest eigenvalue, by power iteration on differences of gradients."""
+
+        def force(at: Tensor) -> Tensor:
+            with forked_random_state():  # a model that subsamples must see the same rows
+                return frame.force(self._evaluate(at, *batch)[1])
+
+        fresh = torch.empty_like(position).normal_(generator=self.generator)
+        direction = self._direction + 0.1 * _unit(fresh)
+        # A probe as long as a step of noise averages over a ReLU's kinks as the chain does.
+        probe = position.new_tensor(_RELATIVE_PROBE) if reach is None else reach[:, None]
+        shortest = 1e-4 * position.abs().amax(-1, True)  # that rounding leaves intact
+        centre = force(position)
+        for _ in range(_POWER_ITERATIONS):
+            move = frame.move(_unit(direction))
+            length = probe.maximum(shortest / move.norm(dim=-1, keepdim=True))
+            direction = (force(position + length * move) - centre) / length
+            curvature = direction.norm(dim=-1)
+            direction = torch.where((curvature > 0)[:, None], direction, fresh)
+        self._direction = _unit(direction)
+        return curvature
+
+
+def _unit(vectors: Tensor) -> Tensor:
+    return (vectors / vectors.norm(dim=-1, keepdim=True)).nan_to_num(0.0)

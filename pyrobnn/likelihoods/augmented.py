@@ -1,0 +1,169 @@
+"""Likelihoods of several views of each row (Nabarro et al. 2022).
+
+    losses          mean_k log p(y | f(x_k))
+    probabilities   log mean_k p(y | f(x_k))
+    logits          log p(y | mean_k f(x_k))
+
+The first is ordinary augmentation, and bounds the second from below. A row counts once, however
+many views it has.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import pyro.distributions as dist
+import torch
+from torch import Tensor
+from torch.distributions import Distribution
+from torch.nn.functional import logsigmoid
+
+from pyrobnn import checks, data, sites
+from pyrobnn.likelihoods.base import Likelihood, as_likelihood
+
+Transform = Callable[[Any], Any]
+
+_USUAL_VIEWS = 8
+
+
+class Augmented(Likelihood):
+    """`likelihood`, with "losses", "probabilities" or "logits" averaged over views of each row.
+
+    `views` is a random function of a batch of inputs, called `num_views` times (8 by default); or
+    a list of functions, one for each view; or `None` if the inputs have the shape (rows, views,
+    ...) already. Prediction averages in the same way; after "losses" it averages probabilities.
+    """
+
+    def __init__(
+        self,
+        likelihood: Likelihood | Callable[[Tensor], Any],
+        views: Transform | Sequence[Transform] | None = None,
+        *,
+        average: str = "probabilities",
+        num_views: int | None = None,
+    ) -> None:
+        super().__init__()
+        self.base = as_likelihood(likelihood)
+        if isinstance(self.base, Augmented):
+            raise ValueError("The likelihood is augmented already; compose the transforms instead.")
+        self.average = checks.one_of("average", average, ("losses", "probabilities", "logits"))
+        if callable(views):
+            views = [views] * checks.count(
+                "num_views", _USUAL_VIEWS if num_views is None else num_views
+            )
+        elif num_views is not None:
+            raise ValueError("num_views is for one random function; other views count themselves.")
+        if views is not None and not (
+            isinstance(views, Sequence) and views and all(map(callable, views))
+        ):
+            raise TypeError(
+                f"views must be a function, a list of functions or None; got {views!r}."
+            )
+        self.views = None if views is None else tuple(views)
+
+    @property
+    def saved_label(self) -> str:
+        return f"Augmented({self.average})"
+
+    def extra_repr(self) -> str:
+        return f"average={self.average!r}"
+
+    def latents(self, like: Tensor) -> dict[str, Distribution]:
+        return self.base.latents(like)
+
+    def starts(self) -> dict[str, float]:
+        return self.base.starts()
+
+    def inputs(self, x: Any) -> tuple[Any, int]:
+        """Every view as a row of its own, those of one row together; and how many a row has."""
+        if self.views is not None:
+            x = data.join(partial(torch.stack, dim=1), [self._view(view, x) for view in self.views])
+        shapes = {name: tuple(tensor.shape) for name, tensor in data.named_tensors(x, "x")}
+        leading = {shape[:2] for shape in shapes.values()}
+        if len(leading) != 1 or min(map(len, shapes.values())) < 2:
+            raise ValueError(f"Augmented needs inputs of shape (rows, views, ...); got {shapes}.")
+        return data.map_arrays(lambda tensor, _: tensor.flatten(0, 1), x, "x"), leading.pop()[1]
+
+    def _view(self, transform: Transform, x: Any) -> Any:
+        # On a copy, since a transform that works in place would spoil the data.
+        view = transform(data.map_arrays(lambda tensor, _: tensor.clone(), x, "x"))
+        if (rows := data.count_rows(view, "A view")) != data.count_rows(x, "x"):
+            raise ValueError(f"A view has {rows} rows; it must have one for each row of x.")
+        return view
+
+    def distribution(self, output: Tensor, **latents: Tensor) -> Distribution:
+        """For `output` of shape (..., rows, views, outputs)."""
+        dims = max(tensor.dim() for tensor in (output, *latents.values()))
+
+        def views_first(tensor: Tensor) -> Tensor:
+            return tensor[(None,) * (dims - tensor.dim())].movedim(-2, 0)
+
+        output, latents = views_first(output), {n: views_first(v) for n, v in latents.items()}
+        if self.average == "logits":
+            return self.base.distribution(output.mean(0), **{n: v[0] for n, v in latents.items()})
+        views = self.base.distribution(output, **latents)
+        return _mixture(views) if self.average == "probabilities" else _AveragedLosses(views)
+
+
+def _mixture(views: Any) -> Any:
+    if isinstance(views, torch.distributions.Categorical):
+        return dist.Categorical(logits=views.logits.logsumexp(0))
+    if isinstance(views, torch.distributions.Bernoulli):
+        ones, zeros = (logsigmoid(sign * views.logits).logsumexp(0) for sign in (1, -1))
+        return dist.Bernoulli(logits=ones - zeros)
+    return _Mixture(views)
+
+
+class _OverViews(dist.TorchDistribution):
+    """Of a distribution whose first axis counts views."""
+
+    arg_constraints: Any = {}  # noqa: RUF012
+
+    def __init__(self, views: Any) -> None:
+        self.views = views
+        super().__init__(views.batch_shape[1:], views.event_shape, validate_args=False)
+
+    @property
+    def support(self) -> Any:
+        return self.views.support
+
+    def each(self, function: Callable[[Tensor], Tensor], value: Tensor) -> Tensor:
+        """`function` of the value under each view, with the views last."""
+        extra = max(value.dim() - len(self.shape()), 0)
+        return function(value.unsqueeze(extra)).movedim(extra, -1)
+
+
+class _Mixture(_OverViews):
+    def log_prob(self, value: Tensor) -> Tensor:
+        terms = self.each(self.views.log_prob, value)
+        return terms.logsumexp(-1) - math.log(terms.shape[-1])
+
+    def cdf(self, value: Tensor) -> Tensor:
+        return self.each(self.views.cdf, value).mean(-1)
+
+    def sample(self, sample_shape: Any = ()) -> Tensor:
+        draws = self.views.sample(sample_shape).movedim(len(sample_shape), 0)
+        shape = (1, *sample_shape, *self.batch_shape, *[1] * len(self.event_shape))
+        chosen = torch.randint(len(draws), shape, device=draws.device)
+        return draws.take_along_dim(chosen, 0)[0]
+
+    @property
+    def mean(self) -> Tensor:
+        return self.views.mean.mean(0)
+
+    @property
+    def variance(self) -> Tensor:
+        return self.views.variance.mean(0) + self.views.mean.var(0, correction=0)
+
+
+class _AveragedLosses(_OverViews, sites.Surrogate):
+    def __init__(self, views: Any) -> None:
+        super().__init__(views)
+        self.base_dist = _mixture(views)
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        return self.each(self.views.log_prob, value).mean(-1)
+
+    def sample(self, sample_shape: Any = ()) -> Tensor:
+        return self.base_dist.sample(sample_shape)

@@ -1,0 +1,8 @@
+"""Running kernels: chains, checkpoints and recipes. See docs/mcmc.md."""
+
+from pyrobnn.kernels.starts import Optimised
+from pyrobnn.mcmc.mile import MILE
+from pyrobnn.mcmc.runner import MCMC
+from pyrobnn.mcmc.sweep import TemperatureSweep, temperature_sweep
+
+__all__ = ["MCMC", "MILE", "Optimised", "TemperatureSweep", "temperature_sweep"]

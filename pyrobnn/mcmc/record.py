@@ -1,0 +1,101 @@
+"""The draws of a run and their statistics, in memory or in a file."""
+
+import os
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from pyrobnn.engine.snapshot import Resumable
+from pyrobnn.kernels.sampler import Draws
+
+
+class Record(Resumable):
+    saved = ("stats", "lengths")
+
+    def __init__(self, like: Tensor) -> None:
+        self._like, self._capacity = like, 0
+        self._draws = like.new_empty(len(like), 0, like.shape[1])
+        self.stats: dict[str, Tensor] = {}  # each (chains, capacity)
+        self.lengths = [0] * len(like)
+
+    def reserve(self, count: int) -> None:
+        """Make room for `count` draws of each chain."""
+        self._capacity = count
+        self.stats = {name: _lengthened(values, count) for name, values in self.stats.items()}
+        self._reserve_positions(count)
+
+    def keep(self, draws: Draws) -> None:
+        stop = draws.first + draws.positions.shape[1]
+        self._write(draws)
+        for name, value in draws.stats.items():
+            if name not in self.stats:
+                dtype = torch.float64 if type(value) is float else torch.as_tensor(value).dtype
+                self.stats[name] = torch.zeros(
+                    len(self._like), self._capacity, dtype=dtype, device="cpu"
+                )
+            self.stats[name][draws.chains, draws.first : stop] = value
+        self.lengths[draws.chains] = [stop] * len(draws.positions)
+
+    @property
+    def length(self) -> int:
+        """The number of draws that every chain has, up to the number asked for."""
+        if not min(self.lengths):
+            raise RuntimeError("The run stopped before its first draw; last_state has its state.")
+        return min(*self.lengths, self._capacity)
+
+    def positions(self) -> Tensor:
+        """(chains, draws, size). Later draws do not change it."""
+        return self._draws[:, : self.length]
+
+    def flush(self) -> None:
+        """Make what has been kept survive a crash, where that is possible."""
+
+    def _reserve_positions(self, count: int) -> None:
+        self._draws = _lengthened(self._draws, count)
+
+    def _write(self, draws: Draws) -> None:
+        stop = draws.first + draws.positions.shape[1]
+        self._draws[draws.chains, draws.first : stop] = draws.positions
+
+
+class FileRecord(Record):
+    """Bare numbers in the order (draws, chains, size), so more draws only lengthen the file."""
+
+    def __init__(self, like: Tensor, path: Path) -> None:
+        super().__init__(like)
+        self._path = path
+
+    def restored(self) -> None:
+        chains, row = len(self._like), self._like[0].nbytes
+        needed = max(((n - 1) * chains + chain + 1) * row for chain, n in enumerate(self.lengths))
+        if needed > (self._path.stat().st_size if self._path.exists() else 0):
+            raise ValueError(f"{self._path} is missing or cut short, so the run cannot resume.")
+
+    def positions(self) -> Tensor:
+        shape = torch.Size((self.length, *self._like.shape))
+        mapped = torch.from_file(str(self._path), False, shape.numel(), dtype=self._like.dtype)
+        return mapped.view(shape).transpose(0, 1).to(self._like.device)
+
+    def flush(self) -> None:
+        with self._path.open("ab") as file:
+            os.fsync(file.fileno())
+
+    def _reserve_positions(self, count: int) -> None:
+        self._path.touch()
+
+    def _write(self, draws: Draws) -> None:
+        """Either of all chains, or one draw of one."""
+        row = draws.first * len(self._like) + (draws.chains.start or 0)
+        numbers = draws.positions.transpose(0, 1).flatten().contiguous().cpu()
+        with self._path.open("rb+") as file:
+            file.seek(row * self._like[0].nbytes)
+            file.write(numbers.view(torch.uint8).numpy())
+
+
+def _lengthened(values: Tensor, length: int) -> Tensor:
+    if values.shape[1] >= length:
+        return values
+    longer = values.new_zeros(len(values), length, *values.shape[2:])
+    longer[:, : values.shape[1]] = values
+    return longer

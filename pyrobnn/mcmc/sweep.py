@@ -1,0 +1,83 @@
+"""One run at each of several temperatures, scored on held-out rows (Wenzel et al. 2020)."""
+
+import copy
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pyrobnn import checks, evaluation
+from pyrobnn.mcmc.runner import MCMC
+from pyrobnn.models.parameters import table
+from pyrobnn.posterior import Posterior
+
+USUAL_TEMPERATURES = (0.001, 0.01, 0.03, 0.1, 0.3, 1.0)
+
+
+@dataclass(frozen=True, repr=False)
+class TemperatureSweep:
+    """`scores[name]` and `posteriors` have one entry for each of `temperatures`. Print it."""
+
+    temperatures: list[float]
+    scores: dict[str, list[float]]
+    posteriors: list[Posterior]
+
+    @property
+    def best(self) -> float:
+        """The temperature with the highest held-out log-likelihood."""
+        return max(zip(self.scores["log_likelihood"], self.temperatures, strict=True))[1]
+
+    def plot(self, score: str = "log_likelihood", ax: Any = None, **style: Any) -> Any:
+        """The score against the temperature; give several sweeps one `ax`, and each a `label`."""
+        import matplotlib.pyplot as plt
+
+        values = self.scores[checks.one_of("score", score, list(self.scores))]
+        ax = ax or plt.subplots(layout="constrained")[1]
+        ax.plot(self.temperatures, values, **{"marker": "o", **style})
+        ax.set(xscale="log", xlabel="temperature", ylabel=score.replace("_", " "))
+        if "label" in style:
+            ax.legend()
+        return ax
+
+    def __repr__(self) -> str:
+        columns = {"temperature": self.temperatures, **self.scores}
+        rows = ([f"{value:.4g}" for value in row] for row in zip(*columns.values(), strict=True))
+        return table([list(columns), *rows])
+
+
+def temperature_sweep(
+    mcmc: MCMC,
+    data: Any,
+    validation: Sequence[Any],
+    temperatures: Iterable[float] = USUAL_TEMPERATURES,
+) -> TemperatureSweep:
+    """Run a copy of `mcmc` on `data` at each temperature.
+
+    `data` is a tuple of the model's arguments, or a `DataLoader`. `validation` is a tuple of the
+    inputs and, last, the targets. With a `checkpoint`, each run has a folder of its own inside it.
+    """
+    if not isinstance(mcmc, MCMC):
+        raise TypeError(f"mcmc must be a pyrobnn.MCMC; got {type(mcmc).__name__}.")
+    if not isinstance(validation, tuple | list) or len(validation) < 2:
+        raise TypeError("validation must be a tuple of the inputs and the targets, such as (x, y).")
+    ordered = sorted({checks.positive("temperature", value) for value in temperatures})
+    if not ordered:
+        raise ValueError("temperatures is empty.")
+    sweep = TemperatureSweep(ordered, {}, [])
+    for temperature in ordered:
+        run = copy.copy(mcmc)
+        run.kernel = mcmc.kernel.at_temperature(temperature)
+        run.checkpoint = mcmc.checkpoint and Path(mcmc.checkpoint) / f"temperature-{temperature}"
+        posterior = run.run(*(data if isinstance(data, tuple | list) else [data])).posterior()
+        sweep.posteriors.append(posterior)
+        prediction = posterior.predict(*validation[:-1], seed=mcmc.seed)
+        terms = prediction.log_prob(validation[-1]).double()
+        found = evaluation.scores(prediction, validation[-1])
+        found["log_likelihood_error"] = float(terms.std()) / math.sqrt(terms.numel())
+        for name, values in run.sample_stats().items():
+            if name.endswith("_temperature") and "." not in name:
+                found[name] = float(values.mean())
+        for name, value in found.items():
+            sweep.scores.setdefault(name, []).append(value)
+    return sweep
