@@ -10,6 +10,7 @@ from pyrobnn.diagnostics.findings import Finding
 
 _LEAST_ACCEPTANCE, _LEAST_GIBBS_ACCEPTANCE = 0.1, 0.9
 _TEMPERATURE_SLACK, _STANDARD_ERRORS, _USELESS_ERROR = 0.1, 4, 0.25  # shares of T
+_ENERGY_SLACK, _UNBIASED_ENERGY_VARIANCE = 20, 1e-3
 _FEWEST_DRAWS = 10
 
 
@@ -30,6 +31,8 @@ def sampler_findings(stats: Arrays, settings: Mapping[str, Any]) -> Iterator[Fin
         )
         advice = "half the step size, to see whether the predictions change."
         yield Finding("Bias", "note", None, text, advice)
+    if "energy_variance" in stats:
+        yield _energy_error(stats["energy_variance"], settings["energy_variance"])
     temperature = settings.get("temperature", 1)
     for kind in ("kinetic", "configurational"):
         readings = {n: v for n, v in stats.items() if n.startswith(f"{kind}_temperature")}
@@ -52,6 +55,19 @@ def _divergences(flags: np.ndarray, is_microcanonical: bool) -> Finding:
     advice = f"{smaller_step}; a smooth activation; a non-centred form of a hierarchical prior."
     text = f"{count} of {total} transitions diverged, so the draws may be biased."
     return Finding("Divergences", "bad", count, text, advice)
+
+
+def _energy_error(variances: np.ndarray, target: float) -> Finding:
+    worst = float(variances.mean(1).max())
+    text = (
+        f"Its variance per dimension is {worst:.2g} in the worst chain; the aim was {target:.2g}."
+    )
+    if worst > _ENERGY_SLACK * target:
+        advice = "a longer warm-up, as the chain has moved to where its step is too long."
+        return Finding("Energy error", "bad", worst, text, advice)
+    if target > _UNBIASED_ENERGY_VARIANCE:
+        return Finding("Energy error", "note", worst, f"{text} That trades accuracy for speed.")
+    return Finding("Energy error", "ok", worst, text)
 
 
 def _acceptance(stats: Arrays) -> Iterator[Finding]:

@@ -14,11 +14,13 @@ from torch import Tensor, fx, nn
 
 from pyrobnn.engine import index_checks, torch_private
 from pyrobnn.engine.recorder import Example, Function, Recording
-from pyrobnn.engine.rewrites import with_fast_products
+from pyrobnn.engine.rewrites import PRODUCTS, with_fast_products
 from pyrobnn.randomness import forked_random_state
 
 aten = torch.ops.aten
 Code = Callable[[list[Tensor]], Any]  # takes all the graph's inputs
+
+ALL_OUTPUTS = slice(None)
 
 _FILL_IN_PLACE: dict[Any, Any] = {
     aten.normal_.default: Tensor.normal_,
@@ -38,18 +40,14 @@ class Graph:
     drawn by the same calls in the same order, so a seed gives what it gives in Pyro.
     """
 
-    def __init__(self, recording: Recording) -> None:
-        graph = recording.graph
+    def __init__(self, recording: Recording, smooth: slice = ALL_OUTPUTS) -> None:
+        graph, self.smooth = recording.graph, smooth
         self._draws = _lift_noise(graph)
         self._spare_outputs = _keep_draws_alive(graph)
         graph.eliminate_dead_code(_has_effect)
         self.module = fx.GraphModule(nn.Module(), graph)
         self.operations = sum(node.op == "call_function" for node in graph.nodes)
-        self.elements = sum(
-            node.meta["example"].shape.numel()
-            for node in graph.nodes
-            if "example" in node.meta and torch.Tag.pointwise in getattr(node.target, "tags", ())
-        )
+        self.elements = sum(map(_fusable_elements, graph.nodes))
         self._captured = recording.captured
         self._aliases = [tensor.detach() for tensor in self._captured]
         self._written = recording.written
@@ -114,12 +112,14 @@ class Graph:
         second: Function,
         arguments: Sequence[Tensor],
         tolerance: float = 1e-5,
+        compared: slice = ALL_OUTPUTS,
     ) -> bool:
         """Whether two forms of the function give the same outputs from the same state and noise."""
         results = []
         for function in (first, second):
             with self.rehearsal(arguments), pyro.validation_enabled(False):
-                outputs = *function(*arguments), 1e3 * torch.rand(())  # the state of the generator
+                outputs = [*function(*arguments)][compared]
+                outputs.append(1e3 * torch.rand(()))  # the state of the generator
                 results.append([o.detach().double().nan_to_num(0, 0, 0) for o in outputs])
         return len(results[0]) == len(results[1]) and all(
             a.shape == b.shape and (a - b).norm() <= tolerance * (a.norm() + 1)
@@ -137,6 +137,18 @@ class Graph:
         finally:
             for tensor, original in originals:
                 tensor.copy_(original)
+
+
+def _fusable_elements(node: fx.Node) -> int:
+    """How many numbers pass through memory here that native code would keep in one loop."""
+    if "example" not in node.meta:
+        return 0
+    if torch.Tag.pointwise in getattr(node.target, "tags", ()):
+        return int(node.meta["example"].shape.numel())
+    if node.target not in PRODUCTS:
+        return 0
+    shapes = [operand.meta["example"].shape for operand in (node, *node.all_input_nodes[-2:])]
+    return max(shape.numel() for shape in shapes) if any(1 in s[-2:] for s in shapes) else 0
 
 
 def _is_random(node: fx.Node) -> bool:

@@ -28,6 +28,8 @@ def native_code(graph: Graph, arguments: Sequence[Tensor]) -> Code:
 
 def _build(graph: Graph, arguments: Sequence[Tensor], native_wrapper: bool) -> Code:
     for code in graph.compiled(arguments, native_wrapper):
-        if graph.agree(graph.bind(graph.plain), graph.bind(code), arguments, _TOLERANCE):
+        if graph.agree(
+            graph.bind(graph.plain), graph.bind(code), arguments, _TOLERANCE, graph.smooth
+        ):
             return code
     raise ArithmeticError("the compiled code gave another result")

@@ -12,7 +12,7 @@ from pyro.poutine.runtime import am_i_wrapped
 from torch import Tensor
 
 from pyrobnn import checks
-from pyrobnn.engine.graph import Graph
+from pyrobnn.engine.graph import ALL_OUTPUTS, Graph
 from pyrobnn.engine.native import native_code
 from pyrobnn.engine.recorder import Function, UntraceableError, record
 from pyrobnn.engine.snapshot import Resumable
@@ -26,7 +26,7 @@ Route = Literal["eager", "graph", "native"]
 _CALLS_WORTH_RECORDING = 100
 # What native code saves over the interpreter in one call, and what it costs to build, in seconds.
 _SAVING_PER_OPERATION = 1e-6
-_SAVING_PER_ELEMENT = 3e-10
+_SAVING_PER_ELEMENT = 1e-9
 _COMPILE_SECONDS = 25.0
 _FIRST_AUDIT, _LONGEST_AUDIT_GAP = 100, 4000
 _MOST_SIGNATURES = 32
@@ -102,11 +102,14 @@ class Program(Resumable):
         extra_roots: Sequence[Any] = (),
         calls: int = 1,
         upcoming: float = 0,
+        smooth: slice = ALL_OUTPUTS,
     ) -> Function | None:
         """A stand-in for `function`, good for the next `calls` calls; `None` means run it as is.
 
         `key` tells apart functions, and whatever else they depend on besides the arguments'
         shapes and types. `upcoming` is the number of calls still to come, where that is known.
+        Native code rounds differently, so it is checked on the `smooth` outputs alone: those that
+        no threshold or difference of large numbers makes sensitive to that.
         """
         self.route = "eager"
         if not self._enabled or _is_intercepted() or any(t.requires_grad for t in arguments):
@@ -117,7 +120,7 @@ class Program(Resumable):
             if variant.graph is not None:
                 self._drop_if_stale(variant, variant.graph)
             if variant.graph is None and self._should_record(variant, upcoming):
-                self._record(variant, function, arguments, extra_roots)
+                self._record(variant, function, arguments, extra_roots, smooth)
             if variant.graph is not None:
                 if variant.calls >= variant.audit_after:
                     self._audit(variant, variant.graph, function, arguments)
@@ -202,12 +205,13 @@ class Program(Resumable):
         function: Function,
         arguments: Sequence[Tensor],
         extra_roots: Sequence[Any],
+        smooth: slice,
     ) -> None:
         variant.watch = Watch([*self._roots, *extra_roots])
         if stream := variant.watch.stream:
             raise UntraceableError(f"it reads `{stream}`, an iterator or a random generator")
         try:
-            graph = Graph(record(function, arguments))
+            graph = Graph(record(function, arguments), smooth)
             if changed := variant.watch.changed():
                 variant.watch.restore()
                 raise UntraceableError(f"running it changes the Python value `{changed}`")

@@ -9,7 +9,7 @@ from pyrobnn.engine import torch_private
 
 aten = torch.ops.aten
 
-_PRODUCTS = (aten.mm.default, aten.bmm.default, aten.addmm.default)
+PRODUCTS = (aten.mm.default, aten.bmm.default, aten.addmm.default)
 _VIEWS = (aten.view.default, aten._unsafe_view.default)
 _NARROW = 16
 
@@ -39,7 +39,7 @@ class _Rewriter(fx.Transformer):
     def run_node(self, node: fx.Node) -> Any:
         if self._is_layout_free and node.target in _VIEWS:
             return self._call(aten.reshape.default, *self.fetch_args_kwargs_from_env(node)[0])
-        if node.target not in _PRODUCTS or node.kwargs or node.meta["example"].device.type != "cpu":
+        if node.target not in PRODUCTS or node.kwargs or node.meta["example"].device.type != "cpu":
             return super().run_node(node)
         (*bias, left, right), _ = self.fetch_args_kwargs_from_env(node)
         operands: Any = node.args[-2:]

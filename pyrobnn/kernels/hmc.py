@@ -37,6 +37,7 @@ class HamiltonianSampler(MetropolisSampler):
     """Only the leapfrog is compiled, so the number of steps costs no compile time."""
 
     rate_power = 0.5
+    stability_limit = 1.4  # of 2, with room for the jitter
     retention = 0.0  # of the momentum from one transition to the next
 
     def first_state(self, point: Point) -> Path:

@@ -20,11 +20,14 @@ class Tested(NamedTuple):
     value: Tensor
     gradient: Tensor
     acceptance: Tensor
+    trial: Tensor  # computed at the last proposal, accepted or not, to check native code by
 
 
 class _MALASampler(MetropolisSampler):
+    smooth_fields = slice(-1, None)
+
     def first_state(self, point: Point) -> Tested:
-        return Tested(*point, torch.ones_like(point.value))
+        return Tested(*point, torch.ones_like(point.value), point.gradient.clone())
 
     def guess(self, langevin_step: Tensor) -> Tensor:
         return langevin_step
@@ -41,9 +44,9 @@ class _MALASampler(MetropolisSampler):
         back = (size * there.force(gradient) - ratio * step) / spread
         proposals = ((noise - back) * (noise + back) / 2 + ratio.log()).sum(-1)
         log_ratio = (state.value - value) / self.temperature + proposals
-        proposal = Tested(position, value, gradient, state.acceptance)
+        proposal = Tested(position, value, gradient, state.acceptance, gradient)
         chosen: Tested = self.decide(state, proposal, log_ratio, control, *more)
-        return chosen
+        return chosen._replace(trial=gradient)
 
 
 class MALA(MetropolisKernel):

@@ -27,7 +27,9 @@ from pyrobnn.kernels.stepping import Point, PreconditionerLike, SteppingKernel, 
 
 _OUTER_KICK = 0.1931833275037836  # the splitting of McLachlan (1995)
 _MEMORY = 99 / 101
-_LARGEST_GROWTH = 1.2  # of ε in one step
+_FIRST_LENGTH = 30  # L in steps, until it is measured
+_WARM_UP_DIVERGENCE = 10.0  # in expected errors
+_LARGEST_GROWTH = 1.1  # of ε in one step
 _WATCHED_COORDINATES = 128
 _USUAL_ENERGY_VARIANCE = 5e-4
 
@@ -56,17 +58,29 @@ def kick(velocity: Tensor, force: Tensor, length: Tensor) -> tuple[Tensor, Tenso
 
 
 class _MCLMCSampler(SelfTuningSampler):
-    """Warm-up tunes ε for 90% of its steps. L is set from the spread of the draws between 80%
-    and 90%, and in the end from their autocorrelation over the last 10%."""
+    """Warm-up tunes ε throughout. L is set from the spread of the draws between 80% and 90% of
+    it, and in the end from their autocorrelation over the last 10%."""
 
-    saved = ("length", "_error_sum", "_weight_sum", "_largest", "_trail", "_watched")
+    saved = (
+        "length",
+        "_follows_step",
+        "_error_sum",
+        "_weight_sum",
+        "_largest",
+        "_trail",
+        "_watched",
+    )
+
+    smooth_fields = slice(4)
+    stability_limit = 2.0  # of 2.55
 
     def first_state(self, point: Point) -> Orbit:
         chains, size = point.position.shape
         if size < 2:
             raise ValueError("MCLMC needs at least two latent numbers to move; use NUTS or MALA.")
         given = self.kernel.decoherence_length
-        self.length = self.size.new_full((chains,), given or max(math.sqrt(size), 15))
+        self.length = self.size.new_full((chains,), given or 1.0)
+        self._follows_step = torch.ones_like(self.length, dtype=torch.bool)
         self._error_sum, self._weight_sum = (self.size.double() * 0 for _ in range(2))
         self._largest = torch.full_like(self._error_sum, math.inf)
         self._watched = torch.randperm(size, device=self.size.device)[:_WATCHED_COORDINATES]
@@ -94,31 +108,42 @@ class _MCLMCSampler(SelfTuningSampler):
     def step(self, state: Orbit, control: Tensor, noise: Tensor, *more: Tensor) -> Orbit:
         size, dimension = (self.size * control[0])[:, None], noise.shape[-1]
         moved, error = self.integrate(state, size)
-        is_sound = error.abs() < DIVERGENCE * math.sqrt(
-            max(dimension * self.kernel.energy_variance[1], 1)
+        # An error below the rounding of U says nothing about ε.
+        rounding = 2 * torch.finfo(noise.dtype).eps * state.value.double() / self.temperature
+        is_tuning = control[2] > 0
+        variance = torch.where(is_tuning, control[2], self.kernel.energy_variance[1])
+        expected = dimension * variance + rounding.square()
+        limit = (
+            torch.where(is_tuning, _WARM_UP_DIVERGENCE, DIVERGENCE) * expected.clamp(min=1).sqrt()
         )
+        is_sound = error.abs() < limit
         # A step that fails is taken back, and a new direction keeps it from failing again.
         stayed = state._replace(
             velocity=noise, energy_error=0 * state.value, divergences=state.divergences + 1
         )
         chosen: Orbit = choose(is_sound, moved, stayed)
-        spread = (((2 * size / self.length[:, None]).clamp(max=20).exp() - 1) / dimension).sqrt()
         if self.tunes:
-            self._adapt(error, control[2].double(), dimension)
+            self._adapt(error.square() / expected, is_tuning)
+        if not self.kernel.decoherence_length:
+            self.length.copy_(
+                torch.where(self._follows_step, _FIRST_LENGTH * self.size, self.length)
+            )
+        spread = (((2 * size / self.length[:, None]).clamp(max=20).exp() - 1) / dimension).sqrt()
         return chosen._replace(velocity=normalize(chosen.velocity + spread * noise, dim=-1))
 
-    def _adapt(self, error: Tensor, target: Tensor, dimension: int) -> None:
+    def _adapt(self, excess: Tensor, is_tuning: Tensor) -> None:
         """The squared error grows as ε⁶; each step's estimate counts less the further off it is."""
-        size, is_finite = self.size.double(), error.isfinite()
-        excess = (error.square() / (dimension * target) + 1e-8).clamp(max=1e30)
+        size, is_finite = self.size.double(), excess.isfinite()
+        excess = (excess + 1e-8).clamp(max=1e30)
         weight = (-0.5 * (excess.log() / 9).square()).exp()
-        counts = is_finite & (target > 0)
-        error_sum = _MEMORY * self._error_sum + torch.where(counts, weight * excess / size**6, 0.0)
-        weight_sum = _MEMORY * self._weight_sum + torch.where(counts, weight, 0.0)
+        error_sum = _MEMORY * self._error_sum + torch.where(
+            is_finite, weight * excess / size**6, 0.0
+        )
+        weight_sum = _MEMORY * self._weight_sum + torch.where(is_finite, weight, 0.0)
         largest = torch.where(is_finite, self._largest, 0.8 * size)
         wanted = torch.where(is_finite, (error_sum / weight_sum) ** (-1 / 6), size)
         wanted = wanted.minimum(_LARGEST_GROWTH * size).minimum(largest)
-        self.size.copy_(torch.where(target > 0, wanted, size))
+        self.size.copy_(torch.where(is_tuning, wanted, size))
         self._error_sum.copy_(error_sum)
         self._weight_sum.copy_(weight_sum)
         self._largest.copy_(largest)
@@ -129,9 +154,7 @@ class _MCLMCSampler(SelfTuningSampler):
 
     def adaptation(self, step: int) -> float:
         first, last = self.kernel.energy_variance
-        falling, tuning = self._phases
-        variance = first + (last - first) * min(step / max(falling, 1), 1)
-        return float(variance) if self.tunes and step < tuning else 0.0
+        return float(self.tunes * (first + (last - first) * min(step / max(self._phases[0], 1), 1)))
 
     def tuning_steps(self) -> Sequence[int]:
         half = self.timetable.warmup // 2
@@ -157,11 +180,13 @@ class _MCLMCSampler(SelfTuningSampler):
             length = 0.4 * self.size * (len(trail) / ess).nanmean(-1).to(self.size)
         else:
             return
+        self._follows_step &= ~(length > 0)
         self.length.copy_(torch.where(length > 0, length.maximum(self.size), self.length))
 
     def statistics(self, states: Orbit) -> dict[str, Tensor]:
         return {
             "energy_error": states.energy_error,
+            "energy_variance": states.energy_error.square() / self.potential.layout.size,
             "decoherence_length": self.length[:, None].clone(),
             "diverging": self.newly_diverged(states.divergences),
         }
@@ -201,4 +226,4 @@ class MCLMC(SteppingKernel):
 
     @property
     def settings(self) -> dict[str, Any]:
-        return {**super().settings, "unadjusted": 1}
+        return {**super().settings, "unadjusted": 1, "energy_variance": self.energy_variance[1]}

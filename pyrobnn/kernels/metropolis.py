@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from bisect import bisect_right
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -41,6 +41,8 @@ class SelfTuningSampler(SteppingSampler):
     saved = ("_divergences",)
 
     takes_batches = False
+    # For an integrator that can diverge, the longest step, in units of guess(1 / curvature).
+    stability_limit: ClassVar[float | None] = None
     _divergences: Any = 0.0  # each chain's, up to its last draw
 
     def newly_diverged(self, counts: Tensor) -> Tensor:
@@ -58,8 +60,14 @@ class SelfTuningSampler(SteppingSampler):
     def tune(self, step: int) -> None:
         if self.tunes and not step:
             self.size.copy_(self.guess(self.stiffness().stable_step.clamp(min=1e-20)))
-        if step == self.timetable.warmup and hasattr(self.state, "divergences"):
+        if step == self.timetable.warmup and self.stability_limit:
             self._divergences = self.state.divergences.tolist()
+            if self.tunes:
+                # Tuning can settle at the very edge, where a frozen step fails as the chain moves on.
+                per_unit = self.guess(torch.ones_like(self.size))
+                reach = self.temperature.sqrt() * self.size / per_unit
+                limit = self.stability_limit * self.guess(1 / self.stiffness(reach).curvature)
+                self.size.copy_(self.size.fmin(limit))
 
     def refit(self, gradients: Tensor) -> None:
         before = self.stiffness().curvature
@@ -72,7 +80,7 @@ class SelfTuningSampler(SteppingSampler):
 class MetropolisSampler(SelfTuningSampler):
     """Its state has the field `acceptance`."""
 
-    takes_uniforms = True
+    rejects = True
 
     def adaptation(self, step: int) -> float:
         """The gain of a Robbins-Monro update, which starts anew at each refit and ends at zero."""

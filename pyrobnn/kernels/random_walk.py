@@ -20,8 +20,10 @@ from pyrobnn.kernels.stepping import Point, StepSize
 class _RandomWalkSampler(MetropolisSampler):
     """A step computes no gradient, so the state's is that of the start."""
 
+    smooth_fields = slice(-1, None)
+
     def first_state(self, point: Point) -> Tested:
-        return Tested(*point, torch.ones_like(point.value))
+        return Tested(*point, torch.ones_like(point.value), point.value.clone())
 
     def guess(self, langevin_step: Tensor) -> Tensor:
         return (self.temperature * langevin_step / self.potential.layout.size).sqrt() * 4
@@ -35,7 +37,7 @@ class _RandomWalkSampler(MetropolisSampler):
         proposal = state._replace(position=position, value=value)
         log_ratio = (state.value - value) / self.temperature
         chosen: Tested = self.decide(state, proposal, log_ratio, control, *more)
-        return chosen
+        return chosen._replace(trial=value)
 
 
 class RandomWalk(MetropolisKernel):

@@ -12,7 +12,7 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 from torch import Tensor
 
-from pyrobnn import checks
+from pyrobnn import checks, sites
 from pyrobnn.calls import Model
 from pyrobnn.engine.potential import Potential
 from pyrobnn.engine.program import CompileMode
@@ -26,6 +26,8 @@ from pyrobnn.kernels.stiffness import Stiffness, StiffnessProbe
 from pyrobnn.preconditioners.kinds import Diagonal, Preconditioner, Riemannian, as_preconditioner
 from pyrobnn.preconditioners.metrics import Metric
 from pyrobnn.schedules import Constant, Schedule
+
+_LEAST_SPREAD = 0.1  # of a weight's gradient, as a share of its tensor's
 
 StepSize = float | Schedule | Callable[[int], float] | None
 PreconditionerLike = str | Preconditioner | None
@@ -87,8 +89,9 @@ class SteppingKernel(Kernel):
 class SteppingSampler(Sampler):
     saved = ("state", "size", "metric", "_steps", "_tuned_at", "_inputs", "_probe", "_windows")
 
-    takes_uniforms: ClassVar[bool] = False
+    rejects: ClassVar[bool] = False
     takes_batches: ClassVar[bool] = True
+    smooth_fields: ClassVar[slice] = slice(None)  # of the state; see `Program.prepare`
     rate_power: ClassVar[float] = 1.0  # the step size goes as this power of the learning rate
 
     def __init__(
@@ -105,7 +108,7 @@ class SteppingSampler(Sampler):
         self.metric = kernel.metric(potential, start, timetable.warmup)
         self.tunes = timetable.schedule.step_size is None
         self.size = start.new_full((len(start),), timetable.schedule.step_size or 0.0)
-        self._inputs = RandomInputs(potential, start, self.takes_uniforms, self.takes_batches)
+        self._inputs = RandomInputs(potential, start, self.rejects, self.takes_batches)
         self._probe = StiffnessProbe(potential, self.evaluate, start)
         self._windows = GradientWindows(timetable.warmup if self.metric.adapts else 0, start)
         self.refits = self._windows.ends
@@ -131,7 +134,19 @@ class SteppingSampler(Sampler):
     def tune(self, step: int) -> None: ...
 
     def refit(self, gradients: Tensor) -> None:
-        self.metric.fit(gradients)
+        # A unit that is off for now has no gradient, and its long step would be a leap when it
+        # comes on. Only a Metropolis test makes that harmless.
+        layout, latents = self.potential.layout, self.potential.structure.latents
+        floors = layout.split(gradients.square().mean(1))
+        for name, squares in floors.items():
+            share = _LEAST_SPREAD * (
+                latents[name]["infer"].get(sites.IS_WEIGHT) and not self.rejects or 0
+            )
+            typical = squares.reshape(len(squares), -1).mean(1).sqrt()
+            floors[name] = (
+                (share * typical).reshape(-1, *[1] * (squares.dim() - 1)).expand_as(squares)
+            )
+        self.metric.fit(gradients, layout.flatten(floors).double())
 
     def adaptation(self, step: int) -> float:
         """What a step that tunes itself is told in warm-up; afterwards it is told zero."""
@@ -165,7 +180,10 @@ class SteppingSampler(Sampler):
 
         arguments = (*self.state, *inputs)
         return (
-            self.program.prepare(flat_step, arguments, calls=calls, upcoming=upcoming) or flat_step
+            self.program.prepare(
+                flat_step, arguments, calls=calls, upcoming=upcoming, smooth=self.smooth_fields
+            )
+            or flat_step
         )
 
     @property
@@ -263,7 +281,7 @@ class SteppingSampler(Sampler):
             return len(inputs), None
         bad = next(i for i, s in enumerate(states) if not all(t.isfinite().all() for t in s[:3]))
         good = max(bad - 1, 0)
-        batches = inputs[good][1 + self.takes_uniforms :]
+        batches = inputs[good][1 + self.rejects :]
         site, what = self.potential.blame(states[bad][0], *batches)
         step = self._steps + bad
         error = NonFiniteError(

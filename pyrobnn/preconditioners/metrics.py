@@ -49,8 +49,11 @@ class Metric(Resumable):
     def force(self, gradient: Tensor, correction: Tensor | None = None) -> Tensor:
         return gradient
 
-    def fit(self, gradients: Tensor) -> None:
-        """From (chains, samples, size). Tensors change in place, since a graph holds them."""
+    def fit(self, gradients: Tensor, floor: Tensor | float = 0.0) -> None:
+        """From (chains, samples, size), taking no root mean square as less than `floor`.
+
+        Tensors change in place, since a graph holds them.
+        """
 
 
 class DiagonalMetric(Metric):
@@ -68,15 +71,16 @@ class DiagonalMetric(Metric):
     def force(self, gradient: Tensor, correction: Tensor | None = None) -> Tensor:
         return self._decorrelate(self.scale * gradient)
 
-    def fit(self, gradients: Tensor) -> None:
+    def fit(self, gradients: Tensor, floor: Tensor | float = 0.0) -> None:
         gradients = gradients.double().nan_to_num(0, 0, 0)
-        spread = gradients.square().mean(1).sqrt()
+        own = gradients.square().mean(1).sqrt()
+        spread = own.clamp(min=floor)
         # A short window can miss a coordinate's gradient by chance, and a flat one has none.
         change = -(spread * self.scale).clamp(min=1e-300).log()
         change = (change - change.median(-1, keepdim=True).values).exp()
         log_scale = (self.scale * change.clamp(1 / _LARGEST_CHANGE, _LARGEST_CHANGE)).log()
         self.scale.copy_((log_scale - log_scale.mean(-1, keepdim=True)).exp())
-        self._fit_correlations(gradients / spread.clamp(min=1e-150)[:, None], spread)
+        self._fit_correlations(gradients / own.clamp(min=1e-150)[:, None], spread)
 
     def _decorrelate(self, vectors: Tensor) -> Tensor:
         return vectors
@@ -92,9 +96,9 @@ def _shrunk(eigenvalues: Tensor, samples: int, size: int) -> Tensor:
 
 
 def _whitener(samples: Tensor) -> Tensor:
-    """The inverse root of the correlation of (chains, samples, size)."""
-    _, count, size = samples.shape
-    values, vectors = torch.linalg.eigh(samples.mT @ samples / count)
+    """The inverse root of the correlation along the last axis of (chains, samples, ..., size)."""
+    count, size, rows = samples.shape[1], samples.shape[-1], samples.flatten(1, -2)
+    values, vectors = torch.linalg.eigh(rows.mT @ rows / rows.shape[1])
     whitener: Tensor = vectors * _shrunk(values, count, size).rsqrt()[:, None] @ vectors.mT
     return whitener
 
@@ -168,8 +172,8 @@ class KroneckerMetric(DiagonalMetric):
         parts = self._layout.split(standardised)
         for name, (rows, columns) in zip(self._names, self.factors, strict=True):
             matrices = parts[name].flatten(3)
-            rows.copy_(_whitener(matrices.mT.flatten(1, 2)))
-            columns.copy_(_whitener(matrices.flatten(1, 2)))
+            rows.copy_(_whitener(matrices.mT))
+            columns.copy_(_whitener(matrices))
 
 
 class PositionMetric(DiagonalMetric):

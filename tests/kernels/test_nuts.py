@@ -67,8 +67,8 @@ def test_one_transition_leaves_a_skewed_target_unchanged_even_with_a_rough_step(
     exact = dist.Gamma(torch.tensor([2.0, 20.0]), 1.0)
     kernel = NUTS(model, step_size=0.38, adapt_step_size=False, max_tree_depth=4)
     start = exact.sample((4000,))
-    sampler = kernel.sampler(kernel.potential((), {}), start.log(), 0, False)
-    list(sampler.run(1, 1, 0))
+    sampler = kernel.sampler(kernel.potential((), {}), start.log(), 0, 1, False)
+    list(sampler.advance(1, 1))
     moved = sampler.position.exp()
     assert (moved != start.log().exp()).any(1).float().mean() > 0.5
     assert_moments(moved, exact.mean, exact.variance.diag())

@@ -1,0 +1,48 @@
+"""Each of pyrobnn's kernels, with about the same time for all."""
+
+import time
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import torch
+
+import pyrobnn
+from benchmarks.samplers.problem import CHAINS, HIDDEN, SHARES, Problem
+from pyrobnn import kernels, models
+
+DRAWS, BATCH = 200, 64
+
+
+def chains(kernel: Callable, transitions: int, init: str | None = "optimised", **options: object):
+    """A third of the transitions are warm-up."""
+    return lambda model: pyrobnn.MCMC(
+        kernel(model, **options),
+        DRAWS,
+        transitions // 3,
+        num_chains=CHAINS,
+        thinning=max(2 * transitions // (3 * DRAWS), 1),
+        init=init,
+        compile=True,
+        progress=False,
+    )
+
+
+METHODS = {}
+
+
+def run(make: Callable, problem: Problem, seed: int = 0) -> Iterator[dict[str, float]]:
+    torch.manual_seed(seed)
+    torch.set_num_threads(1)
+    mcmc = make(pyrobnn.BNN(models.MLP(problem.x.shape[1], HIDDEN, 1)))
+    total, seconds = mcmc.num_samples, 0.0
+    for share in SHARES:
+        start = time.perf_counter()
+        if seconds:
+            mcmc.extend(int(share * total) - mcmc.num_samples)
+        else:
+            mcmc.num_samples = int(share * total)
+            mcmc.run(problem.x, problem.y)
+        seconds += time.perf_counter() - start
+        scales = mcmc.get_samples(group_by_chain=True)["likelihood.scale"]
+        means = mcmc.posterior().predict(problem.held_x).means.unflatten(0, scales.shape)
+        yield problem.score(means.numpy(), scales.numpy(), seconds)
