@@ -16,6 +16,7 @@ from torch.utils.data import DataLoader
 from pyrobnn import checks, sites
 from pyrobnn.calls import Call, Model
 from pyrobnn.curvature.heads import head_precisions
+from pyrobnn.curvature.taps import refuse_views
 from pyrobnn.distributions.covariances import inverse_of
 from pyrobnn.engine.minibatch import Rows, check_declared_rows
 from pyrobnn.engine.structure import Start, inspect_model, prepare
@@ -45,6 +46,7 @@ class AutoHetSNGP(FactorisedGuide):
         init_loc_fn: Start | None = None,
         create_plates: Callable[..., Any] | None = None,
     ) -> None:
+        refuse_views(model, "AutoHetSNGP")
         super().__init__(model, None, init_loc_fn, create_plates)
         self.covariance = checks.one_of("covariance", covariance, ("per_output", "shared", None))
         self._heads: dict[str, _HeadPart] = {}

@@ -13,7 +13,7 @@ from pyrobnn import kernels, models
 DRAWS, BATCH = 200, 64
 
 
-def chains(kernel: Callable, transitions: int, init: str | None = "optimised", **options: object):
+def chains(kernel: Callable, transitions: int, **options: object):
     """A third of the transitions are warm-up."""
     return lambda model: pyrobnn.MCMC(
         kernel(model, **options),
@@ -21,13 +21,28 @@ def chains(kernel: Callable, transitions: int, init: str | None = "optimised", *
         transitions // 3,
         num_chains=CHAINS,
         thinning=max(2 * transitions // (3 * DRAWS), 1),
-        init=init,
+        init="optimised",
         compile=True,
         progress=False,
     )
 
 
-METHODS = {}
+METHODS = {
+    "MILE": partial(pyrobnn.MILE, progress=False),
+    "MCLMC": chains(kernels.MCLMC, 18_000),
+    "Gibbs(MCLMC)": chains(lambda model: kernels.Gibbs(kernels.MCLMC(model), every=50), 15_000),
+    "NUTS, depth 6": chains(kernels.NUTS, 600, max_tree_depth=6),
+    "HMC": chains(kernels.HMC, 1200),
+    "MALA": chains(kernels.MALA, 36_000),
+    "RandomWalk": chains(kernels.RandomWalk, 60_000),
+    "GGMC": chains(kernels.GGMC, 3000, batch_size=BATCH),
+    "SGLD": chains(kernels.SGLD, 150_000, batch_size=BATCH),
+    "SGHMC": chains(kernels.SGHMC, 150_000, batch_size=BATCH),
+    "SGHMC, Kronecker, bias 1": chains(
+        kernels.SGHMC, 90_000, batch_size=BATCH, preconditioner="kronecker", bias=1.0
+    ),
+    "ConstantSGD": chains(kernels.ConstantSGD, 150_000),
+}
 
 
 def run(make: Callable, problem: Problem, seed: int = 0) -> Iterator[dict[str, float]]:

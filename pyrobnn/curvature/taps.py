@@ -14,6 +14,7 @@ from pyrobnn.calls import Call, Model
 from pyrobnn.engine.frozen import evaluating
 from pyrobnn.engine.reach import reachable_modules
 from pyrobnn.layer_rules import Layer, LayerRule
+from pyrobnn.likelihoods import Augmented
 from pyrobnn.sites import Site
 
 
@@ -80,6 +81,16 @@ class Taps(Messenger):
             return {}
         found = torch.autograd.grad(loss, list(probes.values()), allow_unused=True, **options)
         return {tap: g for tap, g in zip(probes, found, strict=True) if g is not None}
+
+
+def refuse_views(model: Model, method: str) -> None:
+    """A tap would take each view for an observation of its own."""
+    parts = (part for module in reachable_modules(model).values() for part in module.modules())
+    if any(isinstance(part, Augmented) for part in parts):
+        raise ValueError(
+            f"{method} needs each row's own gradient, which an Augmented likelihood spreads over "
+            "its views. Augment in the DataLoader instead, or use IVON or another guide."
+        )
 
 
 def tapped_run(model: Model, call: Call, taps: Taps) -> dict[str, Site]:

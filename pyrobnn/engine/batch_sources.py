@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader, SequentialSampler, WeightedRandomSample
 
 from pyrobnn.calls import Call, Model
 from pyrobnn.engine.minibatch import Rows, row_sampler, rows_in
-from pyrobnn.engine.snapshot import Resumable
+from pyrobnn.engine.snapshot import Names, Resumable
 from pyrobnn.engine.structure import convert, data_format, prepare
 from pyrobnn.errors import warn
 from pyrobnn.randomness import RandomState
@@ -66,7 +66,7 @@ class LoaderBatches(BatchSource):
     The loader runs on random numbers of its own, which lets a resumed run replay its epoch.
     """
 
-    saved = ("_epoch_start", "_used")
+    saved: Names = ("_epoch_start", "_used")
 
     def __init__(self, model: Model, loader: DataLoader[Any], kwargs: Mapping[str, Any]) -> None:
         _check_order(loader)

@@ -137,7 +137,7 @@ def check_declared_rows(frame: Any, rows: int) -> None:
 
 def row_sampler(loader: DataLoader[Any]) -> Any:
     """What chooses a loader's rows, inside any sampler of batches."""
-    outer = loader.batch_sampler or loader.sampler
+    outer = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
     return getattr(outer, "sampler", outer)
 
 

@@ -15,7 +15,7 @@ from pyrobnn import checks
 from pyrobnn.engine.graph import ALL_OUTPUTS, Graph
 from pyrobnn.engine.native import native_code
 from pyrobnn.engine.recorder import Function, UntraceableError, record
-from pyrobnn.engine.snapshot import Resumable
+from pyrobnn.engine.snapshot import Names, Resumable
 from pyrobnn.engine.watch import Watch
 from pyrobnn.errors import warn
 
@@ -65,7 +65,7 @@ class Program(Resumable):
     `None` where another program of the same model already warns.
     """
 
-    saved = ("history",)
+    saved: Names = ("history",)
 
     def __init__(self, subject: str | None, roots: Sequence[Any], mode: CompileMode) -> None:
         self.route: Route = "eager"

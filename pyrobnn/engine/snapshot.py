@@ -1,10 +1,12 @@
 """The state of a running method as plain data, from which it goes on exactly as it would have."""
 
 from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from torch import Tensor
+
+Names = tuple[str, ...]
 
 
 class Resumable:
@@ -13,7 +15,7 @@ class Resumable:
     The names are part of the checkpoint format.
     """
 
-    saved: ClassVar[tuple[str, ...]] = ()
+    saved: Names = ()
 
     def restored(self) -> None:
         """Rebuild whatever follows from the saved attributes."""

@@ -98,6 +98,7 @@ class WeightAnalysis(dict[str, WeightFit]):
             distances = pixel_distances(fit.values.shape[3:])
             grid = torch.linspace(0, float(distances.max()), 100)
             assert fit.correlation is not None
+            assert fit.lengthscale is not None
             ax.plot(distances.flatten(), fit.correlation.flatten(), ".", label="pairs of pixels")
             ax.plot(
                 grid, (-grid / fit.lengthscale).exp(), label=f"lengthscale {fit.lengthscale:.2g}"

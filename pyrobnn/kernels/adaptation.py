@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from pyrobnn.engine.snapshot import Resumable
+from pyrobnn.engine.snapshot import Names, Resumable
 
 FEWEST_STEPS_TO_FIT = 100
 _WINDOWS = ((0.05, 0.1), (0.12, 0.2), (0.25, 0.4), (0.45, 0.7))  # as shares of warm-up
@@ -17,7 +17,7 @@ _FEWEST_GRADIENTS, _MOST_GRADIENTS, _WINDOW_ELEMENTS = 16, 256, 2**24
 class DualAveraging(Resumable):
     """Steers the step size towards a target acceptance rate."""
 
-    saved = ("_anchor", "_count", "_shortfall", "_mean_log_size")
+    saved: Names = ("_anchor", "_count", "_shortfall", "_mean_log_size")
 
     def __init__(self, step_size: float, target: float) -> None:
         self._target, self._anchor = target, math.log(10 * step_size)
@@ -39,7 +39,7 @@ class DualAveraging(Resumable):
 
 
 class RunningVariance(Resumable):
-    saved = ("_count", "_mean", "_squares")
+    saved: Names = ("_count", "_mean", "_squares")
 
     def __init__(self, like: Tensor) -> None:
         self._count = 0
@@ -76,7 +76,7 @@ def mass_windows(warmup_steps: int) -> list[range]:
 class WindowedAdaptation(Resumable):
     """One chain's step size, and its `scale`: the root of the inverse mass, updated in place."""
 
-    saved = ("step_size", "_averaging", "_variance", "_count")
+    saved: Names = ("step_size", "_averaging", "_variance", "_count")
 
     def __init__(
         self,
@@ -118,7 +118,7 @@ class WindowedAdaptation(Resumable):
 class GradientWindows(Resumable):
     """Evenly spaced gradients from a few stretches of warm-up, each for one fit."""
 
-    saved = ("_gradients",)
+    saved: Names = ("_gradients",)
 
     def __init__(self, warmup_steps: int, like: Tensor) -> None:
         count = min(max(_WINDOW_ELEMENTS // like.numel(), _FEWEST_GRADIENTS), _MOST_GRADIENTS)

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from pyrobnn import checks, sites
 from pyrobnn.calls import Call, Model
+from pyrobnn.engine.batch_sources import LoaderBatches
 from pyrobnn.engine.minibatch import Rows
 from pyrobnn.engine.potential import Batching, Potential, holds_loader
 from pyrobnn.engine.structure import prepare
@@ -161,6 +162,11 @@ class ConstantSGD(MinibatchKernel):
             raise ValueError(
                 "ConstantSGD's only noise is that of its batches, so batch_size must be smaller "
                 "than the number of rows."
+            )
+        if isinstance(potential.batches, LoaderBatches):
+            warn(
+                "The errors of a shuffled epoch's batches cancel, so with a DataLoader ConstantSGD's "
+                "draws are too narrow. Pass arrays, whose batches are independent."
             )
         if self.covariance != "full":
             is_scalar = self.covariance == "scalar"

@@ -17,6 +17,7 @@ from pyrobnn.calls import Call, Model
 from pyrobnn.engine import layout as layouts
 from pyrobnn.engine.potential import Batching, Potential
 from pyrobnn.engine.program import CompileMode
+from pyrobnn.engine.snapshot import Names
 from pyrobnn.kernels.base import Kernel
 from pyrobnn.kernels.conjugate import Block, GaussianBlock, PrecisionBlock
 from pyrobnn.kernels.nuts import NUTS
@@ -88,7 +89,7 @@ def _is_too_large(block: Block) -> bool:
 
 
 class _GibbsSampler(Sampler):
-    saved = ("_inner", "_held", "_acceptance", "_swept_at")
+    saved: Names = ("_inner", "_held", "_acceptance", "_swept_at")
 
     def __init__(
         self,
@@ -151,8 +152,12 @@ class _GibbsSampler(Sampler):
     def _is_conjugate(self, block: Block, position: Tensor) -> bool:
         conditional = block.conditional(*block.gradients(position))
         draws = [conditional.draw(self.kernel.temperature) for _ in range(_TRIAL_DRAWS)]
-        misfit = self._misfit(block, conditional, position, torch.stack(draws, 1).to(position))
-        return bool((misfit.abs() < _LARGEST_MISFIT).all())
+        points = torch.stack([*draws, position[:, block.index].double()], 1).to(position)
+        misfit = self._misfit(block, conditional, position, points).abs()
+        # The start may be far out, so there the fit need only be right in proportion.
+        rise = conditional.potential(points[:, -1].double()) - conditional.potential(draws[0])
+        misfit[:, -1] -= _LARGEST_MISFIT * rise.abs() / self.kernel.temperature
+        return bool((misfit < _LARGEST_MISFIT).all())
 
     def _misfit(self, block: Block, conditional: Any, position: Tensor, points: Tensor) -> Tensor:
         """How much less likely each later point is, beside the first, than the conditional says."""
@@ -230,7 +235,7 @@ class _GibbsSampler(Sampler):
 class _Resting(Sampler):
     """Stands in for the other kernel when every site is in a block."""
 
-    saved = ("_steps",)
+    saved: Names = ("_steps",)
     step_size = 0.0
 
     def __init__(

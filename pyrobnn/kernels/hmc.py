@@ -74,7 +74,7 @@ class HamiltonianSampler(MetropolisSampler):
             self.kernel.num_steps,
             torch.Generator(self.size.device),
         )
-        example = (
+        example: tuple[Tensor, ...] = (
             state.position,
             state.gradient,
             state.momentum,

@@ -20,6 +20,7 @@ from torch.nn.functional import normalize
 
 from pyrobnn import checks
 from pyrobnn.calls import Model
+from pyrobnn.engine.snapshot import Names
 from pyrobnn.kernels.adaptation import FEWEST_STEPS_TO_FIT
 from pyrobnn.kernels.metropolis import SelfTuningSampler
 from pyrobnn.kernels.sampler import DIVERGENCE, choose
@@ -61,7 +62,7 @@ class _MCLMCSampler(SelfTuningSampler):
     """Warm-up tunes ε throughout. L is set from the spread of the draws between 80% and 90% of
     it, and in the end from their autocorrelation over the last 10%."""
 
-    saved = (
+    saved: Names = (
         "length",
         "_follows_step",
         "_error_sum",
@@ -197,7 +198,7 @@ class MCLMC(SteppingKernel):
 
     Warm-up tunes what is left out. It aims ε at `energy_variance`, the variance of a step's energy
     error divided by the dimension: larger is faster and more biased. A pair lets it fall from the
-    first value to the second. `preconditioner` is as in `SGLD`.
+    first value to the second. `preconditioner` is as in `MALA`.
     """
 
     sampler_class = _MCLMCSampler
@@ -210,7 +211,7 @@ class MCLMC(SteppingKernel):
         decoherence_length: float | None = None,
         energy_variance: float | tuple[float, float] = _USUAL_ENERGY_VARIANCE,
         temperature: float = 1.0,
-        preconditioner: PreconditionerLike = None,
+        preconditioner: PreconditionerLike = "auto",
         init: Any = None,
         thinning: int = 1,
     ) -> None:

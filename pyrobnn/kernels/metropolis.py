@@ -9,6 +9,7 @@ from torch import Tensor
 
 from pyrobnn import checks
 from pyrobnn.calls import Model
+from pyrobnn.engine.snapshot import Names
 from pyrobnn.kernels.sampler import choose
 from pyrobnn.kernels.stepping import PreconditionerLike, SteppingKernel, SteppingSampler, StepSize
 
@@ -38,7 +39,7 @@ class MetropolisKernel(SteppingKernel):
 class SelfTuningSampler(SteppingSampler):
     """Its step changes `size` in warm-up, from a first guess that the curvature gives."""
 
-    saved = ("_divergences",)
+    saved: Names = ("_divergences",)
 
     takes_batches = False
     # For an integrator that can diverge, the longest step, in units of guess(1 / curvature).
@@ -63,7 +64,7 @@ class SelfTuningSampler(SteppingSampler):
         if step == self.timetable.warmup and self.stability_limit:
             self._divergences = self.state.divergences.tolist()
             if self.tunes:
-                # Tuning can settle at the very edge, where a frozen step fails as the chain moves on.
+                # Tuning can settle at the very edge, where a frozen step soon fails.
                 per_unit = self.guess(torch.ones_like(self.size))
                 reach = self.temperature.sqrt() * self.size / per_unit
                 limit = self.stability_limit * self.guess(1 / self.stiffness(reach).curvature)

@@ -15,6 +15,7 @@ from pyrobnn import checks, data
 from pyrobnn.calls import Model
 from pyrobnn.engine.potential import Potential
 from pyrobnn.engine.program import CompileMode
+from pyrobnn.engine.snapshot import Names
 from pyrobnn.kernels import trajectory
 from pyrobnn.kernels.adaptation import WindowedAdaptation
 from pyrobnn.kernels.base import Kernel
@@ -64,9 +65,14 @@ class NUTS(Kernel):
 
 
 class _NUTSSampler(Sampler):
-    saved = (
-        *("_tree", "_controls", "_generators", "_adaptations"),
-        *("_steps", "_has_diverged", "_steps_per_tree"),
+    saved: Names = (
+        "_tree",
+        "_controls",
+        "_generators",
+        "_adaptations",
+        "_steps",
+        "_has_diverged",
+        "_steps_per_tree",
     )
 
     def __init__(

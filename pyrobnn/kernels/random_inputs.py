@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from pyrobnn.engine.potential import Potential
-from pyrobnn.engine.snapshot import Resumable, capture, restore
+from pyrobnn.engine.snapshot import Names, Resumable, capture, restore
 from pyrobnn.randomness import spawn_generator
 
 _BLOCK_ELEMENTS, _LONGEST_BLOCK = 2**18, 256
@@ -17,7 +17,7 @@ class RandomInputs(Resumable):
     They depend on the step's number alone, not on how a run is cut into stretches.
     """
 
-    saved = ("_sources", "_block", "_origin")
+    saved: Names = ("_sources", "_block", "_origin")
 
     def __init__(self, potential: Potential, like: Tensor, uniforms: bool, batches: bool) -> None:
         self._generator = spawn_generator(like.device)

@@ -12,7 +12,7 @@ from pyrobnn.engine.layout import Layout
 from pyrobnn.engine.potential import Potential
 from pyrobnn.engine.program import CompileMode, Program
 from pyrobnn.engine.recorder import Function
-from pyrobnn.engine.snapshot import Resumable
+from pyrobnn.engine.snapshot import Names, Resumable
 from pyrobnn.schedules import Schedule
 
 DIVERGENCE = 1000.0  # an error in the energy
@@ -56,7 +56,7 @@ class Progress(NamedTuple):
 class Sampler(Resumable, ABC):
     """Several chains of one method, which adapt during the timetable's warm-up."""
 
-    saved = ("program", "_helper")
+    saved: Names = ("program", "_helper")
 
     def __init__(
         self, kernel: Any, potential: Potential, timetable: Timetable, compile: CompileMode

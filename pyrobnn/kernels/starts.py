@@ -66,9 +66,10 @@ def starting_points(potential: Potential, init: Any, chains: int, compile: Compi
         free = _from_model(potential, default_start, chains)
         free.update(layout.unconstrain(_given_values(potential, init, chains, free)))
     for name, values in free.items():
-        repeats = torch.tensor(
-            [any(torch.equal(v, w) for w in values[:i]) for i, v in enumerate(values)]
-        )
+        _, group = values.reshape(chains, -1).unique(dim=0, return_inverse=True)
+        ordered, order = group.sort(stable=True)
+        repeats = torch.zeros_like(group, dtype=torch.bool)
+        repeats[order[1:]] = ordered.diff() == 0
         if repeats.any():
             free[name] = values.clone()
             free[name][repeats] = _jittered(potential, name, values)[repeats]

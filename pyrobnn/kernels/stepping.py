@@ -17,6 +17,7 @@ from pyrobnn.calls import Model
 from pyrobnn.engine.potential import Potential
 from pyrobnn.engine.program import CompileMode
 from pyrobnn.engine.recorder import Function
+from pyrobnn.engine.snapshot import Names
 from pyrobnn.errors import NonFiniteError
 from pyrobnn.kernels.adaptation import FEWEST_STEPS_TO_FIT, GradientWindows
 from pyrobnn.kernels.base import Kernel
@@ -87,7 +88,16 @@ class SteppingKernel(Kernel):
 
 
 class SteppingSampler(Sampler):
-    saved = ("state", "size", "metric", "_steps", "_tuned_at", "_inputs", "_probe", "_windows")
+    saved: Names = (
+        "state",
+        "size",
+        "metric",
+        "_steps",
+        "_tuned_at",
+        "_inputs",
+        "_probe",
+        "_windows",
+    )
 
     rejects: ClassVar[bool] = False
     takes_batches: ClassVar[bool] = True
@@ -134,19 +144,8 @@ class SteppingSampler(Sampler):
     def tune(self, step: int) -> None: ...
 
     def refit(self, gradients: Tensor) -> None:
-        # A unit that is off for now has no gradient, and its long step would be a leap when it
-        # comes on. Only a Metropolis test makes that harmless.
-        layout, latents = self.potential.layout, self.potential.structure.latents
-        floors = layout.split(gradients.square().mean(1))
-        for name, squares in floors.items():
-            share = _LEAST_SPREAD * (
-                latents[name]["infer"].get(sites.IS_WEIGHT) and not self.rejects or 0
-            )
-            typical = squares.reshape(len(squares), -1).mean(1).sqrt()
-            floors[name] = (
-                (share * typical).reshape(-1, *[1] * (squares.dim() - 1)).expand_as(squares)
-            )
-        self.metric.fit(gradients, layout.flatten(floors).double())
+        floor = 0.0 if self.rejects else _least_spread(self.potential, gradients)
+        self.metric.fit(gradients, floor)
 
     def adaptation(self, step: int) -> float:
         """What a step that tunes itself is told in warm-up; afterwards it is told zero."""
@@ -292,3 +291,14 @@ class SteppingSampler(Sampler):
             site,
         )
         return good, error
+
+
+def _least_spread(potential: Potential, gradients: Tensor) -> Tensor:
+    """A unit that is off has no gradient, and its long step would be a leap when it comes on."""
+    floor = gradients.new_zeros(gradients[:, 0].shape, dtype=torch.float64)
+    for name in potential.layout.shapes:
+        if potential.structure.latents[name]["infer"].get(sites.IS_WEIGHT):
+            index = potential.layout.positions([name], floor.device)
+            typical = gradients[..., index].double().square().mean((1, 2)).sqrt()
+            floor[:, index] = _LEAST_SPREAD * typical[:, None]
+    return floor

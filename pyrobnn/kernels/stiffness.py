@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from pyrobnn.engine.potential import Potential
-from pyrobnn.engine.snapshot import Resumable
+from pyrobnn.engine.snapshot import Names, Resumable
 from pyrobnn.preconditioners.metrics import Frame
 from pyrobnn.randomness import forked_random_state, spawn_generator
 
@@ -35,7 +35,7 @@ class Stiffness(NamedTuple):
 
 
 class StiffnessProbe(Resumable):
-    saved = ("generator", "_direction")
+    saved: Names = ("generator", "_direction")
 
     def __init__(
         self, potential: Potential, evaluate: Callable[..., tuple[Tensor, ...]], like: Tensor

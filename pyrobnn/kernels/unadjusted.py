@@ -9,6 +9,7 @@ from torch import Tensor
 from pyrobnn import checks, sites
 from pyrobnn.calls import Call, Model
 from pyrobnn.engine.potential import Batching, holds_loader
+from pyrobnn.engine.snapshot import Names
 from pyrobnn.kernels.stepping import PreconditionerLike, SteppingKernel, SteppingSampler, StepSize
 
 _EVEN_TUNINGS = 10
@@ -59,7 +60,7 @@ class UnadjustedSampler(SteppingSampler):
     e (λ (1 - β) / (1 + β) + V / T) / 2. The largest λ and V are estimated at the present point.
     """
 
-    saved = ("_langevin_step",)
+    saved: Names = ("_langevin_step",)
 
     momentum = 0.0
     _langevin_step: Any = None  # a list, for each chain

@@ -30,8 +30,7 @@ _NOT_SETTINGS = ("model", "init", "options")
 class Stored(NamedTuple):
     model_state: ModelState
     start: Tensor
-    origin: dict[str, Any]  # what the run was, as `Checkpoint.begin` noted it
-    run: dict[str, Any]  # and where it had got to
+    run: dict[str, Any]  # where it had got to
 
 
 class Checkpoint:
@@ -58,9 +57,8 @@ class Checkpoint:
         if difference := _first_difference(self._origin["settings"], present):
             raise self._mismatch(difference)
         contents = storage.read(self._start_path, None)
-        return Stored(
-            contents.state, contents.source.draws["start"][:, 0], self._origin, tree["run"]
-        )  # type: ignore[attr-defined]
+        source: Any = contents.source
+        return Stored(contents.state, source.draws["start"][:, 0], tree["run"])
 
     def check(self, potential: Potential, start: Tensor) -> None:
         """Refuse to go on under another model, or on other data."""
@@ -132,7 +130,7 @@ def _repeatable_values(potential: Potential, start: Tensor, batch: list[Tensor])
 def _checksum(*tensors: Tensor) -> str:
     digest = hashlib.sha256()
     for tensor in tensors:
-        digest.update(tensor.flatten().contiguous().cpu().view(torch.uint8).numpy())
+        digest.update(tensor.flatten().contiguous().cpu().view(torch.uint8).numpy().data)
     return digest.hexdigest()[:16]
 
 

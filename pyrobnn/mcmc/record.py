@@ -6,12 +6,12 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from pyrobnn.engine.snapshot import Resumable
+from pyrobnn.engine.snapshot import Names, Resumable
 from pyrobnn.kernels.sampler import Draws
 
 
 class Record(Resumable):
-    saved = ("stats", "lengths")
+    saved: Names = ("stats", "lengths")
 
     def __init__(self, like: Tensor) -> None:
         self._like, self._capacity = like, 0
@@ -90,7 +90,7 @@ class FileRecord(Record):
         numbers = draws.positions.transpose(0, 1).flatten().contiguous().cpu()
         with self._path.open("rb+") as file:
             file.seek(row * self._like[0].nbytes)
-            file.write(numbers.view(torch.uint8).numpy())
+            file.write(numbers.view(torch.uint8).numpy().data)
 
 
 def _lengthened(values: Tensor, length: int) -> Tensor:

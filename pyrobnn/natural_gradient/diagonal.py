@@ -17,6 +17,7 @@ from torch import Tensor
 from pyrobnn import sites
 from pyrobnn.calls import Model
 from pyrobnn.curvature.layers import summed_squares
+from pyrobnn.curvature.taps import refuse_views
 from pyrobnn.engine.program import CompileMode
 from pyrobnn.guides import AutoMeanField
 from pyrobnn.natural_gradient.stepper import NaturalGradient, Particle, Updates
@@ -102,6 +103,7 @@ class VOGN(IVON):
         max_step: float | None = 10.0,
         **options: Any,
     ) -> None:
+        refuse_views(model, "VOGN")
         super().__init__(model, lr, curvature_rate=curvature_rate, max_step=max_step, **options)
 
     tapped_sites = NaturalGradient.tapped_sites

@@ -17,7 +17,7 @@ from torch import Tensor
 from pyrobnn import checks, sites
 from pyrobnn.calls import Call, Model
 from pyrobnn.curvature.layers import damped_inverse_roots, kronecker_factors
-from pyrobnn.curvature.taps import Tap, Taps, tapped_run
+from pyrobnn.curvature.taps import Tap, Taps, refuse_views, tapped_run
 from pyrobnn.distributions.covariances import Full
 from pyrobnn.distributions.matrix_normal import LayerGaussian
 from pyrobnn.engine.program import CompileMode
@@ -56,6 +56,7 @@ class NoisyKFAC(NaturalGradient):
         compile: CompileMode = "auto",
     ) -> None:
         shared = lr, curvature_rate, momentum, max_step, kl_weight, optim, compile
+        refuse_views(model, "NoisyKFAC")
         super().__init__(model, _KroneckerGuide(model), *shared)
         self._period = checks.count("refresh_every", refresh_every)
         self._draws_labels = checks.one_of("fisher", fisher, ("true", "empirical")) == "true"

@@ -5,6 +5,7 @@ import os
 import uuid
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -66,18 +67,20 @@ def write_file(
         raise FileNotFoundError(
             f"Cannot save to {path}: the folder {target.parent} does not exist."
         )
-    partial = target.with_name(f".{target.name}.{uuid.uuid4().hex}.tmp")
+    unfinished = target.with_name(f".{target.name}.{uuid.uuid4().hex}.tmp")
     try:
-        save_file({n: t.detach().cpu().contiguous() for n, t in tensors.items()}, partial, metadata)
-        with partial.open("rb+") as file:
+        save_file(
+            {n: t.detach().cpu().contiguous() for n, t in tensors.items()}, unfinished, metadata
+        )
+        with unfinished.open("rb+") as file:
             os.fsync(file.fileno())
-        partial.replace(target)
+        unfinished.replace(target)
     finally:
-        partial.unlink(missing_ok=True)
+        unfinished.unlink(missing_ok=True)
 
 
 def read(path: str | os.PathLike[str], tensor_format: TensorFormat | None) -> Contents:
-    return read_file(path, FORMAT, FORMAT_VERSION, lambda *parts: _assemble(*parts, tensor_format))
+    return read_file(path, FORMAT, FORMAT_VERSION, partial(_assemble, tensor_format=tensor_format))
 
 
 def read_file(

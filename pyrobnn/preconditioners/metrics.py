@@ -15,7 +15,7 @@ from torch import Tensor
 
 from pyrobnn.engine.layout import Layout
 from pyrobnn.engine.potential import Potential
-from pyrobnn.engine.snapshot import Resumable
+from pyrobnn.engine.snapshot import Names, Resumable
 
 _LARGEST_CHANGE = 10.0  # of a scale in one fit
 _LEAST_SHRINKAGE = 1e-3
@@ -59,7 +59,7 @@ class Metric(Resumable):
 class DiagonalMetric(Metric):
     """R = diag(scale) W, where subclasses make W a symmetric matrix that undoes correlations."""
 
-    saved = ("scale",)
+    saved: Names = ("scale",)
     scale: Tensor
 
     def __init__(self, like: Tensor, adapts: bool = True) -> None:
@@ -110,7 +110,7 @@ def _identities(like: Tensor, size: int) -> Tensor:
 class LowRankMetric(DiagonalMetric):
     """Flattens the stiffest directions to the level of the next."""
 
-    saved = ("directions", "gains")
+    saved: Names = ("directions", "gains")
 
     def __init__(self, like: Tensor, rank: int) -> None:
         super().__init__(like)
@@ -134,7 +134,7 @@ class LowRankMetric(DiagonalMetric):
 class BlockMetric(DiagonalMetric):
     """Dense among the coordinates at `index`."""
 
-    saved = ("whitener",)
+    saved: Names = ("whitener",)
 
     def __init__(self, like: Tensor, index: Tensor, adapts: bool = True) -> None:
         super().__init__(like, adapts)
@@ -151,7 +151,7 @@ class BlockMetric(DiagonalMetric):
 class KroneckerMetric(DiagonalMetric):
     """For each matrix or filter bank, one factor among its outputs and one among its inputs."""
 
-    saved = ("factors",)
+    saved: Names = ("factors",)
 
     def __init__(self, like: Tensor, layout: Layout) -> None:
         super().__init__(like)
@@ -193,7 +193,7 @@ class GradientMetric(PositionMetric):
     g is the gradient on one batch that never changes, which makes Q a function of θ alone.
     """
 
-    saved = ("_sensitivity", "_batches")
+    saved: Names = ("_sensitivity", "_batches")
 
     def __init__(self, like: Tensor, potential: Potential) -> None:
         super().__init__(like, self._stretch, adapts=True)

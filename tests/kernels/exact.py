@@ -1,4 +1,4 @@
-"""A linear-Gaussian problem with a constrained site, and the exact laws of chains that run on it."""
+"""A linear-Gaussian problem with a constrained site, and the exact laws of chains on it."""
 
 from typing import NamedTuple
 

@@ -64,7 +64,7 @@ def assert_identical(first, second):
 
 
 def keeping_copies(monkeypatch, folder):
-    """Copies of a checkpoint as a kill would leave it: new draws are on disk, their state is not."""
+    """Copies as a kill would leave them: new draws are on disk, their state is not."""
     write, copies = Checkpoint.write, []
 
     def copy_then_write(self, run):
