@@ -32,7 +32,9 @@ def find_mode(
     sizes = rate * (1 + (math.pi * done / steps).cos()) / 2
     sizes *= (1 - _SQUARE_MEMORY ** (done + 1)).sqrt() / (1 - _MEMORY ** (done + 1))
     state = [start.contiguous(), start.new_zeros(start.shape), start.new_zeros(start.shape)]
-    program = Program("The search for a mode", potential.roots, compile and "auto")
+    program = Program(
+        "The search for a mode", potential.roots, compile and "auto", blocks_handlers=True
+    )
     for step, size in enumerate(sizes.to(start)):
         batch = potential.draw_batches((len(start),))
         position, arguments = state[0], [*state, size, *batch]

@@ -62,12 +62,21 @@ class Program(Resumable):
     """Fast stand-ins for a tensor function that runs a Pyro program.
 
     `roots` are the Python objects that the function reads. `subject` names it in warnings, or is
-    `None` where another program of the same model already warns.
+    `None` where another program of the same model already warns. A function that
+    `blocks_handlers` is the same inside any of Pyro's, such as the one around `pyro.infer.MCMC`.
     """
 
     saved: Names = ("history",)
 
-    def __init__(self, subject: str | None, roots: Sequence[Any], mode: CompileMode) -> None:
+    def __init__(
+        self,
+        subject: str | None,
+        roots: Sequence[Any],
+        mode: CompileMode,
+        *,
+        blocks_handlers: bool = False,
+    ) -> None:
+        self._blocks_handlers = blocks_handlers
         self.route: Route = "eager"
         self._subject = subject
         self._roots = list(roots)
@@ -112,7 +121,7 @@ class Program(Resumable):
         no threshold or difference of large numbers makes sensitive to that.
         """
         self.route = "eager"
-        if not self._enabled or _is_intercepted() or any(t.requires_grad for t in arguments):
+        if not self._enabled or self._is_intercepted() or any(t.requires_grad for t in arguments):
             return None
         signature = (key, *[(t.shape, t.stride(), t.dtype, t.device) for t in arguments])
         variant = self._variants.get(signature) or self._add_variant(signature)
@@ -150,6 +159,11 @@ class Program(Resumable):
         self._roots, self.route = list(roots), "eager"
         for variant in self._variants.values():
             variant.graph, variant.run, variant.route = None, None, "eager"
+
+    def _is_intercepted(self) -> bool:
+        """Handlers and autocasting around the call change what the function does."""
+        is_handled = am_i_wrapped() and not self._blocks_handlers
+        return is_handled or torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda")
 
     def _add_variant(self, signature: Hashable) -> _Variant:
         if len(self._variants) >= _MOST_SIGNATURES:
@@ -249,11 +263,6 @@ class Program(Resumable):
                 f"compiler ({_first_line(error)}). Its recorded graph runs eagerly instead, "
                 "with the same results."
             )
-
-
-def _is_intercepted() -> bool:
-    """Handlers and autocasting around the call change what the function does."""
-    return am_i_wrapped() or torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda")
 
 
 def _first_line(error: Exception) -> str:

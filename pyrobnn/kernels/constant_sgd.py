@@ -165,8 +165,8 @@ class ConstantSGD(MinibatchKernel):
             )
         if isinstance(potential.batches, LoaderBatches):
             warn(
-                "The errors of a shuffled epoch's batches cancel, so with a DataLoader ConstantSGD's "
-                "draws are too narrow. Pass arrays, whose batches are independent."
+                "The errors of a shuffled epoch's batches cancel, so with a DataLoader "
+                "ConstantSGD's draws are too narrow. Arrays give independent batches."
             )
         if self.covariance != "full":
             is_scalar = self.covariance == "scalar"

@@ -16,6 +16,7 @@ from pyrobnn.engine.snapshot import Names, Resumable
 from pyrobnn.schedules import Schedule
 
 DIVERGENCE = 1000.0  # an error in the energy
+_CALLS_IN_TUNING = 100
 
 _Record = TypeVar("_Record", bound=tuple[Tensor, ...])
 
@@ -64,9 +65,9 @@ class Sampler(Resumable, ABC):
         self.kernel, self.potential, self.timetable = kernel, potential, timetable
         self.name, self.compile = type(kernel).__name__, compile
         roots = [*potential.roots, getattr(kernel, "preconditioner", None)]
-        self.program = Program(self.name, roots, compile)
+        self.program = Program(self.name, roots, compile, blocks_handlers=True)
         # Work beside the step is rarely worth native code.
-        self._helper = Program(None, potential.roots, compile and "auto")
+        self._helper = Program(None, potential.roots, compile and "auto", blocks_handlers=True)
 
     @property
     @abstractmethod
@@ -97,7 +98,10 @@ class Sampler(Resumable, ABC):
     def aside(self, function: Function, *arguments: Tensor, key: Any = "") -> tuple[Tensor, ...]:
         """Call a function of the model that is not the step, from a graph once that pays."""
         arguments = tuple(argument.contiguous() for argument in arguments)
-        fast = self._helper.prepare(function, arguments, key=(function.__name__, key))
+        upcoming = min(self.timetable.warmup, _CALLS_IN_TUNING)
+        fast = self._helper.prepare(
+            function, arguments, key=(function.__name__, key), upcoming=upcoming
+        )
         try:
             return (fast or function)(*arguments)
         except torch.linalg.LinAlgError:

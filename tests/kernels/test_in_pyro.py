@@ -80,3 +80,13 @@ def test_the_kernels_model_runs_in_the_mode_that_was_sampled():
     expected = Posterior.from_mcmc(mcmc).log_likelihood(x, y)["y"]
     torch.testing.assert_close(trace.nodes["y"]["fn"].log_prob(y), expected)
     assert model.net.module[0].training
+
+
+def test_pyros_mcmc_replays_a_graph_too():
+    routes = set()
+
+    def note(kernel, *_):
+        routes.add(kernel._chain.sampler.program.route)
+
+    stock(SGLD(ONE_WEIGHT.model(), 0.01), 5, 100, hook_fn=note).run(*ONE_WEIGHT.data)
+    assert routes == {"graph"}
