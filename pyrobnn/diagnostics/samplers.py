@@ -46,14 +46,14 @@ def sampler_findings(stats: Arrays, settings: Mapping[str, Any]) -> Iterator[Fin
 def _divergences(flags: np.ndarray, is_microcanonical: bool) -> Finding:
     count, total = int(flags.sum()), flags.size
     if not count:
-        return Finding("Divergences", "ok", 0, f"None in {total} transitions.")
+        return Finding("Divergences", "ok", 0, f"None on the way to {total} draws.")
     smaller_step = (
         "a lower energy_variance"
         if is_microcanonical
         else "a higher target_accept_prob, such as 0.95"
     )
     advice = f"{smaller_step}; a smooth activation; a non-centred form of a hierarchical prior."
-    text = f"{count} of {total} transitions diverged, so the draws may be biased."
+    text = f"The way to {count} of {total} draws diverged, so they may be biased."
     return Finding("Divergences", "bad", count, text, advice)
 
 

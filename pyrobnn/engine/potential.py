@@ -3,7 +3,7 @@
 import copy
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -143,12 +143,16 @@ class Potential:
         structure = self.structure
         if any(map(structure.draws_own_subsample, structure.subsamples)):
             return True
-        free = self._all_sites.unconstrain(structure.starts())
-        with forked_random_state(), torch.no_grad():
+        start = self._all_sites.unconstrain(structure.starts())
+        with forked_random_state(), torch.no_grad(), suppress(torch.linalg.LinAlgError):
             batch = next(self.batches.one_pass()) if self.batches else ()
             batch = tuple(part[:64] for part in batch)
-            first, *others = (self.value_at(free, batch) for _ in range(3))
-        return not all(torch.allclose(first, other, 1e-6, 1e-6, equal_nan=True) for other in others)
+            # A layer that starts at zero hides whatever comes before it.
+            for free in (start, {n: v + 0.1 * torch.randn_like(v) for n, v in start.items()}):
+                first, second = (self.value_at(free, batch) for _ in range(2))
+                if not torch.allclose(first, second, 1e-6, 1e-6, equal_nan=True):
+                    return True
+        return False
 
     @property
     def is_noisy(self) -> bool:

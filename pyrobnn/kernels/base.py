@@ -21,7 +21,7 @@ from pyrobnn.kernels.sampler import Sampler, Timetable
 from pyrobnn.kernels.starts import check_starts, learned_state, starting_points
 from pyrobnn.schedules import Constant, Schedule
 
-_TAKE_NOISE = "SGLD, SGHMC, ConstantSGD and GGMC(metropolis=False) can take that."
+_TAKE_NOISE = "SGLD, SGHMC, ConstantSGD and GGMC(metropolis=False) can take that, outside Gibbs."
 
 
 class Kernel(MCMCKernel):

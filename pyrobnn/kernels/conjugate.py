@@ -7,7 +7,7 @@ model is. Those points do not depend on the block's present value.
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import pyro.distributions as dist
@@ -17,6 +17,8 @@ from torch import Tensor
 from pyrobnn.engine.batching import Mapper
 from pyrobnn.engine.layout import Layout
 from pyrobnn.engine.potential import Potential
+
+Gradients = Callable[[Tensor], Tensor]
 
 _FAR = 15.0  # in log τ: at -15 only a is left in the gradient, and at 15 only b
 
@@ -55,12 +57,8 @@ class Block(ABC):
         self.index = whole.positions(names, potential.device)
 
     @abstractmethod
-    def probes(self, like: Tensor) -> Tensor:
-        """Values of the block, as (points, size), whose gradients give its conditional."""
-
-    @abstractmethod
-    def conditional(self, gradients: Tensor) -> Precisions | Gaussian:
-        """From the gradients at the probes, as (chains, points, size)."""
+    def conditional(self, gradients: Gradients, like: Tensor) -> Precisions | Gaussian:
+        """`gradients` maps values of the block, as (chains, points, size), to U's gradients."""
 
     def values(self, positions: Tensor, points: Tensor) -> tuple[Tensor]:
         """U with each of (chains, points, size) as the block. Layers before it run only once."""
@@ -75,32 +73,29 @@ class Block(ABC):
 
         return (self._over_chains(of_chain, (positions, points)),)
 
-    def gradients(self, positions: Tensor) -> tuple[Tensor]:
+    def gradients(self, positions: Tensor, points: Tensor) -> tuple[Tensor]:
         with torch.enable_grad():
-            points = self.probes(positions).repeat(len(positions), 1, 1).requires_grad_()
+            points = points.detach().requires_grad_()
             (gradients,) = torch.autograd.grad(self.values(positions, points)[0].sum(), points)
         return (gradients,)
 
 
 class PrecisionBlock(Block):
-    def probes(self, like: Tensor) -> Tensor:
-        far = like.new_full((len(self.index),), _FAR)
-        return torch.stack([-far, far])
-
-    def conditional(self, gradients: Tensor) -> Precisions:
-        low, high = gradients.double().unbind(1)
+    def conditional(self, gradients: Gradients, like: Tensor) -> Precisions:
+        far = like.new_full((len(like), len(self.index)), _FAR)
+        low, high = gradients(torch.stack([-far, far], 1)).unbind(1)
         rate = (high - low) / (2 * math.sinh(_FAR))
         return Precisions(rate * math.exp(-_FAR) - low, rate)
 
 
 class GaussianBlock(Block):
-    def probes(self, like: Tensor) -> Tensor:
+    def conditional(self, gradients: Gradients, like: Tensor) -> Gaussian:
         size = len(self.index)
-        return torch.cat([like.new_zeros(1, size), like.new_ones(size).diag()])
-
-    def conditional(self, gradients: Tensor) -> Gaussian:
-        at_zero, others = gradients.double().tensor_split([1], 1)
+        probes = torch.cat([like.new_zeros(1, size), like.new_ones(size).diag()])
+        at_zero, others = gradients(probes.repeat(len(like), 1, 1)).tensor_split([1], 1)
         precision = others - at_zero
         root, failures = torch.linalg.cholesky_ex((precision + precision.mT) / 2)
         root = torch.where(failures[:, None, None] > 0, math.nan, root)
-        return Gaussian(-torch.cholesky_solve(at_zero.mT, root)[..., 0], root)
+        mean = -torch.cholesky_solve(at_zero.mT, root).mT.to(like)
+        # A second Newton step takes out the rounding of the first, whose gradient was large.
+        return Gaussian((mean - torch.cholesky_solve(gradients(mean).mT, root).mT)[:, 0], root)

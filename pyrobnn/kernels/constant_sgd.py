@@ -9,7 +9,7 @@ rate on the mean loss is N Q.
 """
 
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -145,7 +145,15 @@ class ConstantSGD(MinibatchKernel):
         options: Any = {"batch_args": batch_args, "data_plate": data_plate, "thinning": thinning}
         super().__init__(model, step_size, batch_size, temperature, init=init, **options)
         self.covariance = checks.one_of("covariance", covariance, ("scalar", "diagonal", "full"))
-        if step_size is not None and (covariance, temperature) != ("scalar", 1):
+        self._refuse_idle_settings()
+
+    def at_temperature(self, temperature: float) -> Self:
+        twin = super().at_temperature(temperature)
+        twin._refuse_idle_settings()
+        return twin
+
+    def _refuse_idle_settings(self) -> None:
+        if self.step_size is not None and (self.covariance, self.temperature) != ("scalar", 1):
             raise ValueError(
                 "ConstantSGD's step sets its temperature and its shape, so a given step_size "
                 "leaves nothing for temperature or covariance to do. Leave step_size out."

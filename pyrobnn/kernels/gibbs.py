@@ -18,6 +18,7 @@ from pyrobnn.engine import layout as layouts
 from pyrobnn.engine.potential import Batching, Potential
 from pyrobnn.engine.program import CompileMode
 from pyrobnn.engine.snapshot import Names
+from pyrobnn.errors import warn
 from pyrobnn.kernels.base import Kernel
 from pyrobnn.kernels.conjugate import Block, GaussianBlock, PrecisionBlock
 from pyrobnn.kernels.nuts import NUTS
@@ -28,7 +29,9 @@ from pyrobnn.site_choice import last_layer, matching
 
 _LARGEST_GAUSSIAN_BLOCK = 1024
 _TRIAL_DRAWS = 5
-_LARGEST_MISFIT = 0.05  # in log density, between two draws of a block that counts as conjugate
+_ROUNDING = "A conjugate block that is very sharp needs float64 to be seen as one."
+_LARGEST_MISFIT = 0.5  # in log density, between two draws of a block that counts as conjugate
+_RELATIVE_MISFIT = 0.05
 
 
 class Gibbs(Kernel):
@@ -100,6 +103,7 @@ class _GibbsSampler(Sampler):
         compile: CompileMode,
     ) -> None:
         super().__init__(kernel, potential, timetable, compile)
+        self._swept_at = -1
         with seeded(0):  # a resumed run must choose the same
             self._blocks = (
                 self._usual_blocks(start) if kernel.blocks is None else self._named_blocks(start)
@@ -111,7 +115,6 @@ class _GibbsSampler(Sampler):
         self._inner = build(kernel.kernel, rest, self._moving_part(start), timetable, compile)
         self.program = self._inner.program if rest.layout.size else self._helper
         self._acceptance = start.new_ones(len(self._blocks), len(start))
-        self._swept_at = -1
 
     def _usual_blocks(self, start: Tensor) -> list[Block]:
         potential = self.potential
@@ -122,13 +125,27 @@ class _GibbsSampler(Sampler):
         ]
         names += [n for n in last_layer(potential) if layouts.is_real(potential.layout.supports[n])]
         blocks = [block for block in _blocks_of(potential, names) if not _is_too_large(block)]
-        if blocks := [block for block in blocks if self._is_conjugate(block, start)]:
-            return blocks
+        if found := [block for block in blocks if self._is_conjugate(block, start)]:
+            if isinstance(blocks[-1], GaussianBlock) and blocks[-1] not in found:
+                self._warn_if_it_looks_conjugate(blocks[-1])
+            return found
         raise ValueError(
             "Gibbs found no conjugate block. It looks for precisions with a Gamma prior, such as "
             "priors.NormalGamma's, and for a last layer whose prior and likelihood are Gaussian; "
-            f"name others with blocks=, from {list(potential.layout.shapes)}."
+            f"name others with blocks=, from {list(potential.layout.shapes)}. {_ROUNDING}"
         )
+
+    def _warn_if_it_looks_conjugate(self, block: Block) -> None:
+        structure = self.potential.structure
+        involved = [
+            *(structure.latents[name] for name in block.names),
+            *structure.observed.values(),
+        ]
+        kinds = (sites.base_distribution(site["fn"]) for site in involved)
+        if all(isinstance(kind, torch.distributions.Normal) for kind in kinds):
+            warn(
+                f"Gibbs leaves {block.names} to the other kernel: it is not conjugate. {_ROUNDING}"
+            )
 
     def _named_blocks(self, start: Tensor) -> list[Block]:
         groups = [matching(group, self.potential.layout, "blocks") for group in self.kernel.blocks]
@@ -145,18 +162,24 @@ class _GibbsSampler(Sampler):
                 wanted = "Gaussian" if isinstance(block, GaussianBlock) else "a Gamma precision"
                 raise ValueError(
                     f"The block {block.names} is not conjugate: given the other sites, it is not "
-                    f"{wanted}. Leave it to the other kernel."
+                    f"{wanted}. Leave it to the other kernel. {_ROUNDING}"
                 )
         return blocks
 
+    def _conditional(self, block: Block, position: Tensor) -> Any:
+        def gradients(points: Tensor) -> Tensor:
+            return self.aside(block.gradients, position, points, key=tuple(block.names))[0].double()
+
+        return block.conditional(gradients, position)
+
     def _is_conjugate(self, block: Block, position: Tensor) -> bool:
-        conditional = block.conditional(*block.gradients(position))
+        conditional = self._conditional(block, position)
         draws = [conditional.draw(self.kernel.temperature) for _ in range(_TRIAL_DRAWS)]
         points = torch.stack([*draws, position[:, block.index].double()], 1).to(position)
         misfit = self._misfit(block, conditional, position, points).abs()
         # The start may be far out, so there the fit need only be right in proportion.
         rise = conditional.potential(points[:, -1].double()) - conditional.potential(draws[0])
-        misfit[:, -1] -= _LARGEST_MISFIT * rise.abs() / self.kernel.temperature
+        misfit[:, -1] -= _RELATIVE_MISFIT * rise.abs() / self.kernel.temperature
         return bool((misfit < _LARGEST_MISFIT).all())
 
     def _misfit(self, block: Block, conditional: Any, position: Tensor, points: Tensor) -> Tensor:
@@ -166,7 +189,7 @@ class _GibbsSampler(Sampler):
             [conditional.potential(point) for point in points.double().unbind(1)], 1
         )
         misfit = (values - fitted)[:, 1:] - (values - fitted)[:, :1]
-        rounding = 16 * torch.finfo(values.dtype).eps * values.abs().amax(1, keepdim=True)
+        rounding = 2 * torch.finfo(values.dtype).eps * values[:, :1].abs()
         is_rounding = misfit.isfinite() & (misfit.abs() <= rounding)
         scaled: Tensor = torch.where(is_rounding, 0.0, misfit) / self.kernel.temperature
         return scaled
@@ -174,8 +197,7 @@ class _GibbsSampler(Sampler):
     def _sweep(self) -> None:
         position = self.position
         for block, acceptance in zip(self._blocks, self._acceptance, strict=True):
-            gradients = self.aside(block.gradients, position, key=tuple(block.names))
-            conditional, old = block.conditional(*gradients), position[:, block.index]
+            conditional, old = self._conditional(block, position), position[:, block.index]
             new = conditional.draw(self.kernel.temperature).to(old)
             misfit = self._misfit(block, conditional, position, torch.stack([old, new], 1))[:, 0]
             acceptance.copy_((-misfit).clamp(max=0).exp().nan_to_num(0.0))
@@ -221,6 +243,8 @@ class _GibbsSampler(Sampler):
         while (steps := min(self.steps_taken)) < goal:
             if steps % every == 0 and self._swept_at < steps:
                 self._sweep()
+                if self._swept_at < self.timetable.warmup <= steps:
+                    self.check_resolution(self.potential.value(self.position).detach())
                 self._swept_at = steps
             for progress in self._inner.advance(min(steps - steps % every + every, goal), end):
                 yield progress._replace(draws=[self._completed(found) for found in progress.draws])

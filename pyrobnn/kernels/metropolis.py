@@ -90,6 +90,11 @@ class MetropolisSampler(SelfTuningSampler):
         settling = min((warmup - step) / (_SETTLING_SHARE * warmup), 1.0)
         return float(self.tunes * settling * (1 + age / 10) ** -_GAIN_DECAY)
 
+    def tune(self, step: int) -> None:
+        super().tune(step)
+        if step == self.timetable.warmup:
+            self.check_resolution(self.state.value)
+
     def decide(
         self, old: Any, new: Any, log_ratio: Tensor, control: Tensor, uniform: Tensor
     ) -> Any:

@@ -13,10 +13,12 @@ from pyrobnn.engine.potential import Potential
 from pyrobnn.engine.program import CompileMode, Program
 from pyrobnn.engine.recorder import Function
 from pyrobnn.engine.snapshot import Names, Resumable
+from pyrobnn.errors import warn
 from pyrobnn.schedules import Schedule
 
 DIVERGENCE = 1000.0  # an error in the energy
 _CALLS_IN_TUNING = 100
+_COARSEST_TEST = 0.1
 
 _Record = TypeVar("_Record", bound=tuple[Tensor, ...])
 
@@ -110,6 +112,17 @@ class Sampler(Resumable, ABC):
 
     def evaluate(self, position: Tensor, *batches: Tensor) -> tuple[Tensor, ...]:
         return self.aside(self.potential.value_and_gradient, position, *batches)
+
+    def check_resolution(self, values: Tensor) -> None:
+        """A Metropolis test is only as exact as the difference of two values of U / T."""
+        rounding = (
+            torch.finfo(values.dtype).eps * float(values.abs().min()) / self.kernel.temperature
+        )
+        if rounding > _COARSEST_TEST:
+            warn(
+                f"{self.name}'s Metropolis test cannot see differences below {rounding:.1g} in "
+                f"U / T, so it is not exact in {values.dtype}. Use a float64 model."
+            )
 
 
 def choose(mask: Tensor, chosen: _Record, other: _Record) -> _Record:

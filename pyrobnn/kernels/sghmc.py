@@ -30,8 +30,9 @@ class MomentumSampler(UnadjustedSampler):
     rate_power = 0.5
 
     def first_state(self, point: Point) -> Phase:
-        self.momentum = self.kernel.momentum
-        return Phase(*point, self.temperature.sqrt() * torch.randn_like(point.position))
+        return Phase(
+            *super().first_state(point), self.temperature.sqrt() * torch.randn_like(point.position)
+        )
 
 
 class _SGHMCSampler(MomentumSampler):

@@ -10,11 +10,20 @@ from pyrobnn import checks, sites
 from pyrobnn.calls import Call, Model
 from pyrobnn.engine.potential import Batching, holds_loader
 from pyrobnn.engine.snapshot import Names
-from pyrobnn.kernels.stepping import PreconditionerLike, SteppingKernel, SteppingSampler, StepSize
+from pyrobnn.errors import warn
+from pyrobnn.kernels.stepping import (
+    Point,
+    PreconditionerLike,
+    SteppingKernel,
+    SteppingSampler,
+    StepSize,
+)
+from pyrobnn.preconditioners.metrics import PositionMetric
 
-_EVEN_TUNINGS = 10
-_DESCENT_SHARE = 0.65  # of warm-up
+_EVEN_PROBES, _COOLING_STAGES = 10, 30
+_DESCENT_SHARE = 0.4  # of warm-up
 _LARGEST_GROWTH = 4.0
+_LARGEST_LEFTOVER = 1.0  # of the descent's heat, as a share of the temperature
 
 
 class MinibatchKernel(SteppingKernel):
@@ -58,12 +67,20 @@ class UnadjustedSampler(SteppingSampler):
     A chain with momentum β diffuses like SGLD at some *Langevin step* e. Along a direction with
     curvature λ and gradient noise of variance V, its variance is then too large by a share of about
     e (λ (1 - β) / (1 + β) + V / T) / 2. The largest λ and V are estimated at the present point.
+
+    That step can be too short to get anywhere, so warm-up first descends at one that is only
+    stable, and then shortens it gradually, which lets the heat of its gradient noise drain.
     """
 
-    saved: Names = ("_langevin_step",)
+    saved: Names = ("_final_step", "_descent_step", "_curvature", "_noise", "_heat", "_heat_at")
 
-    momentum = 0.0
-    _langevin_step: Any = None  # a list, for each chain
+    def first_state(self, point: Point) -> Any:
+        self.momentum = getattr(self.kernel, "momentum", 0.0)
+        self._final_step, self._descent_step, self._curvature, self._noise, self._heat = (
+            torch.zeros_like(self.size) for _ in range(5)
+        )
+        self._heat_at = 0
+        return point
 
     def size_for(self, langevin_step: Tensor) -> Tensor:
         return langevin_step
@@ -76,28 +93,68 @@ class UnadjustedSampler(SteppingSampler):
         return 2 / (1 + self.momentum) * self.temperature * control[1]
 
     def tuning_steps(self) -> Sequence[int]:
+        warmup = self.timetable.warmup if self.tunes else 0
+        first = int(_DESCENT_SHARE * warmup)
+        stages = range(first, warmup, max((warmup - first) // _COOLING_STAGES, 2))
+        return [*self._probing_steps(), *stages]
+
+    def _probing_steps(self) -> Sequence[int]:
         """Often at first, when the curvature changes fastest, then evenly until warm-up ends."""
         warmup = self.timetable.warmup if self.tunes else 0
-        gap = max(warmup // _EVEN_TUNINGS, 20)
+        gap = max(warmup // _EVEN_PROBES, 20)
         early = (10 * 2**power for power in range(gap.bit_length()))
-        return [*(step for step in early if step < min(gap, warmup)), *range(warmup, 0, -gap)]
+        return [
+            0,
+            *(s for s in early if s < min(gap, warmup)),
+            *range(warmup, 0, -gap),
+            *self.refits,
+        ]
 
     def tune(self, step: int) -> None:
         if not self.tunes:
             return
-        previous = self._langevin_step and self.size.new_tensor(self._langevin_step)
-        is_first = previous is None
-        found = self.stiffness(None if is_first else (2 * self.temperature * previous).sqrt())
-        curvature = found.curvature * (1 - self.momentum) / (1 + self.momentum)
-        chosen = 2 * self.kernel.bias / (curvature + found.noise / self.temperature)
-        chosen = found.limited(chosen.minimum(0.5 / curvature))
-        if step < _DESCENT_SHARE * self.timetable.warmup:
-            # On the way to the posterior's bulk, a step need only be stable.
-            chosen = chosen.maximum(found.stable_step)
-        if is_first:
-            chosen = torch.where(chosen > 1e-30, chosen, 1e-8)
-        else:
-            largest = _LARGEST_GROWTH ** (3 if step in self.refits else 1) * previous
-            chosen = chosen.minimum(largest).where(chosen > 1e-30, previous / _LARGEST_GROWTH)
-        self._langevin_step = chosen.tolist()
-        self.size.copy_(self.size_for(chosen))
+        previous = self._langevin_step(self._heat_at)
+        self._follow_heat(step, previous)
+        if step in self._probing_steps():
+            self._probe_steps(step, previous)
+        self.size.copy_(self.size_for(self._langevin_step(step)))
+        if step == self.timetable.warmup:
+            self._warn_of_leftover_heat()
+
+    def _langevin_step(self, step: int) -> Tensor:
+        cooling = (1 - _DESCENT_SHARE) * self.timetable.warmup
+        share = min((self.timetable.warmup - step) / max(cooling, 1), 1) ** 3
+        return self._final_step.lerp(self._descent_step, share)
+
+    def _probe_steps(self, step: int, previous: Tensor) -> None:
+        found = self.stiffness((2 * self.temperature * previous).sqrt() if step else None)
+        # Momentum eases the bias of curvature, but not that of a preconditioner that varies.
+        varies = isinstance(self.metric, PositionMetric)
+        curvature = found.curvature * (1 if varies else (1 - self.momentum) / (1 + self.momentum))
+        final = 2 * self.kernel.bias / (curvature + found.noise / self.temperature)
+        final = found.limited(final.minimum(0.5 / curvature))
+        if varies and step > max([_DESCENT_SHARE * self.timetable.warmup, *self.refits]):
+            final = final.minimum(self._final_step)  # one point may lie where Q happens to be small
+        largest = _LARGEST_GROWTH ** (3 if step in self.refits else 1) * self._descent_step
+        descent = final.maximum(found.stable_step).minimum(largest if step else largest + torch.inf)
+        is_found, fallback = final > 1e-30, previous / _LARGEST_GROWTH if step else 1e-8
+        self._descent_step = descent.where(is_found, fallback)
+        self._final_step = final.minimum(descent).where(is_found, fallback)
+        self._curvature, self._noise = found.curvature.nan_to_num(0.0), found.noise.to(self.size)
+
+    def _follow_heat(self, step: int, langevin_step: Tensor) -> None:
+        """What gradient noise has added to the temperature of the stiffest direction by now."""
+        kept = (-2 * langevin_step * self._curvature * (step - self._heat_at)).exp()
+        self._heat = (langevin_step * self._noise / 2).lerp(self._heat, kept)
+        self._heat_at = step
+
+    def _warn_of_leftover_heat(self) -> None:
+        excess = float((self._heat / self.temperature).median()) - self.kernel.bias
+        if excess > _LARGEST_LEFTOVER:
+            warn(
+                f"{self.name}'s warm-up was too short for gradients this noisy: the chains are "
+                f"still about {1 + excess:.2g} times too hot in their stiffest direction, and the "
+                "tuned step will take long to cool them. Try "
+                f"warmup_steps={float(f'{3 * excess * self.timetable.warmup:.1g}'):.0f}, a larger "
+                "batch_size, or a step_size of your own."
+            )

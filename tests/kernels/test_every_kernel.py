@@ -4,7 +4,7 @@ import pyro
 import pytest
 import torch
 
-from pyrobnn import Posterior, kernels, preconditioners
+from pyrobnn import Posterior, PyrobnnWarning, kernels, preconditioners
 from pyrobnn.kernels import (
     GGMC,
     HMC,
@@ -85,7 +85,7 @@ def test_the_draws_have_their_exact_mean_and_covariance(name, batch_size, temper
     # The mean of θᵀ∇U is tr(H Σ), which is D T only where there is no bias.
     reading = mcmc.sample_stats()["configurational_temperature"]
     expected = (exact.PRECISION @ covariance).trace() / 3
-    assert_mean(reading, 1.0 if name == "Gibbs" and temperature == 1 else expected, chained=True)
+    assert_mean(reading, expected, chained=True)
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -166,3 +166,37 @@ def test_a_tuned_step_with_momentum_keeps_to_its_bias(name, batch_size):
         )
     # Eight batches give the noise's variance to within a half, and the bias follows its inverse.
     assert torch.tensor(excess).median() == pytest.approx(0.1, rel=0.5 if batch_size else 0.15)
+
+
+def many_rows():
+    x = torch.randn(3000, 3)
+    y = x.sum(1) + torch.randn(3000)
+    precision = x.T @ x + torch.eye(3)
+    return (x, y), torch.linalg.solve(precision, x.T @ y), precision
+
+
+@pytest.mark.parametrize("make", [SGLD, SGHMC])
+def test_warm_up_drains_the_heat_of_its_descent_or_says_that_it_could_not(make):
+    data, mean, precision = many_rows()
+    errors = (
+        weights(run(make(model, None, 16), *data, draws=1, warmup=3000, chains=64))[:, 0] - mean
+    )
+    # Freezing leaves a heat of N / B over the steps that cool, and the final step adds its 5%.
+    assert_mean((errors @ precision * errors).mean(1), 1.1, slack=0.1)
+    with pytest.warns(PyrobnnWarning, match=r"times too hot.*warmup_steps=\d+"):
+        run(make(model, None, 16, 0.01), *data, draws=1, warmup=300, chains=4)
+
+
+def test_a_metropolis_test_that_rounding_blinds_is_reported():
+    def offset():
+        pyro.sample("z", pyro.distributions.Normal(0.0, 1.0))
+        pyro.factor("constant", torch.tensor(-1e7))
+
+    for kernel in (MALA(offset), Gibbs(offset, "z")):
+        with pytest.warns(PyrobnnWarning, match="Use a float64 model"):
+            run(kernel, draws=1, warmup=0, chains=2)
+
+
+def test_a_given_step_leaves_constant_sgd_no_temperature_to_sweep():
+    with pytest.raises(ValueError, match="Leave step_size out"):
+        ConstantSGD(model, 0.01).at_temperature(0.1)

@@ -86,6 +86,12 @@ def test_the_conjugate_blocks_of_a_network_are_found_and_always_accepted():
     assert min(rate.min() for rate in rates.values()) > 0.99
 
 
+def test_a_wide_last_layer_of_nearly_equal_features_is_conjugate_in_float32():
+    model = BNN(mlp(4, 50, 1), likelihood=likelihoods.Gaussian(0.1))
+    mcmc = run(Gibbs(MALA(model)), *regression_data(1000, 4), draws=3, warmup=3, chains=2)
+    assert mcmc.sample_stats()["gibbs_acceptance_rate.2.weight"].mean() > 0.9
+
+
 def test_a_block_that_only_passes_for_conjugate_is_still_exact(monkeypatch):
     def model():
         z = pyro.sample("z", dist.Normal(0.0, 1.0))

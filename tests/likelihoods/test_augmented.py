@@ -123,6 +123,7 @@ def test_fresh_views_of_averaged_losses_target_the_expected_loss():
     model = BNN(nn.Linear(1, 1, bias=False), priors.Normal(1.0), noisy)
     draws = run(SGLD(model, 0.01), *ONE_WEIGHT.data, chains=200).get_samples(True)["weight"]
     assert_mean(draws, 11 / 15.75, chained=True)
+    model.net.module.weight.zero_()  # which hides the noise at the start
     with pytest.raises(ValueError, match="random batch or augmentation"):
         run(NUTS(model), *ONE_WEIGHT.data)
 

@@ -124,8 +124,9 @@ SHRINKING = Riemannian(lambda free: {"z": 1 / (1 + free["z"] ** 2)})
             0.03,
         ),
         (MALA(standard_normal, 1.0, preconditioner=SHRINKING), 0.0),
+        (SGHMC(standard_normal, preconditioner=SHRINKING), 0.1),
     ],
-    ids=["SGLD", "cold SGLD", "SGHMC", "SGHMC with little friction", "GGMC", "MALA"],
+    ids=["SGLD", "cold SGLD", "SGHMC", "SGHMC with little friction", "GGMC", "MALA", "tuned"],
 )
 def test_a_position_dependent_preconditioner_keeps_the_target(kernel, first_order_bias):
     draws = run(kernel, chains=600, warmup=300, thinning=8, init="prior").get_samples(True)["z"]
