@@ -5,7 +5,7 @@ BIN := .venv/bin
 .PHONY: test lint demo test-arviz1 bench clean
 
 test: .venv/.installed
-	$(BIN)/python -m pytest -q -n 2
+	$(BIN)/python -m pytest -q -n 2 --dist worksteal
 
 lint: .venv/.installed
 	$(BIN)/ruff check .

@@ -147,7 +147,11 @@ class BNN(PyroModule):
         if not isinstance(self.likelihood, likelihoods.Augmented):
             return self._output(x, rows)
         x, views = self.likelihood.inputs(x)
-        output, draws = self._output(x, rows * views)
+        try:
+            output, draws = self._output(x, rows * views)
+        except RuntimeError as error:
+            error.args = (f"{error}\nAugmented made it from {rows} rows of {views} views each.",)
+            raise
         return output.unflatten(len(draws), (rows, views)).movedim(len(draws) + 1, -2), draws
 
     def _output(self, x: Any, rows: int) -> tuple[Tensor, torch.Size]:

@@ -87,6 +87,12 @@ def one_of(name: str, value: Any, options: Sequence[Any]) -> Any:
     return value
 
 
+def instance(name: str, value: Any) -> Any:
+    if isinstance(value, type):
+        raise TypeError(f"{name} is the class {value.__name__}; call it: {value.__name__}(...).")
+    return value
+
+
 def positive_support(name: str, distribution: Any) -> Any:
     support = getattr(distribution, "support", None)
     support = getattr(support, "base_constraint", support)

@@ -132,7 +132,9 @@ def count_rows(value: Any, name: str) -> int:
     for _, tensor in named_tensors(value, name):
         if tensor.dim():
             return len(tensor)
-    raise ValueError(f"{name} must hold an array with one row per observation.")
+    raise ValueError(
+        f"{name} must hold an array with one row per observation; got {type(value).__name__}."
+    )
 
 
 def match_shape(target: Tensor, shape: tuple[int, ...], name: str) -> Tensor:

@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pyro
@@ -18,6 +19,10 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("quick")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # else each full collection walks all of torch, Pyro and ArviZ
 
 
 @pytest.fixture(autouse=True)

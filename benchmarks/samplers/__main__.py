@@ -1,6 +1,7 @@
 """Test log-likelihood and the effective sample size of predictions, against seconds.
 
-Each run has a process of its own on one core, and an empty cache, so compiling is timed too.
+Each run has a process of its own on one core, and compiling is timed too. MILE, which is set
+against NumPyro, starts from an empty cache; the others find the compiler's headers built.
 """
 
 import multiprocessing
@@ -25,9 +26,11 @@ def in_this_process(method: str, name: str, seed: int) -> list[dict[str, float]]
         from benchmarks.samplers import with_jax
 
         return list(getattr(with_jax, PEERS[method])(problem))
+    # Importing torch reads the cache's place, so that must wait until here.
     with tempfile.TemporaryDirectory() as cache:
-        os.environ.update(TORCHINDUCTOR_CACHE_DIR=cache, TMPDIR=cache)
-        tempfile.tempdir = cache
+        if method == "MILE":
+            os.environ.update(TORCHINDUCTOR_CACHE_DIR=cache, TMPDIR=cache)
+            tempfile.tempdir = cache
         from benchmarks.samplers import with_pyrobnn
 
         return list(with_pyrobnn.run(with_pyrobnn.METHODS[method], problem, seed))

@@ -29,19 +29,19 @@ def chains(kernel: Callable, transitions: int, **options: object):
 
 METHODS = {
     "MILE": partial(pyrobnn.MILE, progress=False),
-    "MCLMC": chains(kernels.MCLMC, 18_000),
-    "Gibbs(MCLMC)": chains(lambda model: kernels.Gibbs(kernels.MCLMC(model), every=50), 15_000),
-    "NUTS, depth 6": chains(kernels.NUTS, 600, max_tree_depth=6),
-    "HMC": chains(kernels.HMC, 1200),
-    "MALA": chains(kernels.MALA, 36_000),
-    "RandomWalk": chains(kernels.RandomWalk, 60_000),
-    "GGMC": chains(kernels.GGMC, 3000, batch_size=BATCH),
-    "SGLD": chains(kernels.SGLD, 150_000, batch_size=BATCH),
-    "SGHMC": chains(kernels.SGHMC, 150_000, batch_size=BATCH),
+    "MCLMC": chains(kernels.MCLMC, 12_000),
+    "Gibbs(MCLMC)": chains(lambda model: kernels.Gibbs(kernels.MCLMC(model), every=50), 9000),
+    "NUTS, depth 6": chains(kernels.NUTS, 300, max_tree_depth=6),
+    "HMC": chains(kernels.HMC, 600),
+    "MALA": chains(kernels.MALA, 24_000),
+    "RandomWalk": chains(kernels.RandomWalk, 30_000),
+    "GGMC": chains(kernels.GGMC, 1800, batch_size=BATCH),
+    "SGLD": chains(kernels.SGLD, 90_000, batch_size=BATCH),
+    "SGHMC": chains(kernels.SGHMC, 90_000, batch_size=BATCH),
     "SGHMC, Kronecker, bias 1": chains(
-        kernels.SGHMC, 90_000, batch_size=BATCH, preconditioner="kronecker", bias=1.0
+        kernels.SGHMC, 60_000, batch_size=BATCH, preconditioner="kronecker", bias=1.0
     ),
-    "ConstantSGD": chains(kernels.ConstantSGD, 150_000),
+    "ConstantSGD": chains(kernels.ConstantSGD, 90_000),
 }
 
 

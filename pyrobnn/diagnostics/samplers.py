@@ -50,7 +50,7 @@ def _divergences(flags: np.ndarray, is_microcanonical: bool) -> Finding:
     smaller_step = (
         "a lower energy_variance"
         if is_microcanonical
-        else "a higher target_accept_prob, such as 0.95"
+        else "a higher target_accept_prob, such as 0.95, or a smaller given step_size"
     )
     advice = f"{smaller_step}; a smooth activation; a non-centred form of a hierarchical prior."
     text = f"The way to {count} of {total} draws diverged, so they may be biased."

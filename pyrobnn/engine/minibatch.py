@@ -51,7 +51,8 @@ class Rows:
         }
         if not self.lengths:
             raise ValueError(
-                "Minibatches need the data as arguments, with one row per observation."
+                "Minibatches need the data as arguments, with one row per observation, or as one "
+                "DataLoader."
             )
         self.count = Counter(self.lengths.values()).most_common(1)[0][0]
 

@@ -38,7 +38,7 @@ class WeightFit:
 
     @property
     def lengthscale(self) -> float | None:
-        """The distance in pixels over which a filter's correlation falls by e."""
+        """The distance in pixels over which a filter's correlation falls by e; 0.05 means none."""
         return getattr(self.priors.get("correlated"), "lengthscale", None)
 
     @property
@@ -104,7 +104,7 @@ class WeightAnalysis(dict[str, WeightFit]):
                 grid, (-grid / fit.lengthscale).exp(), label=f"lengthscale {fit.lengthscale:.2g}"
             )
             ax.set(xlabel="distance in pixels", ylabel="correlation")
-            ax.legend(fontsize="small")
+            ax.legend(fontsize="small", loc="upper right")
         return figure
 
     def __repr__(self) -> str:

@@ -7,6 +7,7 @@ from typing import Any, Self
 
 import torch
 from pyro.infer.mcmc.mcmc_kernel import MCMCKernel
+from pyro.nn import PyroModule
 from torch import Tensor, nn
 
 from pyrobnn import checks, ownership, sites
@@ -30,6 +31,11 @@ class Kernel(MCMCKernel):
     def __init__(self, model: Model, temperature: float, thinning: int, init: Any) -> None:
         if not callable(model):
             raise TypeError(f"model must be a Pyro program; got {type(model).__name__}.")
+        if type(model).__module__.startswith("torch.nn.") and not any(
+            isinstance(layer, PyroModule)
+            for layer in model.modules()  # type: ignore[attr-defined]
+        ):
+            raise TypeError("model is a plain network; give it a prior with pyrobnn.BNN(net).")
         self.target, self.init = model, init
         self.temperature = checks.positive("temperature", temperature)
         self.thinning = checks.count("thinning", thinning)

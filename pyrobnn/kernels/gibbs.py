@@ -10,7 +10,9 @@ from collections.abc import Iterator, Sequence
 from typing import Any, Self
 
 import torch
+from pyro.infer.mcmc.mcmc_kernel import MCMCKernel
 from torch import Tensor
+from torch import distributions as dist
 
 from pyrobnn import checks, sites
 from pyrobnn.calls import Call, Model
@@ -40,7 +42,8 @@ class Gibbs(Kernel):
     `kernel` is any kernel, or a model, which stands for `NUTS(model)`. `blocks` lists glob patterns
     of sites: each positive site is a precision, and the real sites of one pattern (or of a list of
     patterns) are a Gaussian block. By default they are the sites with a Gamma prior and the last
-    layer, where these are conjugate. All are drawn before each `every` transitions of `kernel`.
+    layer (without a network, each Gaussian site), where these are conjugate.
+    All are drawn before each `every` transitions of `kernel`.
     """
 
     def __init__(
@@ -52,6 +55,10 @@ class Gibbs(Kernel):
     ) -> None:
         if isinstance(kernel, Gibbs):
             raise ValueError("One Gibbs takes any number of blocks; do not wrap it in another.")
+        if isinstance(checks.instance("kernel", kernel), MCMCKernel) and not isinstance(
+            kernel, Kernel
+        ):
+            raise TypeError("Gibbs takes the kernels of pyrobnn.kernels, not Pyro's own.")
         self.kernel = kernel if isinstance(kernel, Kernel) else NUTS(kernel)
         inner = self.kernel
         super().__init__(inner.target, inner.temperature, inner.thinning, inner.init)
@@ -118,15 +125,21 @@ class _GibbsSampler(Sampler):
 
     def _usual_blocks(self, start: Tensor) -> list[Block]:
         potential = self.potential
-        names = [
-            name
-            for name, site in potential.structure.latents.items()
-            if isinstance(sites.base_distribution(site["fn"]), torch.distributions.Gamma)
-        ]
-        names += [n for n in last_layer(potential) if layouts.is_real(potential.layout.supports[n])]
-        blocks = [block for block in _blocks_of(potential, names) if not _is_too_large(block)]
+        latents = potential.structure.latents
+
+        def with_prior(kind: type) -> list[list[str]]:
+            return [
+                [n]
+                for n, s in latents.items()
+                if isinstance(sites.base_distribution(s["fn"]), kind)
+            ]
+
+        layer = [n for n in last_layer(potential) if layouts.is_real(potential.layout.supports[n])]
+        groups = with_prior(dist.Gamma) + ([layer] if layer else with_prior(dist.Normal))
+        blocks = [block for names in groups for block in _blocks_of(potential, names)]
+        blocks = [block for block in blocks if not _is_too_large(block)]
         if found := [block for block in blocks if self._is_conjugate(block, start)]:
-            if isinstance(blocks[-1], GaussianBlock) and blocks[-1] not in found:
+            if blocks[-1].names == layer and blocks[-1] not in found:
                 self._warn_if_it_looks_conjugate(blocks[-1])
             return found
         raise ValueError(
@@ -142,7 +155,7 @@ class _GibbsSampler(Sampler):
             *structure.observed.values(),
         ]
         kinds = (sites.base_distribution(site["fn"]) for site in involved)
-        if all(isinstance(kind, torch.distributions.Normal) for kind in kinds):
+        if all(isinstance(kind, dist.Normal) for kind in kinds):
             warn(
                 f"Gibbs leaves {block.names} to the other kernel: it is not conjugate. {_ROUNDING}"
             )

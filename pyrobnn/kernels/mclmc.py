@@ -221,8 +221,10 @@ class MCLMC(SteppingKernel):
         self.decoherence_length = (
             None if length is None else checks.positive("decoherence_length", length)
         )
-        is_pair = isinstance(energy_variance, tuple | list) and len(energy_variance) == 2
+        is_pair = isinstance(energy_variance, tuple | list)
         ends: Any = energy_variance if is_pair else [energy_variance] * 2
+        if len(ends) != 2:
+            raise ValueError(f"energy_variance must be a number or a pair; got {energy_variance}.")
         self.energy_variance = [checks.positive("energy_variance", end) for end in ends]
 
     @property

@@ -44,7 +44,7 @@ def learned_state(model: Model, init: Any) -> ModelState | None:
 def starting_points(potential: Potential, init: Any, chains: int, compile: CompileMode) -> Tensor:
     """`init` is as in `pyrobnn.MCMC`."""
     layout = potential.layout
-    if isinstance(init, str):
+    if isinstance(checks.instance("init", init), str):
         checks.one_of("init", init, (None, "network", "prior", "map", "optimised"))
         init = Optimised() if init == "optimised" else init
     if isinstance(init, Optimised):

@@ -53,6 +53,7 @@ class SteppingKernel(Kernel):
         thinning: int,
     ) -> None:
         super().__init__(model, temperature, thinning, init)
+        checks.instance("step_size", step_size)
         is_number = not (
             step_size is None or callable(step_size) or isinstance(step_size, Schedule)
         )

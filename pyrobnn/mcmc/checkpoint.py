@@ -4,6 +4,7 @@ import dataclasses
 import hashlib
 import inspect
 import os
+import zlib
 from collections.abc import Mapping
 from numbers import Real
 from pathlib import Path
@@ -35,7 +36,7 @@ class Stored(NamedTuple):
 
 class Checkpoint:
     def __init__(self, folder: str | os.PathLike[str]) -> None:
-        self.folder = Path(folder)
+        self.folder = Path(folder).expanduser()
         self.draws_path = self.folder / "draws.bin"
         self._start_path = self.folder / "start.safetensors"
         self._state_path = self.folder / "state.safetensors"
@@ -106,15 +107,19 @@ class Checkpoint:
 
 def _target(potential: Potential, start: Tensor) -> dict[str, Any]:
     batches = potential.batches
-    # A loader's rows may be shuffled or augmented, so only their number can be compared.
-    is_loader = batches is not None and isinstance(batches, LoaderBatches)
+    if isinstance(batches, LoaderBatches):
+        first, second = (_unordered_checksums(batches, seed) for seed in (0, 1))
+        # What a loader augments differs from pass to pass, and cannot be compared.
+        checksum: Any = [a if a == b else None for a, b in zip(first, second, strict=True)]
+    else:
+        checksum = _checksum(*potential.call.flatten().tensors)
     return {
         "the latent sites": [
             [name, list(shape)] for name, shape in potential.layout.shapes.items()
         ],
         "the number format": [str(start.dtype), start.device.type],
         "the rows and the batch size": batches and [batches.count, batches.size],
-        "the data's checksum": None if is_loader else _checksum(*potential.call.flatten().tensors),
+        "the data's checksum": checksum,
     }
 
 
@@ -132,6 +137,18 @@ def _checksum(*tensors: Tensor) -> str:
     for tensor in tensors:
         digest.update(tensor.flatten().contiguous().cpu().view(torch.uint8).numpy().data)
     return digest.hexdigest()[:16]
+
+
+def _unordered_checksums(batches: LoaderBatches, seed: int) -> list[int]:
+    """For each tensor of a batch, over one pass."""
+
+    def total(part: Tensor) -> int:
+        rows = part.reshape(len(part), -1).contiguous().cpu().view(torch.uint8).numpy()
+        return sum(map(zlib.crc32, rows))
+
+    with seeded(seed):
+        totals = [list(map(total, batch)) for batch in batches.one_pass()]
+    return list(map(sum, zip(*totals, strict=True)))
 
 
 def _described(value: Any) -> Any:

@@ -13,15 +13,18 @@ from pyrobnn.diagnostics import ess_and_rhat
 from pyrobnn.engine.program import CompileMode, Route, check_mode
 from pyrobnn.engine.snapshot import capture, restore
 from pyrobnn.engine.structure import declared_targets
+from pyrobnn.errors import warn
 from pyrobnn.kernels.base import Kernel, summarise
 from pyrobnn.kernels.sampler import Sampler
-from pyrobnn.kernels.starts import learned_state, starting_points
+from pyrobnn.kernels.starts import Optimised, learned_state, starting_points
 from pyrobnn.mcmc.checkpoint import Checkpoint
 from pyrobnn.mcmc.record import FileRecord, Record
 from pyrobnn.posterior import Posterior
 from pyrobnn.posterior.sources import StoredDraws
 from pyrobnn.posterior.storage import Contents
 from pyrobnn.randomness import RandomState
+
+_DRAWS_TO_CALL_STUCK = 20
 
 
 class MCMC:
@@ -52,6 +55,9 @@ class MCMC:
         checkpoint: str | os.PathLike[str] | None = None,
         checkpoint_seconds: float = 30.0,
     ) -> None:
+        checks.instance("kernel", kernel)
+        if not isinstance(checkpoint, str | os.PathLike | None):
+            raise TypeError(f"checkpoint must be the path of a folder; got {checkpoint!r}.")
         if not isinstance(kernel, Kernel):
             raise TypeError(
                 f"pyrobnn.MCMC runs the kernels of pyrobnn.kernels; got {type(kernel).__name__}. "
@@ -77,6 +83,7 @@ class MCMC:
         init = kernel.init if self.init is None else self.init
         names = ("kernel", "warmup_steps", "num_chains", "thinning", "seed")
         settings = {name: getattr(self, name) for name in names}
+        settings["init"] = init if isinstance(init, str | Optimised | None) else "given values"
         checkpoint = None if self.checkpoint is None else Checkpoint(self.checkpoint)
         stored = checkpoint.read(settings) if checkpoint else None
         with random.in_use():
@@ -176,7 +183,10 @@ class _Run:
 
     def advance(self, num_samples: int, progress: bool, checkpoint_seconds: float) -> None:
         if not self._is_whole:
-            raise RuntimeError("This run stopped in the middle of a step; call run again.")
+            raise RuntimeError(
+                "This run was interrupted, so it cannot be extended; its draws so far are kept. "
+                "Call run to resume from a checkpoint, or start anew with init=mcmc.last_state."
+            )
         sampler, warmup, saved_at = self.sampler, self.sampler.timetable.warmup, time.monotonic()
         goal, steps = sampler.timetable.steps(num_samples), sampler.steps_taken
         self.record.reserve(num_samples)
@@ -195,6 +205,11 @@ class _Run:
                     saved_at = time.monotonic()
         self._is_whole = True
         self.save(self._random.states)
+        kept = self.record.positions()
+        if kept.shape[1] >= _DRAWS_TO_CALL_STUCK and (kept[:, 0] == kept[:, -1]).all(1).any():
+            warn(
+                f"A chain of {sampler.name} never moved. Try another step_size, or let it be tuned."
+            )
 
     def save(self, random_states: dict[str, Tensor]) -> None:
         if self._checkpoint:

@@ -7,12 +7,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from pyrobnn import checks, evaluation
+from pyrobnn.diagnostics import ess_and_rhat
+from pyrobnn.diagnostics.samplers import sampler_findings
+from pyrobnn.errors import warn
 from pyrobnn.mcmc.runner import MCMC
 from pyrobnn.models.parameters import table
 from pyrobnn.posterior import Posterior
 
 USUAL_TEMPERATURES = (0.001, 0.01, 0.03, 0.1, 0.3, 1.0)
+_WATCHED_PREDICTIONS = 100
 
 
 @dataclass(frozen=True, repr=False)
@@ -71,13 +77,28 @@ def temperature_sweep(
         run.checkpoint = mcmc.checkpoint and Path(mcmc.checkpoint) / f"temperature-{temperature}"
         posterior = run.run(*(data if isinstance(data, tuple | list) else [data])).posterior()
         sweep.posteriors.append(posterior)
-        prediction = posterior.predict(*validation[:-1], seed=mcmc.seed)
-        terms = prediction.log_prob(validation[-1]).double()
-        found = evaluation.scores(prediction, validation[-1])
-        found["log_likelihood_error"] = float(terms.std()) / math.sqrt(terms.numel())
-        for name, values in run.sample_stats().items():
-            if name.endswith("_temperature") and "." not in name:
-                found[name] = float(values.mean())
+        found = _scores(run, posterior, validation)
         for name, value in found.items():
             sweep.scores.setdefault(name, []).append(value)
     return sweep
+
+
+def _scores(run: MCMC, posterior: Posterior, validation: Sequence[Any]) -> dict[str, float]:
+    prediction = posterior.predict(*validation[:-1], seed=run.seed)
+    terms = prediction.log_prob(validation[-1]).double()
+    found = evaluation.scores(prediction, validation[-1])
+    found["log_likelihood_error"] = float(terms.std()) / math.sqrt(terms.numel())
+    for name, values in run.sample_stats().items():
+        if name.endswith("_temperature") and "." not in name:
+            found[name] = float(values.mean())
+    means = prediction.means.double().cpu().flatten(1)[:, :_WATCHED_PREDICTIONS]
+    found["ess"] = float(
+        np.median(ess_and_rhat(means.unflatten(0, (run.num_chains, -1)).numpy())[0])
+    )
+    stats = {name: values.double().numpy() for name, values in run.sample_stats().items()}
+    for finding in sampler_findings(stats, run.kernel.settings):
+        if finding.status == "bad":
+            warn(
+                f"At temperature {run.kernel.temperature:g}, {finding.name.lower()}: {finding.text}"
+            )
+    return found

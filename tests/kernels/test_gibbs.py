@@ -98,7 +98,7 @@ def test_a_block_that_only_passes_for_conjugate_is_still_exact(monkeypatch):
         pyro.factor("tilt", z.sin())
 
     monkeypatch.setattr(gibbs, "_LARGEST_MISFIT", 100.0)
-    mcmc = run(Gibbs(model, "z"), draws=60, warmup=20, thinning=1, chains=200)
+    mcmc = run(Gibbs(model), draws=60, warmup=20, thinning=1, chains=200)
     grid = torch.linspace(-8, 8, 2001)
     assert_mean(
         mcmc.get_samples(True)["z"], (grid.sin() - grid**2 / 2).softmax(0) @ grid, chained=True

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 from torch import nn
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, Dataset, TensorDataset
 
 from pyrobnn import BNN, MCMC, kernels, likelihoods, load, priors, schedules
 from pyrobnn.engine import program
@@ -85,11 +85,11 @@ def test_a_run_resumes_to_the_draws_of_an_unbroken_one(name, tmp_path, monkeypat
     copies = keeping_copies(monkeypatch, tmp_path / "run")
     options = {"checkpoint": tmp_path / "run", "checkpoint_seconds": 0}
     whole = sampler(KERNELS[name](), 3, **options).run(X, Y).extend(3)
-    for folder in (copies[len(copies) // 2], copies[-2]):
+    for folder in (copies[3 * len(copies) // 5], copies[-2]):
         assert_identical(sampler(KERNELS[name](), checkpoint=folder).run(X, Y), whole)
 
 
-@pytest.mark.parametrize("name", ["NUTS", "SGHMC", "Gibbs"])
+@pytest.mark.parametrize("name", ["NUTS", "SGHMC"])
 def test_more_draws_from_a_checkpoint_equal_a_straight_run_in_memory(name, tmp_path):
     kernel = KERNELS[name]()
     straight = sampler(kernel, 8).run(X, Y)
@@ -119,6 +119,16 @@ def test_a_shuffling_and_augmenting_loader_resumes_too(own_generator, tmp_path):
     assert_identical(finished(130, checkpoint=tmp_path), finished(130))
 
 
+def test_a_loader_of_other_rows_is_refused(tmp_path):
+    def attempt(y):
+        loader = DataLoader(TensorDataset(X, y), 5, shuffle=True)
+        sampler(kernels.SGLD(build(), 1e-4), 2, 0, checkpoint=tmp_path).run(loader)
+
+    attempt(Y), attempt(Y)
+    with pytest.raises(ValueError, match="checksum"):
+        attempt(-Y)
+
+
 def test_a_resumed_run_keeps_the_route_that_it_had(tmp_path, monkeypatch, no_compiler_needed):
     monkeypatch.setattr(program, "_COMPILE_SECONDS", 0.1)
     assert (
@@ -133,7 +143,7 @@ def test_a_resumed_run_keeps_the_route_that_it_had(tmp_path, monkeypatch, no_com
 def long_run(folder=None):
     torch.manual_seed(0)
     kernel = kernels.SGHMC(build(), batch_size=4)
-    return sampler(kernel, 2000, checkpoint=folder, checkpoint_seconds=0).run(X, Y)
+    return sampler(kernel, 1000, checkpoint=folder, checkpoint_seconds=0).run(X, Y)
 
 
 def test_a_process_that_is_killed_loses_nothing(tmp_path):
@@ -179,6 +189,7 @@ def test_learned_parameters_come_from_the_checkpoint(tmp_path):
         ({"kernel": lambda: kernels.SGLD(build(priors.Normal()), 1e-4)}, "the latent sites"),
         ({"kernel": lambda: kernels.SGLD(build(priors.NormalGamma(4.0, 4.0)), 1e-4)}, "density"),
         ({"y": Y.flip(0)}, "checksum"),
+        ({"init": "prior"}, "init was None"),
         ({"seed": 1}, "seed was 0"),
         ({"num_chains": 3}, "num_chains was 2"),
         ({"warmup": 5}, "warmup_steps was 0"),

@@ -3,7 +3,7 @@ import pyro.distributions as dist
 import pytest
 import torch
 
-from pyrobnn import BNN, MCMC, SVI, NonFiniteError, load
+from pyrobnn import BNN, MCMC, SVI, NonFiniteError, load, schedules
 from pyrobnn.guides import AutoMeanField
 from pyrobnn.kernels import NUTS, SGLD
 from tests.problems import ONE_WEIGHT, assert_moments, mlp, regression_data
@@ -135,6 +135,14 @@ def test_misuse_is_named():
         MCMC(NUTS(model), 1).posterior()
     with pytest.raises(ValueError, match=r"no observations for \['y'\]"):
         MCMC(NUTS(model), 1).run(ONE_WEIGHT.x)
+    for attempt, message in [
+        (lambda: NUTS(mlp(1, 1)), "plain network"),
+        (lambda: MCMC(NUTS, 1), "is the class NUTS"),
+        (lambda: SGLD(model, schedules.Cyclical), "is the class Cyclical"),
+        (lambda: MCMC(NUTS(model), 1, checkpoint=True), "path of a folder"),
+    ]:
+        with pytest.raises(TypeError, match=message):
+            attempt()
     with pytest.raises(ValueError, match="num_chains"):
         MCMC(NUTS(model), 1, num_chains=0)
 

@@ -4,7 +4,7 @@ import pyro.distributions as dist
 import pytest
 import torch
 
-from pyrobnn import MCMC, temperature_sweep
+from pyrobnn import MCMC, PyrobnnWarning, temperature_sweep
 from pyrobnn.kernels import GGMC, HMC, MALA, MCLMC, NUTS, SGHMC, SGLD
 from tests.kernels.exact import COVARIANCE, MEAN, X, Y, model, run, weights
 from tests.problems import assert_mean, assert_moments
@@ -72,12 +72,20 @@ def test_a_step_that_is_too_long_shows_in_the_positions_though_not_in_the_moment
 def test_other_faults_of_a_sampler_are_reported():
     noisy = diagnosis_of(SGHMC(model, 0.05, 2, 0.05))
     assert noisy["Kinetic temperature"].status == "bad"
-    stuck = diagnosis_of(MALA(model, 5.0), draws=20, warmup=0)
+    with pytest.warns(PyrobnnWarning, match="never moved"):
+        stuck = diagnosis_of(MALA(model, 50.0), draws=20, warmup=0)
     assert stuck["Acceptance"].status == "bad"
     rough = diagnosis_of(MCLMC(model, 1.2), draws=20, warmup=0)
     assert rough["Energy error"].status == "bad"
     faint = diagnosis_of(SGLD(model, 1e-6, 2, 1e-4), draws=20, warmup=0, init="map")
     assert faint["Configurational temperature"].status == "note"
+
+
+def test_a_sweep_warns_of_a_run_that_misses_its_temperature():
+    mcmc = MCMC(SGHMC(model, 0.05, 2), 100, num_chains=4, progress=False)
+    with pytest.warns(PyrobnnWarning, match="At temperature 0.05, .*too hot"):
+        sweep = temperature_sweep(mcmc, (X, Y), (X, Y), [0.05])
+    assert sweep.scores["ess"][0] < 400 < 400 * sweep.scores["kinetic_temperature"][0] / 0.05
 
 
 def test_a_kernel_can_find_the_mode_first():
