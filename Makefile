@@ -2,10 +2,14 @@ PYTHON ?= python3
 PYTHON312 ?= python3.12
 BIN := .venv/bin
 
-.PHONY: test lint demo test-arviz1 bench clean
+.PHONY: test test-native lint demo test-arviz1 bench clean
 
 test: .venv/.installed
-	$(BIN)/python -m pytest -q -n 2 --dist worksteal
+	$(BIN)/python -m pytest -q -n 2 --dist worksteal -m "not native"
+
+# These wait for a C++ compiler, some twenty seconds each.
+test-native: .venv/.installed
+	$(BIN)/python -m pytest -q -n 2 --dist worksteal -m native
 
 lint: .venv/.installed
 	$(BIN)/ruff check .

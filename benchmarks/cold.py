@@ -21,11 +21,9 @@ PRIORS = {
     "Student-t": priors.StudentT,
     "correlated": priors.CorrelatedFilters,
 }
-VIEWS = {"losses": 1, "probabilities": 4, "logits": 4}
 CURVES = [
     *(("dense", p, a) for a in ("none", "losses") for p in ("Gaussian", "Laplace", "Student-t")),
     *(("convolutional", p, a) for a in ("none", "losses") for p in ("Gaussian", "correlated")),
-    *(("dense", "Gaussian", a) for a in ("probabilities", "logits")),
 ]
 
 
@@ -54,9 +52,9 @@ def network(kind: str) -> nn.Module:
 def measure(kind: str, prior: str, average: str) -> dict[str, list[float]]:
     torch.manual_seed(0)
     likelihood = likelihoods.Categorical()
-    if average in VIEWS:
+    if average != "none":
         likelihood = likelihoods.Augmented(
-            likelihood, shifted_and_flipped, average=average, num_views=VIEWS[average]
+            likelihood, shifted_and_flipped, average=average, num_views=1
         )
     model = pyrobnn.BNN(network(kind), PRIORS[prior](), likelihood)
     schedule = schedules.Cyclical(math.sqrt(RATE / ROWS), CYCLE, collect=0.04)
@@ -80,12 +78,8 @@ def draw(results: dict[tuple[str, str, str], dict[str, list[float]]]) -> None:
     figure, panels = pyplot.subplots(2, 2, figsize=(9, 6.4), sharex=True, layout="constrained")
     for (kind, prior, average), scores in results.items():
         ax = panels[list(CYCLES).index(kind), int(average != "none")]
-        is_usual = average in ("none", "losses")
-        style = {"linestyle": "-", "color": f"C{list(PRIORS).index(prior)}"}
-        if not is_usual:
-            style["linestyle"] = "--" if average == "logits" else ":"
         sweep = pyrobnn.TemperatureSweep(list(TEMPERATURES), scores, [])
-        sweep.plot(ax=ax, label=prior if is_usual else f"{prior}, mean of {average}", **style)
+        sweep.plot(ax=ax, label=prior, color=f"C{list(PRIORS).index(prior)}")
         ax.set_title(f"{kind}, {'without' if average == 'none' else 'with'} augmentation")
     figure.savefig(RESULTS / "cold-posteriors.png", dpi=100)
 

@@ -30,9 +30,8 @@ class MomentumSampler(UnadjustedSampler):
     rate_power = 0.5
 
     def first_state(self, point: Point) -> Phase:
-        return Phase(
-            *super().first_state(point), self.temperature.sqrt() * torch.randn_like(point.position)
-        )
+        super().first_state(point)
+        return Phase(*point, self.temperature.sqrt() * torch.randn_like(point.position))
 
 
 class _SGHMCSampler(MomentumSampler):

@@ -329,6 +329,7 @@ def dense():
     return BNN(mlp(3, 18, 1)), regression_data(40)
 
 
+@pytest.mark.native
 class TestNativeCode:
     @pytest.mark.parametrize(("guide", "optim"), [("local", "Adam"), ("flipout", "ClippedAdam")])
     def test_estimators_with_dropout_and_running_statistics(self, guide, optim):

@@ -46,6 +46,7 @@ def child(**variables):
     return done.stdout.split(), done.stderr.count("PyrobnnWarning: ")
 
 
+@pytest.mark.native
 def test_a_second_process_builds_nothing_and_survives_a_bad_index():
     child()
     assert child() == (["native", "0"], 0)
