@@ -5,35 +5,14 @@ against NumPyro, starts from an empty cache; the others find the compiler's head
 """
 
 import multiprocessing
-import os
-import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 
 from benchmarks.common import RESULTS, header, remembered, row
-from benchmarks.samplers.problem import Problem
+from benchmarks.samplers.child import PEERS, in_this_process
 
 DATA_SETS = ("concrete", "yacht")
-PEERS = {"NumPyro NUTS": "nuts", "BlackJAX MCLMC": "mclmc"}
-MORE_SEEDS = {"MILE": (1, 2)}
-
-
-def in_this_process(method: str, name: str, seed: int) -> list[dict[str, float]]:
-    if hasattr(os, "sched_setaffinity"):
-        os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
-    problem = Problem.of(name, 0)
-    if method in PEERS:
-        from benchmarks.samplers import with_jax
-
-        return list(getattr(with_jax, PEERS[method])(problem))
-    # Importing torch reads the cache's place, so that must wait until here.
-    with tempfile.TemporaryDirectory() as cache:
-        if method == "MILE":
-            os.environ.update(TORCHINDUCTOR_CACHE_DIR=cache, TMPDIR=cache)
-            tempfile.tempdir = cache
-        from benchmarks.samplers import with_pyrobnn
-
-        return list(with_pyrobnn.run(with_pyrobnn.METHODS[method], problem, seed))
+MORE_SEEDS = {"MILE": (1,)}
 
 
 def measure(method: str, name: str, seed: int = 0) -> list[dict[str, float]]:
