@@ -1,7 +1,7 @@
 """Test log-likelihood and the effective sample size of predictions, against seconds.
 
-Each run has a process of its own on one core, and compiling is timed too. MILE, which is set
-against NumPyro, starts from an empty cache; the others find the compiler's headers built.
+Each run has a process of its own on one core, and compiling is timed too. MILE and MCLMC, which
+are set against NumPyro, start from an empty cache; the others find the compiler's headers built.
 """
 
 import multiprocessing
@@ -12,7 +12,7 @@ from benchmarks.common import RESULTS, header, remembered, row
 from benchmarks.samplers.child import PEERS, in_this_process
 
 DATA_SETS = ("concrete", "yacht")
-MORE_SEEDS = {"MILE": (1,)}
+MORE_SEEDS = {"MCLMC": (1,)}
 
 
 def measure(method: str, name: str, seed: int = 0) -> list[dict[str, float]]:

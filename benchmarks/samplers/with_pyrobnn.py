@@ -29,7 +29,7 @@ def chains(kernel: Callable, transitions: int, **options: object):
 
 METHODS = {
     "MILE": partial(pyrobnn.MILE, progress=False),
-    "MCLMC": chains(kernels.MCLMC, 12_000),
+    "MCLMC": chains(kernels.MCLMC, 30_000),  # as many steps as BlackJAX takes
     "Gibbs(MCLMC)": chains(lambda model: kernels.Gibbs(kernels.MCLMC(model), every=50), 9000),
     "NUTS, depth 6": chains(kernels.NUTS, 300, max_tree_depth=6),
     "HMC": chains(kernels.HMC, 600),
