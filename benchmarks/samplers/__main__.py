@@ -12,6 +12,7 @@ from benchmarks.common import RESULTS, header, remembered, row
 from benchmarks.samplers.child import PEERS, in_this_process
 
 DATA_SETS = ("concrete", "yacht")
+TICKS = (10, 20, 50, 100, 200, 500)  # seconds
 MORE_SEEDS = {"MCLMC": (1,)}
 
 
@@ -39,6 +40,8 @@ def draw(methods: list[str]) -> None:
         top.axvline(reference["seconds"] / 5, color="grey", linestyle=":")
         top.set(title=name, ylabel="test log-likelihood", xscale="log")
         bottom.set(xlabel="seconds", ylabel="median ESS of predictions", yscale="log")
+        bottom.set_xticks(TICKS, map(str, TICKS))
+        bottom.tick_params("x", which="minor", labelbottom=False)
     figure.legend(*top.get_legend_handles_labels(), loc="outside right center", fontsize="small")
     figure.savefig(RESULTS / "samplers.png", dpi=100)
 
