@@ -346,9 +346,20 @@ class TestNativeCode:
     def test_all_priors_and_likelihoods(self):
         assert_same(svi_run, everything, optim=lambda: pyro.optim.SGD({"lr": 1e-4}))
 
-    @pytest.mark.parametrize("kernel", [*KERNELS, "MCLMC"])
+    @pytest.mark.parametrize("kernel", KERNELS)
     def test_kernels(self, kernel):
         assert_same(mcmc_run, kernel, dense)
+
+    def test_mclmc(self):
+        (fast, fast_stats), (slow, slow_stats) = (
+            mcmc_run(c, "MCLMC", dense) for c in (True, False)
+        )
+        torch.testing.assert_close(fast, slow, atol=2e-5, rtol=2e-4)
+        # An energy error is a difference of two potentials, and has their rounding.
+        rounding = 4 * torch.finfo().eps * float(slow_stats["lp"].abs().max())
+        errors = fast_stats["energy_error"], slow_stats["energy_error"]
+        torch.testing.assert_close(*errors, atol=rounding, rtol=0)
+        assert errors[1].abs().max() > 10 * rounding
 
     def test_prediction(self):
         assert_same(prediction_run, dense)
