@@ -1,6 +1,6 @@
 """Latent sites as one flat, unconstrained vector."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import pyro.distributions as dist
@@ -103,6 +103,9 @@ class Layout:
             leading = free[name].shape[: free[name].dim() - len(shape)]
             parts.append(free[name].reshape(*leading, shape.numel()))
         return torch.cat(parts, dim=-1)
+
+    def only(self, names: Sequence[str]) -> "Layout":
+        return Layout({n: self.shapes[n] for n in names}, {n: self.supports[n] for n in names})
 
     def positions(self, names: Collection[str], device: torch.device) -> Tensor:
         """Where the entries of these sites are in the flat vector."""

@@ -22,7 +22,6 @@ from pyrobnn.distributions.log_uniform import LogUniform
 from pyrobnn.engine.batch_sources import ArrayBatches, Batch, BatchSource, LoaderBatches
 from pyrobnn.engine.batching import Mapper, select
 from pyrobnn.engine.frozen import FrozenModel, ModelState
-from pyrobnn.engine.layout import Layout
 from pyrobnn.engine.minibatch import Rows, ScaleData, check_declared_rows
 from pyrobnn.engine.structure import data_format, declared_targets, inspect_model, prepare
 from pyrobnn.randomness import forked_random_state
@@ -133,7 +132,7 @@ class Potential:
         """U as a function of the other sites. Change the values in its `held` in place."""
         rest, layout = copy.copy(self), self.layout
         moving = [name for name in layout.shapes if name not in names]
-        rest.layout = Layout(*({n: v[n] for n in moving} for v in (layout.shapes, layout.supports)))
+        rest.layout = layout.only(moving)
         rest.held = {n: v.clone() for n, v in layout.split(positions).items() if n in names}
         return rest
 

@@ -15,7 +15,6 @@ import torch
 from torch import Tensor
 
 from pyrobnn.engine.batching import Mapper
-from pyrobnn.engine.layout import Layout
 from pyrobnn.engine.potential import Potential
 
 Gradients = Callable[[Tensor], Tensor]
@@ -53,7 +52,7 @@ class Block(ABC):
     def __init__(self, potential: Potential, names: Sequence[str]) -> None:
         whole, self.names = potential.layout, list(names)
         self._potential, self._over_chains, self._over_points = potential, Mapper(), Mapper()
-        self._layout = Layout(*({n: v[n] for n in names} for v in (whole.shapes, whole.supports)))
+        self._layout = whole.only(names)
         self.index = whole.positions(names, potential.device)
 
     @abstractmethod

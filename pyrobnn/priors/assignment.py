@@ -9,6 +9,7 @@ from typing import Any
 import pyro.distributions as dist
 from torch.distributions import Distribution
 
+from pyrobnn import checks
 from pyrobnn.priors.base import Parameter, Prior
 from pyrobnn.priors.independent import Normal
 
@@ -56,8 +57,7 @@ class _Computed(Prior):
 def as_prior(prior: Any) -> Prior:
     if isinstance(prior, Prior):
         return prior
-    if isinstance(prior, type):
-        raise TypeError(f"prior is the class {prior.__name__}; call it: {prior.__name__}(...).")
+    checks.instance("prior", prior)
     if isinstance(prior, Distribution):
         if not isinstance(prior, dist.torch_distribution.TorchDistributionMixin):
             raise TypeError(f"{prior!r} is from torch.distributions; use pyro.distributions.")
