@@ -1,8 +1,8 @@
 """Networks as Pyro models, and some networks."""
 
-from pyrobnn.models.architectures import MLP, LeNet, ResNet
+from pyrobnn.models.architectures import MLP, EvidentialHead, LeNet, ResNet
 from pyrobnn.models.bayesian_net import BayesianNet
 from pyrobnn.models.bnn import BNN
 from pyrobnn.models.sngp import SNGP
 
-__all__ = ["BNN", "MLP", "SNGP", "BayesianNet", "LeNet", "ResNet"]
+__all__ = ["BNN", "MLP", "SNGP", "BayesianNet", "EvidentialHead", "LeNet", "ResNet"]

@@ -69,6 +69,15 @@ class MLP(_Stack):
         super().__init__(layers, sizes[-1], num_outputs)
 
 
+class EvidentialHead(nn.Linear):
+    """The output layer for `likelihoods.Evidential`: four numbers for each target."""
+
+    def __init__(self, num_features: int, num_outputs: int = 1) -> None:
+        super().__init__(
+            checks.count("num_features", num_features), 4 * checks.count("num_outputs", num_outputs)
+        )
+
+
 class LeNet(_Stack):
     """Two 5 x 5 convolutions with pooling, and one hidden dense layer, for square images."""
 

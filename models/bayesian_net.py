@@ -72,7 +72,11 @@ class BayesianNet(PyroModule):
     @property
     def saved_label(self) -> str:
         """What a saved posterior compares, to tell this network from others."""
-        return f"random in {[self.site_name(name) for name in self.priors]}"
+        return f"random in {self.random_sites}"
+
+    @property
+    def random_sites(self) -> list[str]:
+        return [self.site_name(name) for name in self.priors]
 
     def site_name(self, parameter_name: str) -> str:
         return f"{self.name}.{parameter_name}" if self.name else parameter_name

@@ -127,7 +127,10 @@ class BNN(PyroModule):
         has_default_noise = "scale" in self.likelihood.starts()
         is_real = isinstance(
             self.likelihood,
-            likelihoods.Gaussian | likelihoods.StudentT | likelihoods.HeteroscedasticGaussian,
+            likelihoods.Gaussian
+            | likelihoods.StudentT
+            | likelihoods.HeteroscedasticGaussian
+            | likelihoods.Evidential,
         )
         if has_default_noise or (self._has_default_prior and is_real):
             targets = y.detach().float()

@@ -7,16 +7,18 @@ from pyrobnn import (
     kernels,
     likelihoods,
     models,
+    plots,
     preconditioners,
     priors,
     schedules,
 )
 from pyrobnn.diagnostics import Diagnosis
+from pyrobnn.ensembles import SWAG, Ensemble, Repulsion
 from pyrobnn.errors import NonFiniteError, PyrobnnWarning
 from pyrobnn.mcmc import MCMC, MILE, Optimised, TemperatureSweep, temperature_sweep
 from pyrobnn.models import BNN, BayesianNet
 from pyrobnn.natural_gradient import IVON, VOGN, NoisyKFAC
-from pyrobnn.posterior import Posterior, Prediction, load, prior_predictive
+from pyrobnn.posterior import Mixture, Posterior, Prediction, load, prior_predictive
 from pyrobnn.svi import ELBO, SVI, History, linear_warmup
 
 __version__ = "0.1.0"
@@ -28,16 +30,20 @@ __all__ = [
     "MCMC",
     "MILE",
     "SVI",
+    "SWAG",
     "VOGN",
     "BayesianNet",
     "Diagnosis",
+    "Ensemble",
     "History",
+    "Mixture",
     "NoisyKFAC",
     "NonFiniteError",
     "Optimised",
     "Posterior",
     "Prediction",
     "PyrobnnWarning",
+    "Repulsion",
     "TemperatureSweep",
     "distributions",
     "evaluation",
@@ -47,6 +53,7 @@ __all__ = [
     "linear_warmup",
     "load",
     "models",
+    "plots",
     "preconditioners",
     "prior_predictive",
     "priors",

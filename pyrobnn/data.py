@@ -1,6 +1,6 @@
 """Data as people hold it, turned into the tensors that a model expects."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -135,6 +135,13 @@ def count_rows(value: Any, name: str) -> int:
     raise ValueError(
         f"{name} must hold an array with one row per observation; got {type(value).__name__}."
     )
+
+
+def split_targets(given: Sequence[Any], caller: str) -> tuple[Sequence[Any], Any]:
+    """A model's inputs, and the targets that follow them."""
+    if len(given) < 2:
+        raise TypeError(f"{caller} needs the inputs and then the targets, as in (..., x, y).")
+    return given[:-1], given[-1]
 
 
 def match_shape(target: Tensor, shape: tuple[int, ...], name: str) -> Tensor:

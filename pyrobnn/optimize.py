@@ -12,6 +12,20 @@ from pyrobnn.errors import NonFiniteError
 _MEMORY, _SQUARE_MEMORY = 0.9, 0.999
 
 
+def adam(
+    position: Tensor, gradient: Tensor, size: Tensor, mean: Tensor, square: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    mean, square = mean.lerp(gradient, 1 - _MEMORY), square.lerp(gradient**2, 1 - _SQUARE_MEMORY)
+    return position - size * mean / (square.sqrt() + 1e-9), mean, square
+
+
+def adam_sizes(steps: int, rate: float) -> Tensor:
+    """A cosine decay from `rate`, with Adam's correction for its start at zero."""
+    done = torch.arange(steps, dtype=torch.float64, device="cpu")
+    sizes = rate * (1 + (math.pi * done / steps).cos()) / 2
+    return sizes * ((1 - _SQUARE_MEMORY ** (done + 1)).sqrt() / (1 - _MEMORY ** (done + 1)))
+
+
 def find_mode(
     potential: Potential, start: Tensor, compile: CompileMode, steps: int = 1000, rate: float = 0.02
 ) -> Tensor:
@@ -21,21 +35,14 @@ def find_mode(
         position: Tensor, mean: Tensor, square: Tensor, size: Tensor, *batch: Tensor
     ) -> tuple[Tensor, ...]:
         value, gradient = potential.value_and_gradient(position, *batch)
-        mean, square = (
-            mean.lerp(gradient, 1 - _MEMORY),
-            square.lerp(gradient**2, 1 - _SQUARE_MEMORY),
-        )
         check = (0 * value).sum() + (0 * gradient).sum()
-        return position - size * mean / (square.sqrt() + 1e-9), mean, square, check
+        return *adam(position, gradient, size, mean, square), check
 
-    done = torch.arange(steps, dtype=torch.float64, device="cpu")
-    sizes = rate * (1 + (math.pi * done / steps).cos()) / 2
-    sizes *= (1 - _SQUARE_MEMORY ** (done + 1)).sqrt() / (1 - _MEMORY ** (done + 1))
     state = [start.contiguous(), start.new_zeros(start.shape), start.new_zeros(start.shape)]
     program = Program(
         "The search for a mode", potential.roots, compile and "auto", blocks_handlers=True
     )
-    for step, size in enumerate(sizes.to(start)):
+    for step, size in enumerate(adam_sizes(steps, rate).to(start)):
         batch = potential.draw_batches((len(start),))
         position, arguments = state[0], [*state, size, *batch]
         fast = program.prepare(update, arguments, upcoming=steps - step)

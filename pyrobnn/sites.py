@@ -54,6 +54,10 @@ class Surrogate:
     base_dist: Any
 
 
+class Penalised(Surrogate):
+    """Marks `base_dist` times a penalty that belongs to training, and to no score."""
+
+
 def base_distribution(distribution: Any) -> Any:
     """The distribution under any `to_event`, `mask` and `expand`."""
     wrappers = (

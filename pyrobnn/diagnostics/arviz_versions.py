@@ -68,11 +68,14 @@ def ess_and_rhat(draws: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return ess, rhat
 
 
-def pareto_k(log_likelihood: np.ndarray, relative_efficiency: float) -> tuple[np.ndarray, float]:
-    """Each row's Pareto shape, and the largest that can be trusted with this many draws."""
+def leave_one_out(
+    log_likelihood: np.ndarray, relative_efficiency: float
+) -> tuple[np.ndarray, np.ndarray, float]:
+    """Each row's log density and Pareto shape, and the largest shape that can be trusted."""
     arrays = {"y": log_likelihood.astype(float)}
     container = build_inference_data({"posterior": arrays, "log_likelihood": arrays}, {}, {})
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # the diagnosis says it in its own words
         result = _arviz().loo(container, pointwise=True, reff=relative_efficiency)
-    return np.asarray(result.pareto_k), float(result.good_k)
+    densities = result.elpd_i if hasattr(result, "elpd_i") else result.loo_i
+    return np.asarray(densities), np.asarray(result.pareto_k), float(result.good_k)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pyrobnn.diagnostics.arviz_versions import Arrays, ess_and_rhat, pareto_k
+from pyrobnn.diagnostics.arviz_versions import Arrays, ess_and_rhat, leave_one_out
 from pyrobnn.diagnostics.findings import Diagnosis, Finding
 from pyrobnn.diagnostics.samplers import sampler_findings
 
@@ -14,8 +14,17 @@ COVERAGE_MASS = 0.9
 _LARGEST_RHAT = 1.05  # for the worst of hundreds of quantities; 1.01 suits a single one
 _SMALLEST_ESS = 100
 _MOST_QUANTITIES = 500
-_FEWEST_DRAWS = 30
+FEWEST_DRAWS = 30  # for importance sampling
 _COVERAGE_SLACK = 0.03
+_WITHOUT_CHAINS = {
+    "variational": "These are independent draws from a variational approximation, so chain "
+    "diagnostics cannot say whether it is close to the posterior; it is often too narrow.",
+    "ensemble": "An ensemble's members are optimised, not sampled, so chain diagnostics do not "
+    "apply. They fit their training rows closely: judge them on held-out ones.",
+    "swag": "SWAG's spread follows its learning rate, and chain diagnostics cannot say whether it "
+    "is the posterior's. Judge it on held-out rows.",
+    "point": "This is one network with no random weights. Judge it on held-out rows.",
+}
 
 
 class Coverage(NamedTuple):
@@ -36,12 +45,8 @@ def diagnose(
     findings, efficiency = [], 1.0
     quantities = _quantities([*predictions.values(), *log_likelihood.values()])
     chains, draws = quantities.shape[:2]
-    if method == "variational":
-        text = (
-            "These are independent draws from a variational approximation, so chain diagnostics "
-            "cannot say whether it is close to the posterior; it is often too narrow."
-        )
-        findings.append(Finding("Convergence", "note", None, text))
+    if method in _WITHOUT_CHAINS:
+        findings.append(Finding("Convergence", "note", None, _WITHOUT_CHAINS[method]))
     elif draws < 4:
         text = f"{draws} draw(s) a chain are too few to judge."
         findings.append(Finding("ESS", "bad", None, text, "draw more samples."))
@@ -109,17 +114,21 @@ def _ess(ess: np.ndarray, total: int) -> Finding:
     return Finding("ESS", "bad", least, text, advice)
 
 
+def has_a_tail(log_likelihood: np.ndarray) -> np.ndarray:
+    """For each row: no Pareto shape fits a tail of equal values, as a stuck chain leaves."""
+    ranked = np.sort(log_likelihood, axis=0)
+    tail = int(min(len(ranked) / 5, 3 * math.sqrt(len(ranked))))
+    return np.asarray(ranked[0] < ranked[max(tail - 1, 0)])
+
+
 def _pareto(title: str, values: np.ndarray, efficiency: float, method: str) -> Finding:
     if not np.isfinite(values).all():
         text = "Some rows have a non-finite log-likelihood."
         return Finding(title, "bad", math.inf, text, "a likelihood with heavier tails.")
-    # No shape can be fitted to a tail of equal values, as a stuck chain leaves.
-    ranked = np.sort(values.reshape(-1, values.shape[-1]), axis=0)
-    tail = int(min(len(ranked) / 5, 3 * math.sqrt(len(ranked))))
-    varies = ranked[0] < ranked[max(tail - 1, 0)]
-    if len(ranked) < _FEWEST_DRAWS or not varies.any():
+    varies = has_a_tail(values.reshape(-1, values.shape[-1]))
+    if math.prod(values.shape[:2]) < FEWEST_DRAWS or not varies.any():
         return Finding(title, "note", None, "There are too few distinct draws to estimate it.")
-    shapes, limit = pareto_k(values[..., varies], efficiency)
+    _, shapes, limit = leave_one_out(values[..., varies], efficiency)
     count, worst = int((shapes > limit).sum()), float(np.nanmax(shapes))
     if not count:
         text = f"At most {worst:.2f}: no single row sways the fit, and LOO can be trusted."

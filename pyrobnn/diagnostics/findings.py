@@ -1,8 +1,8 @@
 """What a check reports, and the report."""
 
 import textwrap
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
 from typing import Literal
 
 
@@ -20,6 +20,11 @@ class Diagnosis:
     """Findings by name, such as `diagnosis["R-hat"].value`. Printing it gives the report."""
 
     findings: tuple[Finding, ...]
+
+    @classmethod
+    def of_parts(cls, parts: Mapping[str, "Diagnosis"]) -> "Diagnosis":
+        named = ((label, finding) for label, part in parts.items() for finding in part)
+        return cls(tuple(replace(f, name=f"{label}: {f.name}") for label, f in named))
 
     @property
     def ok(self) -> bool:

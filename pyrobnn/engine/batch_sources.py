@@ -46,17 +46,17 @@ class ArrayBatches(BatchSource):
     """Row numbers, drawn with replacement."""
 
     def __init__(self, rows: Rows, size: int, device: torch.device) -> None:
-        self.rows, self.size, self.count, self._device = rows, size, rows.count, device
+        self.rows, self.size, self.count, self.device = rows, size, rows.count, device
 
     def draw(self, shape: tuple[int, ...], generator: torch.Generator | None) -> Batch:
         size = (*shape, self.size)
-        return (torch.randint(self.count, size, generator=generator, device=self._device),)
+        return (torch.randint(self.count, size, generator=generator, device=self.device),)
 
     def call(self, batch: Batch) -> Call:
         return self.rows.take(*batch)
 
     def one_pass(self) -> Iterator[Batch]:
-        rows = torch.arange(self.count, device=self._device)
+        rows = torch.arange(self.count, device=self.device)
         return zip(rows.split(max(self.size, _ROWS_AT_ONCE)))
 
 

@@ -1,8 +1,8 @@
 """A model held at one moment: its parameters and buffers copied, its layers in evaluation mode."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import pyro
@@ -15,9 +15,11 @@ from pyrobnn.calls import Model
 from pyrobnn.engine.reach import reachable_modules
 from pyrobnn.sites import Site
 
+_STATE = "state:"
+
 
 @contextmanager
-def evaluating(modules: Iterable[nn.Module]) -> Iterator[None]:
+def evaluating(modules: Iterable[nn.Module], spared: Collection[nn.Module] = ()) -> Iterator[None]:
     """Dropout off and running statistics fixed, so that a row's output is its own."""
     training = [
         layer
@@ -25,6 +27,7 @@ def evaluating(modules: Iterable[nn.Module]) -> Iterator[None]:
         for layer in module.modules()
         # cuDNN differentiates a recurrent layer only in training mode.
         if layer.training and not (isinstance(layer, nn.RNNBase) and layer.dropout == 0)
+        if layer not in spared
     ]
     for layer in training:
         layer.training = False
@@ -122,41 +125,85 @@ def _module_states(model: Model) -> list[tuple[ModuleState, nn.Module]]:
     return [(state, module) for state, module in states if state.tensors]
 
 
+def is_state(name: str) -> bool:
+    """Whether an entry of a draw is a tensor of the model's state, as opposed to a site."""
+    return name.startswith(_STATE)
+
+
+def only_sites(values: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {name: value for name, value in values.items() if not is_state(name)}
+
+
+def param_key(name: str) -> str:
+    return f"{_STATE}param:{name}"
+
+
+def _module_key(module: ModuleState, name: str) -> str:
+    return f"{_STATE}module:{module.path}:{name}"
+
+
 class FrozenModel:
-    """Calls `model` with a private copy of `state` in place of whatever it holds by now."""
+    """Calls `model` with a private copy of `state` in place of whatever it holds by now.
+
+    `tensors` names all of that copy, and `key_of` finds the name from the `id` of a live tensor.
+    """
 
     def __init__(self, model: Model, state: ModelState) -> None:
         self.model = model
         self.modules = list(_model_modules(model).values())
-        self._tables: list[tuple[dict[str, Any], dict[str, Tensor]]] = []
+        self.key_of: dict[int, str] = {}
+        self._tables: list[tuple[dict[str, Any], dict[str, str]]] = []
         copies, unmatched = [], list(state.modules)
         for live, module in _module_states(model):
             copies.append(_take_match(unmatched, live).copy(like=live))
-            copy_of = {
-                id(live.tensors[name]): tensor for name, tensor in copies[-1].tensors.items()
-            }
+            self.key_of |= {id(t): _module_key(copies[-1], n) for n, t in live.tensors.items()}
             for layer in module.modules():
                 for table in (vars(layer)["_parameters"], vars(layer)["_buffers"]):
-                    stand_ins = {k: copy_of[id(t)] for k, t in table.items() if t is not None}
-                    self._tables.append((table, stand_ins))
+                    keys = {k: self.key_of[id(t)] for k, t in table.items() if t is not None}
+                    self._tables.append((table, keys))
         if unmatched:
             raise ValueError(
                 f"The posterior belongs to another model: it holds a network with "
                 f"{list(unmatched[0].tensors)}, which this model lacks."
             )
         self.state = ModelState(copies, {n: t.detach().clone() for n, t in state.params.items()})
-        self._held = {id(t) for _, stand_ins in self._tables for t in stand_ins.values()}
+        self.tensors = {_module_key(m, n): t for m in copies for n, t in m.tensors.items()}
+        self.tensors |= {param_key(name): value for name, value in self.state.params.items()}
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        with ExitStack() as stack:
-            stack.enter_context(evaluating(self.modules))
-            # A PyroModule would otherwise trade tensors with the global store.
-            stack.enter_context(pyro.get_param_store().scope())
-            stack.enter_context(_FixedParams(self.state.params, self._held))
-            for table, stand_ins in self._tables:
-                stack.callback(table.update, dict(table))
-                table.update(stand_ins)
-            return self.model(*args, **kwargs)
+        return self.with_own({})(*args, **kwargs)
+
+    def with_own(self, own: dict[str, Tensor], training: Collection[nn.Module] = ()) -> Model:
+        """The model with `own` for some of its `tensors`, and the layers `training` as they are.
+
+        A buffer of `own` that the model replaces is replaced there.
+        """
+
+        def run(*args: Any, **kwargs: Any) -> Any:
+            tensors = self.tensors | own
+            params = {name: tensors[param_key(name)] for name in self.state.params}
+            with ExitStack() as stack:
+                stack.enter_context(evaluating(self.modules, training))
+                # A PyroModule would otherwise trade tensors with the global store.
+                stack.enter_context(pyro.get_param_store().scope())
+                stack.enter_context(_FixedParams(params, set(map(id, tensors.values()))))
+                for table, keys in self._tables:
+                    stack.callback(table.update, dict(table))
+                    table.update({slot: tensors[key] for slot, key in keys.items()})
+                result = self.model(*args, **kwargs)
+                for table, keys in self._tables if training else ():
+                    own.update({key: table[slot] for slot, key in keys.items() if key in own})
+                return result
+
+        return run
+
+    def state_with(self, own: Mapping[str, Tensor]) -> ModelState:
+        tensors = {**self.tensors, **own}
+        modules = [
+            replace(module, tensors={n: tensors[_module_key(module, n)] for n in module.tensors})
+            for module in self.state.modules
+        ]
+        return ModelState(modules, {n: tensors[param_key(n)] for n in self.state.params})
 
 
 def _take_match(candidates: list[ModuleState], live: ModuleState) -> ModuleState:

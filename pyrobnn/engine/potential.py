@@ -35,6 +35,7 @@ class Batching:
     size: int | None  # `None` takes whole arrays, or the batches of a DataLoader
     args: Sequence[str | int] | None = None
     plate: str = sites.DATA_PLATE
+    even_if_whole: bool = False  # index the rows although a batch is as large as the data
 
 
 def holds_loader(args: Sequence[Any]) -> bool:
@@ -74,6 +75,8 @@ class Potential:
         method: str,
         batching: Batching | None,
         state: ModelState | None = None,
+        *,
+        needs_latents: bool = True,
     ) -> None:
         self.batches: BatchSource | None = None
         self.plate = batching.plate if batching else sites.DATA_PLATE
@@ -85,8 +88,9 @@ class Potential:
             self.call = prepare(model, call, tensor_format).map(_detached)
             if batching and batching.size:
                 rows = Rows(self.call, batching.args)
-                if batching.size < rows.count:
-                    self.batches = ArrayBatches(rows, batching.size, tensor_format.device)
+                if batching.size < rows.count or batching.even_if_whole:
+                    size = min(batching.size, rows.count)
+                    self.batches = ArrayBatches(rows, size, tensor_format.device)
         if self.batches:
             self.structure = self.batches.rows.inspect(model, self.batches.size, self.plate)
             check_declared_rows(self.structure.frame(self.plate), self.batches.count)
@@ -95,7 +99,8 @@ class Potential:
             self.structure = inspect_model(model, self.call)
         if missing := set(declared_targets(model)) - set(self.structure.observed):
             raise ValueError(f"{method} was given no observations for {sorted(missing)}.")
-        self.structure.require_continuous(method)
+        if needs_latents or self.structure.latents:
+            self.structure.require_continuous(method)
         for name, site in self.structure.latents.items():
             if isinstance(sites.base_distribution(site["fn"]), LogUniform):
                 raise ValueError(
@@ -107,7 +112,8 @@ class Potential:
         self.frozen = FrozenModel(
             model, state or ModelState.capture(model, self.structure.param_names)
         )
-        self.device = next(iter(self.structure.starts().values())).device
+        tensors = [*self.structure.starts().values(), *self.frozen.tensors.values()]
+        self.device = tensors[0].device if tensors else torch.get_default_device()
         self.roots = [model, *self.call.flatten().objects]
         self._mapper: Callable[[Any, Any], Any] = Mapper()
 
@@ -115,8 +121,8 @@ class Potential:
         for name, site in self.structure.latents.items():
             if sites.plate_frame(site, self.plate):
                 raise ValueError(
-                    f"The latent site {name!r} has one value per row, so this model cannot be "
-                    "sampled in minibatches. Leave batch_size out."
+                    f"The latent site {name!r} has one value per row, so this model's rows cannot "
+                    "be taken in minibatches or resampled. Leave batch_size out."
                 )
         start = 0
         for batch in batches.one_pass():
@@ -162,8 +168,10 @@ class Potential:
     def example_call(self) -> Call:
         return self.batches.rows.take(slice(self.batches.size)) if self.batches else self.call
 
-    def site_terms(self, free: Values, batch: Batch) -> dict[str, Tensor]:
-        """Each site's log density at one point, its Jacobian included."""
+    def site_terms(
+        self, free: Values, batch: Batch, model: Model | None = None
+    ) -> dict[str, Tensor]:
+        """Each site's log density at one point, its Jacobian included; `model` is a variant."""
         values = self._all_sites.constrain(free)
         call = self.call
         scale: AbstractContextManager[Any] = nullcontext()
@@ -177,7 +185,7 @@ class Potential:
             _LogDensities(values) as densities,
             scale,
         ):
-            call(self.frozen)
+            call(model or self.frozen)
         terms = densities.terms
         if absent := values.keys() - terms.keys():
             raise ValueError(f"The sites {sorted(absent)} appear in some runs of the model only.")

@@ -90,7 +90,7 @@ def local_product_matrix(
     are active at `x` under that draw. Inputs and outputs are counted flattened.
     """
     count = checks.count("num_samples", num_samples, minimum=2)
-    call = posterior._call((x,), {})
+    call = posterior._single("local_product_matrix")._call((x,), {})
     row = call.args[0]
     if not isinstance(row, Tensor) or not row.is_floating_point() or row.shape[:1] != (1,):
         raise ValueError("x must be one real-valued row with a leading axis of one, such as x[:1].")

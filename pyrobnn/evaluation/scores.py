@@ -3,10 +3,8 @@
 from typing import Any, Literal
 
 import torch
-from torch import Tensor
 
-from pyrobnn import checks
-from pyrobnn.data import as_tensor
+from pyrobnn.evaluation import calibration, terms
 from pyrobnn.posterior import Prediction
 
 
@@ -17,21 +15,39 @@ def log_likelihood(prediction: Prediction, y: Any) -> float:
 
 def rmse(prediction: Prediction, y: Any) -> float:
     """The root mean squared error of the predictive mean."""
-    if prediction.is_classification:
-        raise ValueError("rmse is for numeric targets; for classes use accuracy.")
-    return float((prediction.mean - prediction.aligned(y)).double().square().mean().sqrt())
+    return float(terms.squared_errors(prediction, y).mean().sqrt())
 
 
 def accuracy(prediction: Prediction, y: Any) -> float:
     """The share of labels that equal the most probable class."""
-    return float(_confidence_and_hits(prediction, y)[1].mean())
+    return float(terms.hits(prediction, y).mean())
+
+
+def brier_score(prediction: Prediction, y: Any) -> float:
+    """The squared distance of the probabilities from the label, summed over classes; 0 is best.
+
+    For two classes it is halved, to (p - y)², as in scikit-learn.
+    """
+    return float(terms.brier(prediction, y).mean())
+
+
+def crps(prediction: Prediction, y: Any) -> float:
+    """The continuous ranked probability score, in the target's units; 0 is best.
+
+    Exact for a mixture of up to 512 Gaussians, and otherwise read from 4,000 fixed samples.
+    """
+    return float(terms.crps(prediction, y).mean())
 
 
 def interval_coverage(prediction: Prediction, y: Any, mass: float = 0.9) -> float:
     """The share of targets inside the central interval of `mass`, ends included."""
+    return float(terms.inside(prediction.interval(mass), prediction.aligned(y)).mean())
+
+
+def interval_width(prediction: Prediction, mass: float = 0.9) -> float:
+    """The mean length of the central intervals of `mass`. It needs no targets."""
     lower, upper = prediction.interval(mass)
-    target = prediction.aligned(y)
-    return float(((lower <= target) & (target <= upper)).double().mean())
+    return float((upper - lower).double().mean())
 
 
 def calibration_error(prediction: Prediction, y: Any, bins: int = 15) -> float:
@@ -41,20 +57,7 @@ def calibration_error(prediction: Prediction, y: Any, bins: int = 15) -> float:
     al. 2017). Otherwise the mean of |share of targets below the q-quantile - q| over `bins`
     evenly spaced levels q; a count's probability is spread evenly over its step in the CDF.
     """
-    checks.count("bins", bins)
-    if prediction.is_classification:
-        confidence, hits = _confidence_and_hits(prediction, y)
-        index = (confidence * bins).ceil().long().clamp(1, bins) - 1
-        gaps = confidence.new_zeros(bins).index_add(0, index, hits - confidence)
-        return float(gaps.abs().sum() / len(hits))
-    upper = prediction.cdf(y).double().flatten()
-    levels = torch.arange(1, bins + 1).to(upper)[:, None] / (bins + 1)
-    if prediction.is_discrete:
-        lower = prediction.cdf(as_tensor(y, "y").double() - 1).double().flatten()
-        below = ((levels - lower) / (upper - lower).clamp(min=1e-300)).clamp(0, 1)
-    else:
-        below = (upper <= levels).double()
-    return float((below.mean(1, keepdim=True) - levels).abs().mean())
+    return calibration.reliability(prediction, y, bins).error
 
 
 def ood_auroc(
@@ -68,26 +71,12 @@ def ood_auroc(
     """
     from sklearn.metrics import roc_auc_score
 
-    checks.one_of("uncertainty", uncertainty, ("epistemic", "total"))
-    values = [
-        p.epistemic if uncertainty == "epistemic" else p.epistemic + p.aleatoric
-        for p in (familiar, unfamiliar)
-    ]
-    per_row = torch.cat([value.reshape(len(value), -1).sum(1) for value in values])
+    values = [terms.uncertainty(p, uncertainty) for p in (familiar, unfamiliar)]
     labels = [0] * len(values[0]) + [1] * len(values[1])
-    return float(roc_auc_score(labels, per_row.double().cpu().numpy()))
+    return float(roc_auc_score(labels, torch.cat(values).cpu().numpy()))
 
 
 def scores(prediction: Prediction, y: Any) -> dict[str, float]:
-    """The scores that suit this kind of target, by name."""
+    """The main scores for this kind of target, by name. `compare` gives more, with errors."""
     specific = (accuracy,) if prediction.is_classification else (rmse, interval_coverage)
     return {f.__name__: f(prediction, y) for f in (log_likelihood, *specific, calibration_error)}
-
-
-def _confidence_and_hits(prediction: Prediction, y: Any) -> tuple[Tensor, Tensor]:
-    if not prediction.is_classification:
-        raise ValueError("accuracy is for classes; for numeric targets use rmse.")
-    labels, probs = prediction.aligned(y), prediction.probs
-    labels = labels.argmax(-1) if labels.shape == probs.shape else labels
-    confidence, best = probs.max(-1)
-    return confidence.double().flatten(), (best.flatten() == labels.flatten()).double()

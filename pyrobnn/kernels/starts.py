@@ -11,7 +11,7 @@ from pyrobnn import checks, data, sites
 from pyrobnn.calls import Model
 from pyrobnn.data import join
 from pyrobnn.engine.frozen import ModelState
-from pyrobnn.engine.layout import is_real
+from pyrobnn.engine.layout import Layout, is_real
 from pyrobnn.engine.potential import Potential
 from pyrobnn.engine.program import CompileMode
 from pyrobnn.engine.structure import Start, default_start, inspect_model, prior_draw
@@ -37,45 +37,55 @@ class Optimised:
 
 
 def learned_state(model: Model, init: Any) -> ModelState | None:
-    """A posterior of the same model brings its learned parameters."""
-    return init._contents.state if isinstance(init, Posterior) and init.model is model else None
+    return init._state_for(model) if isinstance(init, Posterior) else None
+
+
+def check_kind(init: Any) -> None:
+    if isinstance(checks.instance("init", init), str):
+        checks.one_of("init", init, (None, "network", "fresh", "prior", "map", "optimised"))
 
 
 def starting_points(potential: Potential, init: Any, chains: int, compile: CompileMode) -> Tensor:
     """`init` is as in `pyrobnn.MCMC`."""
     layout = potential.layout
-    if isinstance(checks.instance("init", init), str):
-        checks.one_of("init", init, (None, "network", "prior", "map", "optimised"))
-        init = Optimised() if init == "optimised" else init
+    check_kind(init)
+    if isinstance(init, str) and init == "optimised":
+        init = Optimised()
     if isinstance(init, Optimised):
         fresh = layout.flatten(_from_model(potential, _shuffled_start, chains))
         check_starts(potential, fresh)
         free = layout.split(find_mode(potential, fresh, compile, init.steps, init.learning_rate))
     elif init is None or isinstance(init, str):
-        free = _from_model(potential, prior_draw if init == "prior" else default_start, chains)
+        own: dict[Any, Start] = {"prior": prior_draw, "fresh": _shuffled_start}
+        free = _from_model(potential, own.get(init, default_start), chains)
         if init == "map":
             first = layout.flatten(free)[:1]
             check_starts(potential, first)
             free = layout.split(find_mode(potential, first, compile).expand(chains, -1))
-        elif init != "prior":
+        elif init not in own:
             suggested = [
                 n for n, s in potential.structure.latents.items() if sites.START in s["infer"]
             ]
-            free.update({name: _jittered(potential, name, free[name]) for name in suggested})
+            free.update({name: _jittered(layout, name, free[name]) for name in suggested})
     else:
         free = _from_model(potential, default_start, chains)
         free.update(layout.unconstrain(_given_values(potential, init, chains, free)))
-    for name, values in free.items():
-        _, group = values.reshape(chains, -1).unique(dim=0, return_inverse=True)
-        ordered, order = group.sort(stable=True)
-        repeats = torch.zeros_like(group, dtype=torch.bool)
-        repeats[order[1:]] = ordered.diff() == 0
-        if repeats.any():
-            free[name] = values.clone()
-            free[name][repeats] = _jittered(potential, name, values)[repeats]
-    start = layout.flatten(free)
+    start = layout.flatten({name: told_apart(layout, name, v) for name, v in free.items()})
     check_starts(potential, start)
     return start
+
+
+def told_apart(layout: Layout, name: str, values: Tensor) -> Tensor:
+    """`values`, one for each chain, with any that repeats another moved a little."""
+    _, group = values.reshape(len(values), -1).unique(dim=0, return_inverse=True)
+    ordered, order = group.sort(stable=True)
+    repeats = torch.zeros_like(group, dtype=torch.bool)
+    repeats[order[1:]] = ordered.diff() == 0
+    if not repeats.any():
+        return values
+    apart = values.clone()
+    apart[repeats] = _jittered(layout, name, values)[repeats]
+    return apart
 
 
 def _from_model(potential: Potential, start: Start, chains: int) -> dict[str, Tensor]:
@@ -90,11 +100,15 @@ def _shuffled_start(site: sites.Site) -> Tensor:
     start = default_start(site)
     if not site["infer"].get(sites.IS_WEIGHT) or not is_real(site["fn"].support):
         return start
-    return start.take(torch.randperm(start.numel(), device=start.device)).reshape(start.shape)
+    return shuffled(start)
 
 
-def _jittered(potential: Potential, name: str, values: Tensor) -> Tensor:
-    if name in potential.layout.bijections:
+def shuffled(tensor: Tensor) -> Tensor:
+    return tensor.take(torch.randperm(tensor.numel(), device=tensor.device)).reshape(tensor.shape)
+
+
+def _jittered(layout: Layout, name: str, values: Tensor) -> Tensor:
+    if name in layout.bijections:
         return values + _JITTER * torch.randn_like(values)
     spread = (
         _JITTER * (float(values.square().mean()) + _SMALLEST_NORM**2 / values[0].numel()) ** 0.5
@@ -113,8 +127,8 @@ def _given_values(
         init = init.sample(chains)
     if not isinstance(init, Mapping):
         raise TypeError(
-            "init must be 'network', 'prior', 'map', 'optimised', a guide, a Posterior or a dict "
-            f"of values; got {type(init).__name__}."
+            "init must be 'network', 'fresh', 'prior', 'map', 'optimised', a guide, a Posterior or "
+            f"a dict of values; got {type(init).__name__}."
         )
     values = {}
     for name, given in init.items():

@@ -4,12 +4,14 @@ from pyrobnn.likelihoods.augmented import Augmented
 from pyrobnn.likelihoods.base import Likelihood
 from pyrobnn.likelihoods.continuous import Gaussian, StudentT
 from pyrobnn.likelihoods.discrete import Bernoulli, Categorical, NegativeBinomial, Poisson
+from pyrobnn.likelihoods.evidential import Evidential
 from pyrobnn.likelihoods.heteroscedastic import HeteroscedasticCategorical, HeteroscedasticGaussian
 
 __all__ = [
     "Augmented",
     "Bernoulli",
     "Categorical",
+    "Evidential",
     "Gaussian",
     "HeteroscedasticCategorical",
     "HeteroscedasticGaussian",

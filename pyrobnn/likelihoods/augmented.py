@@ -21,6 +21,7 @@ from torch.nn.functional import logsigmoid
 
 from pyrobnn import checks, data, sites
 from pyrobnn.likelihoods.base import Likelihood, as_likelihood
+from pyrobnn.likelihoods.evidential import Evidential
 
 Transform = Callable[[Any], Any]
 
@@ -47,6 +48,10 @@ class Augmented(Likelihood):
         self.base = as_likelihood(likelihood)
         if isinstance(self.base, Augmented):
             raise ValueError("The likelihood is augmented already; compose the transforms instead.")
+        if isinstance(self.base, Evidential) and average != "logits":
+            raise ValueError(
+                'Evidential has one belief for each row, so its views need average="logits".'
+            )
         self.average = checks.one_of("average", average, ("losses", "probabilities", "logits"))
         if callable(views):
             views = [views] * checks.count(

@@ -78,9 +78,8 @@ class Checkpoint:
     def begin(self, settings: Mapping[str, Any], potential: Potential, start: Tensor) -> None:
         self.folder.mkdir(parents=True, exist_ok=True)
         source = StoredDraws({"start": start[:, None]})
-        storage.write(
-            self._start_path, storage.Contents(source, potential.frozen.state, None, "samples")
-        )
+        contents = storage.Contents(source, potential.frozen.state, None, "samples")
+        storage.write(self._start_path, storage.describe(contents))
         with seeded(0):
             first = next(potential.batches.one_pass()) if potential.batches else ()
         batch = [part[:64] for part in first]

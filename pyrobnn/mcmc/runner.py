@@ -32,9 +32,10 @@ class MCMC:
     of each chain, `thinning` transitions apart.
 
     `init` says where chains start, each at a different point: near the network's own weights
-    (`None` or "network"), at "prior" draws, near a "map" fit, at separately "optimised" networks,
-    at draws of a guide or a `Posterior`, or at a dict of values with or without a leading axis of
-    chains. `seed` repeats a run and leaves the global random state alone. `compile` is as in `SVI`.
+    (`None` or "network"), at "fresh" networks or "prior" draws, near a "map" fit, at separately
+    "optimised" networks, at draws of a guide or a `Posterior`, or at a dict of values with or
+    without a leading axis of chains.
+    `seed` repeats a run and leaves the global random state alone. `compile` is as in `SVI`.
 
     With a `checkpoint` folder, draws go to disk as they come, and the chains' state follows every
     `checkpoint_seconds`. A run whose folder already holds a state goes on from there.

@@ -1,7 +1,9 @@
 """What every inference method returns, and what it predicts."""
 
 from pyrobnn.posterior import layer_sources  # noqa: F401 (registers its kinds for `load`)
-from pyrobnn.posterior.posterior import Posterior, load, prior_predictive
+from pyrobnn.posterior.loading import load
+from pyrobnn.posterior.mixture import Mixture
+from pyrobnn.posterior.posterior import Posterior, prior_predictive
 from pyrobnn.posterior.prediction import Prediction
 
-__all__ = ["Posterior", "Prediction", "load", "prior_predictive"]
+__all__ = ["Mixture", "Posterior", "Prediction", "load", "prior_predictive"]

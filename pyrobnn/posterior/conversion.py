@@ -1,4 +1,4 @@
-"""The contents of a posterior, from a guide, from Pyro's MCMC, or from bare draws."""
+"""The contents of a posterior, from a guide, from Pyro's MCMC, from bare draws or from none."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -14,7 +14,7 @@ from pyrobnn.engine.frozen import ModelState
 from pyrobnn.engine.reach import reachable_modules
 from pyrobnn.engine.structure import Outline, declared_targets, inspect_model, prepare
 from pyrobnn.posterior.from_guides import guide_source
-from pyrobnn.posterior.sources import Source, StoredDraws
+from pyrobnn.posterior.sources import NoSites, Source, StoredDraws
 from pyrobnn.posterior.storage import Contents
 from pyrobnn.randomness import forked_random_state
 
@@ -32,7 +32,8 @@ def guide_contents(
         outline = getattr(guide, "outline", None)
     source = guide_source(guide, call, num_samples)
     ignored = list(guide.parameters()) if isinstance(guide, nn.Module) else []
-    return _contents(model, source, outline, "variational", ignored)
+    method = "point" if isinstance(source, NoSites) else "variational"
+    return _contents(model, source, outline, method, ignored)
 
 
 def sampled_model(kernel: Any) -> Model:
@@ -97,6 +98,17 @@ def sample_contents(
         raise ValueError(f"Every site needs the same leading {axes}; got {sizes}.")
     source = StoredDraws(draws if group_by_chain else {n: v[None] for n, v in draws.items()})
     return _contents(model, source, outline, "samples", [])
+
+
+def model_contents(model: Model, args: Arguments, kwargs: dict[str, Any]) -> Contents:
+    for module in reachable_modules(model).values():
+        for layer in module.modules():
+            if getattr(layer, "random_sites", None):
+                raise ValueError(
+                    f"The model has the latent sites {layer.random_sites}, so it needs inference. "
+                    "To keep a trained network as it is, wrap it with only=[]."
+                )
+    return _contents(model, NoSites(), _outline(model, args, kwargs), "point", [])
 
 
 def _outline(model: Model, args: Arguments, kwargs: dict[str, Any]) -> Outline | None:

@@ -1,6 +1,6 @@
 """Running a model at many draws, a chunk at a time."""
 
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -16,7 +16,7 @@ from pyrobnn.engine.batching import Mapper, select
 from pyrobnn.engine.frozen import FrozenModel
 from pyrobnn.engine.program import CompileMode, Program
 from pyrobnn.engine.watch import Watch
-from pyrobnn.posterior.families import Family, elementwise
+from pyrobnn.posterior.families import Family, elementwise, tempered
 from pyrobnn.posterior.plan import Plan, make_plan, run_at
 from pyrobnn.posterior.prediction import Prediction, sum_within_rows
 from pyrobnn.posterior.sources import Draws
@@ -38,8 +38,15 @@ class Results:
 
 
 class Evaluator:
-    def __init__(self, model: FrozenModel, example: Draws, observed: tuple[str, ...] | None):
+    def __init__(
+        self,
+        model: FrozenModel,
+        example: Draws,
+        observed: tuple[str, ...] | None,
+        temperatures: Mapping[str, float] | None = None,
+    ) -> None:
         self._model, self._example, self._observed = model, example, observed
+        self._temperatures = temperatures or {}
         self._plans: dict[Hashable, tuple[Plan, Watch, dict[str, Family | None]]] = {}
         self._programs: dict[CompileMode, Program] = {}
         self._mapper = Mapper()
@@ -77,8 +84,11 @@ class Evaluator:
         plan, _, families = self._planned(call)
         for name in names:
             if name not in families:
-                families[name] = Family.of(_distribution(plan.sites[name]))
-        task = _Task(self._model, plan, {name: families[name] for name in names}, export)
+                families[name] = Family.of(
+                    _distribution(_tempered(plan.sites[name], self._temperatures))
+                )
+        wanted = {name: families[name] for name in names}
+        task = _Task(self._model, plan, wanted, export, self._temperatures)
         # A large fixed backbone runs once for each chunk, and needs that much memory anyway.
         budget = max(_CHUNK_ELEMENTS, 2 * plan.largest_shared)
         chunk_size = chunk_size or max(budget // plan.largest_per_draw, 1)
@@ -135,9 +145,15 @@ class _Task:
     """What to keep from each draw."""
 
     def __init__(
-        self, model: FrozenModel, plan: Plan, families: dict[str, Family | None], export: bool
+        self,
+        model: FrozenModel,
+        plan: Plan,
+        families: dict[str, Family | None],
+        export: bool,
+        temperatures: Mapping[str, float],
     ) -> None:
         self._model, self._plan, self._families = model, plan, families
+        self._temperatures = temperatures
         # Distributions that cannot be rebuilt from stacked parameters are kept one by one.
         self._kept: dict[str, list[Any]] = {n: [] for n, f in families.items() if f is None}
         self.is_stackable = not self._kept
@@ -149,6 +165,7 @@ class _Task:
 
     def at_draw(self, call: Call, draw: Draws) -> tuple[Tensor, ...]:
         found, outputs = run_at(self._model, call, {**draw, **self._plan.placeholders})
+        found = {name: _tempered(site, self._temperatures) for name, site in found.items()}
         values: dict[Key, Tensor] = {("output", n): v for n, v in _outputs(found, outputs).items()}
         for name, family in self._families.items():
             distribution = _distribution(found[name])
@@ -176,6 +193,22 @@ class _Task:
         return Results(predictions, of_kind("log_likelihood"), of_kind("output"))
 
 
+def _tempered(site: Site, temperatures: Mapping[str, float]) -> Site:
+    if site["name"] not in temperatures:
+        return site
+    distribution = tempered(_unwrapped(site["fn"])[0], temperatures[site["name"]])
+    return {**site, "fn": distribution.to_event(site["fn"].event_dim - distribution.event_dim)}
+
+
+def _unwrapped(distribution: Any) -> tuple[Any, int]:
+    """The distribution without `to_event` or a penalty, and the axes that `to_event` took."""
+    event_dims = 0
+    while isinstance(distribution, torch.distributions.Independent | sites.Penalised):
+        event_dims += getattr(distribution, "reinterpreted_batch_ndims", 0)
+        distribution = distribution.base_dist
+    return distribution, event_dims
+
+
 def _distribution(site: Site) -> Any:
     if sites.is_deterministic(site):
         return dist.Delta(site["value"])
@@ -196,10 +229,7 @@ def row_axis(site: Site) -> int:
 
 def _log_likelihood(site: Site) -> Tensor:
     """One term for each row, neither scaled nor tempered."""
-    distribution, event_dims = site["fn"], 0
-    while isinstance(distribution, torch.distributions.Independent):
-        event_dims += distribution.reinterpreted_batch_ndims
-        distribution = distribution.base_dist
+    distribution, event_dims = _unwrapped(site["fn"])
     terms = distribution.log_prob(site["value"])
     if site["mask"] is not None:
         mask = torch.as_tensor(site["mask"], device=terms.device)

@@ -1,4 +1,4 @@
-"""What prediction needs from a family of distributions: stacking draws, and a CDF."""
+"""What prediction needs from a family of distributions: stacking draws, a CDF, and rescaling."""
 
 import inspect
 from collections.abc import Callable, Mapping
@@ -6,14 +6,19 @@ from dataclasses import dataclass
 from typing import Any
 
 import pyro
+import pyro.distributions as dist
 import torch
 from torch import Tensor
 from torch import distributions as td
 from torch.distributions.utils import lazy_property
 
 from pyrobnn import sites
+from pyrobnn.distributions.evidential import EvidentialStudentT
 from pyrobnn.randomness import forked_random_state
 
+CLASSES = (td.Categorical, td.OneHotCategorical, td.Bernoulli)
+GAUSSIANS = (td.Normal, td.MultivariateNormal, td.LowRankMultivariateNormal)
+_LOCATION_SCALE = (td.Normal, td.StudentT, td.Laplace, td.Cauchy, dist.Logistic)
 # A distribution takes one of each group and derives the others.
 _ALTERNATIVES = ({"probs", "logits"}, {"covariance_matrix", "precision_matrix", "scale_tril"})
 
@@ -72,6 +77,48 @@ def _is_derived(distribution: Any, name: str) -> bool:
         return group is not None and name != ("logits" if "logits" in group else "scale_tril")
     group = next((group for group in _ALTERNATIVES if name in group), {name})
     return name != next((key for key in vars(distribution) if key in group), None)
+
+
+def has_location_and_scale(distribution: Any) -> bool:
+    return isinstance(distribution, (*_LOCATION_SCALE, td.LowRankMultivariateNormal))
+
+
+def moved(distribution: Any, loc: Tensor, factor: Any) -> Any:
+    """The distribution at `loc`, and `factor` times as wide."""
+    if isinstance(distribution, EvidentialStudentT):
+        beta = factor**2 * distribution.beta
+        others = {"nu": distribution.nu, "alpha": distribution.alpha, "beta": beta}
+    elif isinstance(distribution, td.LowRankMultivariateNormal):
+        others = {
+            "cov_factor": (factor * distribution.cov_factor.mT).mT,
+            "cov_diag": factor**2 * distribution.cov_diag,
+        }
+    else:
+        others = {"scale": factor * distribution.scale}
+        others |= {"df": distribution.df} if isinstance(distribution, td.StudentT) else {}
+    return type(distribution)(loc=loc, **others)
+
+
+def tempered(distribution: Any, temperature: float) -> Any:
+    """Logits divided by `temperature`, or the variance multiplied by it."""
+    if isinstance(distribution, dist.MaskedDistribution):
+        return tempered(distribution.base_dist, temperature).mask(vars(distribution)["_mask"])
+    base = sites.base_distribution(distribution)
+    if isinstance(base, CLASSES):
+        return type(base)(logits=base.logits / temperature)
+    if has_location_and_scale(base):
+        return moved(base, base.loc, temperature**0.5)
+    raise ValueError(
+        f"Temperature scaling needs logits, or a location and a scale, and {type(base).__name__} "
+        "has neither. Conformal intervals suit any target."
+    )
+
+
+def variance_parts(distribution: Any) -> tuple[Tensor, Tensor]:
+    """The part of its variance that the distribution puts down to ignorance, and the noise."""
+    if isinstance(distribution, EvidentialStudentT):
+        return distribution.variance_of_mean, distribution.noise_variance
+    return torch.zeros_like(distribution.variance), distribution.variance
 
 
 def cdf(distribution: Any, value: Tensor) -> Tensor:

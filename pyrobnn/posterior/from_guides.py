@@ -15,7 +15,14 @@ from pyrobnn.calls import Call
 from pyrobnn.engine.frozen import evaluating
 from pyrobnn.engine.layout import Layout
 from pyrobnn.engine.reach import reachable_modules
-from pyrobnn.posterior.sources import GaussianDraws, Parametric, Product, Source, StoredDraws
+from pyrobnn.posterior.sources import (
+    GaussianDraws,
+    NoSites,
+    Parametric,
+    Product,
+    Source,
+    StoredDraws,
+)
 
 _held_out: ContextVar[bool] = ContextVar("held_out", default=False)
 _JOINT_GAUSSIANS = (
@@ -81,7 +88,7 @@ def _known_source(guide: Any) -> Source | None:
     return GaussianDraws(layout, joint.mean, joint.stddev, None)
 
 
-def _stored_draws(guide: Any, call: Call, count: int) -> StoredDraws:
+def _stored_draws(guide: Any, call: Call, count: int) -> Source:
     draws: dict[str, torch.Tensor] = {}
     with evaluating(reachable_modules(guide).values()), pyro.validation_enabled(False):
         for index in range(count):
@@ -89,8 +96,8 @@ def _stored_draws(guide: Any, call: Call, count: int) -> StoredDraws:
                 if index == 0:
                     draws[name] = value.new_empty(1, count, *value.shape)
                 draws[name][0, index] = value
-    if not draws:
-        raise ValueError("The guide samples no site.")
+            if not draws:
+                return NoSites()
     return StoredDraws(draws)
 
 

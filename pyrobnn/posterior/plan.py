@@ -16,7 +16,7 @@ from torch.overrides import TorchFunctionMode
 
 from pyrobnn import checks, sites
 from pyrobnn.calls import Call
-from pyrobnn.engine.frozen import FrozenModel
+from pyrobnn.engine.frozen import FrozenModel, is_state, only_sites
 from pyrobnn.errors import warn
 from pyrobnn.randomness import forked_random_state
 from pyrobnn.sites import Site
@@ -57,7 +57,10 @@ class Conditioned(Messenger):
 def run_at(
     model: FrozenModel, call: Call, values: Mapping[str, Tensor]
 ) -> tuple[dict[str, Site], dict[str, Tensor]]:
-    """The model's sites and its networks' outputs, given the values of some sites."""
+    """The model's sites and its networks' outputs, given the values of some sites.
+
+    A draw may also bring tensors of the model's state, as a member of an ensemble does.
+    """
     with (
         poutine.block(),
         checks.skipped(),
@@ -65,7 +68,7 @@ def run_at(
         sites.recorded_outputs() as outputs,
         Conditioned(values) as conditioned,
     ):
-        call(model)
+        call(model.with_own({name: value for name, value in values.items() if is_state(name)}))
     return conditioned.sites, outputs
 
 
@@ -91,6 +94,7 @@ def make_plan(
         _LargestTensors(draw.values()) as sizes,
     ):
         found, outputs = run_at(model, call, draw)
+    draw = only_sites(draw)
     if unknown := draw.keys() - found.keys():
         raise ValueError(
             f"The posterior belongs to another model: this one has no site {sorted(unknown)}."

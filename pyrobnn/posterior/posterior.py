@@ -12,10 +12,9 @@ from torch import Tensor
 from pyrobnn import checks, sites
 from pyrobnn.calls import Call, Model
 from pyrobnn.data import TensorFormat, join
-from pyrobnn.diagnostics import Diagnosis
-from pyrobnn.engine.frozen import FrozenModel, ModelState
+from pyrobnn.diagnostics import Diagnosis, build_inference_data
+from pyrobnn.engine.frozen import FrozenModel, ModelState, only_sites
 from pyrobnn.engine.program import CompileMode, check_mode
-from pyrobnn.engine.reach import reachable_modules
 from pyrobnn.engine.structure import declared_targets, inspect_model, prepare
 from pyrobnn.errors import warn
 from pyrobnn.posterior import conversion, storage
@@ -23,11 +22,12 @@ from pyrobnn.posterior.evaluator import Evaluator
 from pyrobnn.posterior.plan import Plan, run_at
 from pyrobnn.posterior.prediction import Prediction
 from pyrobnn.posterior.prior import prior_blocks, prior_draw
-from pyrobnn.posterior.report import Report
+from pyrobnn.posterior.report import Export, Report
 from pyrobnn.randomness import forked_random_state, seeded
 
-_DRAWS_TO_PREDICT = 500
-_DRAWS_TO_EXPORT = 1000
+DRAWS_TO_PREDICT = 500
+DRAWS_TO_EXPORT = 1000
+_OF_PREDICT = ("num_samples", "site", "chunk_size", "seed", "compile")
 
 
 class Posterior:
@@ -43,7 +43,9 @@ class Posterior:
         self._frozen = FrozenModel(model, contents.state)
         self._contents = replace(contents, state=self._frozen.state)
         self._source = contents.source
-        self._evaluator = Evaluator(self._frozen, self._source.example(), contents.observed)
+        self._evaluator = Evaluator(
+            self._frozen, self._source.example(), contents.observed, contents.temperatures
+        )
         self._format = TensorFormat.of_modules(self._frozen.modules) or self._source.tensor_format
 
     @classmethod
@@ -79,15 +81,28 @@ class Posterior:
         """A posterior of given draws: (draws, ...) for each site, or (chains, draws, ...)."""
         return cls(model, conversion.sample_contents(model, samples, group_by_chain, data, kwargs))
 
+    @classmethod
+    def from_model(cls, model: Model, *data: Any, **kwargs: Any) -> "Posterior":
+        """A model with no latent site, as it is now: `BNN(trained, likelihood=..., only=[])`."""
+        return cls(model, conversion.model_contents(model, data, kwargs))
+
     def __repr__(self) -> str:
         source = self._source
         size = f", {source.chains} x {source.size // source.chains} draws" if source.size else ""
-        return f"Posterior({self.method}{size}, sites={list(source.example())})"
+        return f"Posterior({self.method}{size}, sites={list(only_sites(source.example()))})"
 
     @property
     def method(self) -> str:
-        """One of "variational", "mcmc" and "samples"."""
+        """One of "variational", "mcmc", "samples", "ensemble", "swag", "point" and "mixture"."""
         return self._contents.method
+
+    @property
+    def temperature(self) -> float:
+        """What `evaluation.temperature_scaled` has applied; without it, 1."""
+        first, *others = self._temperatures()
+        if others:
+            raise ValueError(f"Its parts have different temperatures: {[first, *others]}.")
+        return first
 
     @property
     def mean(self) -> dict[str, Tensor]:
@@ -101,12 +116,14 @@ class Posterior:
 
     @cached_property
     def _moments(self) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
-        return self._source.moments()
+        means, deviations = self._source.moments()
+        return only_sites(means), only_sites(deviations)
 
     def sample(self, n: int, *, seed: int | None = None) -> dict[str, Tensor]:
         """`n` draws of each site. Stored draws are taken evenly, and repeat if they are fewer."""
         with seeded(seed):
-            draws: dict[str, Tensor] = join(torch.cat, [*self._source.blocks(checks.count("n", n))])
+            blocks = self._source.blocks(checks.count("n", n))
+            draws: dict[str, Tensor] = join(torch.cat, [*map(only_sites, blocks)])
         return draws
 
     def predict(
@@ -125,7 +142,7 @@ class Posterior:
         default as many as keep an activation within a few megabytes.
         """
         call = self._call(inputs, kwargs)
-        count = self._count(num_samples, _DRAWS_TO_PREDICT)
+        count = self._count(num_samples, DRAWS_TO_PREDICT)
         plan = self._evaluator.plan(call)
         name = _choose_site(plan, site)
         if plan.per_row_latents:
@@ -148,7 +165,7 @@ class Posterior:
         self, *data: Any, num_samples: int | None = None, seed: int | None = None, **kwargs: Any
     ) -> dict[str, Tensor]:
         """For each observed site, the unscaled log-likelihood with shape (draws, rows)."""
-        call, count = self._call(data, kwargs), self._count(num_samples, _DRAWS_TO_PREDICT)
+        call, count = self._call(data, kwargs), self._count(num_samples, DRAWS_TO_PREDICT)
         with seeded(seed):
             results = self._evaluator.run(call, self._source.blocks(count), count, [], export=True)
         if not results.log_likelihood:
@@ -171,7 +188,8 @@ class Posterior:
         """
         prior_count = checks.count("num_prior_samples", num_prior_samples, minimum=0)
         with seeded(seed):
-            return self._report(data, kwargs, num_samples).to_arviz(weights, prior_count)
+            export = self._exported(data, kwargs, num_samples, weights, prior_count)
+        return build_inference_data(*export)
 
     def diagnose(
         self, *data: Any, num_samples: int | None = None, seed: int | None = None, **kwargs: Any
@@ -182,7 +200,34 @@ class Posterior:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a safetensors file, atomically, for `pyrobnn.load`."""
-        storage.write(path, self._contents)
+        storage.write(path, self._described())
+
+    def _described(self) -> storage.Described:
+        return storage.describe(self._contents)
+
+    def _exported(
+        self, data: Any, kwargs: Any, count: int | None, weights: bool, prior_count: int
+    ) -> Export:
+        return self._report(data, kwargs, count).export(weights, prior_count)
+
+    def _temperatures(self) -> set[float]:
+        return set(self._contents.temperatures.values()) or {1.0}
+
+    def _tempered(self, temperature: float, inputs: Any, kwargs: dict[str, Any]) -> "Posterior":
+        """With the site tempered that `predict(*inputs, **kwargs)` gives."""
+        own = {name: value for name, value in kwargs.items() if name not in _OF_PREDICT}
+        site = _choose_site(self._evaluator.plan(self._call(inputs, own)), kwargs.get("site"))
+        known = self._contents.temperatures
+        temperatures = known | {site: known.get(site, 1.0) * temperature}
+        return Posterior(self.model, replace(self._contents, temperatures=temperatures))
+
+    def _state_for(self, model: Model) -> ModelState | None:
+        """A posterior of the same model brings its learned parameters to whatever it starts."""
+        return self._contents.state if self.model is model else None
+
+    def _single(self, purpose: str) -> "Posterior":
+        """For code that reads the source of draws, which a mixture lacks."""
+        return self
 
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
         return prepare(self.model, Call.padded(self.model, args, kwargs), self._format)
@@ -195,19 +240,10 @@ class Posterior:
 
     def _report(self, data: tuple[Any, ...], kwargs: dict[str, Any], count: int | None) -> Report:
         chains = self._source.chains
-        count = max(self._count(count, _DRAWS_TO_EXPORT) // chains, 1) * chains
+        count = max(self._count(count, DRAWS_TO_EXPORT) // chains, 1) * chains
         return Report(
             self._contents, self._frozen, self._evaluator, self._call(data, kwargs), count
         )
-
-
-def load(path: str | os.PathLike[str], model: Model) -> Posterior:
-    """Read a saved posterior. `model` is built as before, and need not have run."""
-    contents = storage.read(path, TensorFormat.of_modules(reachable_modules(model).values()))
-    try:
-        return Posterior(model, contents)
-    except ValueError as error:
-        raise ValueError(f"Cannot load {path}. {error}") from None
 
 
 def prior_predictive(

@@ -1,10 +1,10 @@
-"""The predictive distribution: an equal mixture over posterior draws."""
+"""The predictive distribution: a mixture over posterior draws."""
 
 import math
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from operator import attrgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 import pyro.distributions as dist
 import torch
@@ -12,13 +12,29 @@ from torch import Tensor
 from torch import distributions as td
 
 from pyrobnn import checks, data, sites
-from pyrobnn.posterior import families
+from pyrobnn.posterior import families, quantiles, shares
 from pyrobnn.randomness import seeded
 
-_CLASSES = (td.Categorical, td.OneHotCategorical, td.Bernoulli)
-_LOCATION_SCALE = (td.Normal, td.StudentT, td.Laplace, td.Cauchy, dist.Logistic)
-_SAMPLES_FOR_QUANTILES = 4000
-_MOST_BISECTIONS = 200
+_FIXED_SAMPLES = 4000
+
+
+class _Block(NamedTuple):
+    """Draws of one family, which count equally."""
+
+    draws: Any
+    is_stacked: bool  # or else it is one draw, without an axis for them
+
+    @property
+    def size(self) -> int:
+        return int(self.draws.batch_shape[0]) if self.is_stacked else 1
+
+    def map(self, function: Callable[[Any], Tensor]) -> Tensor:
+        return function(self.draws) if self.is_stacked else function(self.draws)[None]
+
+    def sample(self, count: int) -> Tensor:
+        rounds = math.ceil(count / self.size)
+        values = torch.cat([self.map(lambda draws: draws.sample()) for _ in range(rounds)])
+        return values[torch.randperm(len(values))[:count]]
 
 
 class Prediction:
@@ -31,24 +47,59 @@ class Prediction:
     """
 
     def __init__(self, draws: td.Distribution | Sequence[td.Distribution], *, row_axis: int = 0):
-        self._row_axis = row_axis
-        self._draws: Any
-        if isinstance(draws, td.Distribution):
-            self._draws = self._example = families.elementwise(draws)
-            self.num_samples, *batch_shape = self._example.batch_shape
-        else:
-            self._draws = [families.elementwise(draw) for draw in draws]
-            self._example, self.num_samples = self._draws[0], len(draws)
-            batch_shape = self._example.batch_shape
-        self._target_shape = (*batch_shape, *self._example.event_shape)
+        is_stacked = isinstance(draws, td.Distribution)
+        given: Any = [draws] if is_stacked else draws
+        self._hold([_Block(families.elementwise(d), is_stacked) for d in given], None, row_axis)
+
+    def _hold(self, blocks: list[_Block], weights: Tensor | None, row_axis: int) -> None:
+        self._blocks, self._weights, self._row_axis = blocks, weights, row_axis
+        self._example, is_stacked = blocks[0]
+        self.num_samples = sum(block.size for block in blocks)
+        self._target_shape = (*self._example.batch_shape, *self._example.event_shape)[is_stacked:]
+
+    def _like(self, blocks: list[_Block], weights: Tensor | None) -> "Prediction":
+        other = Prediction.__new__(Prediction)
+        other._hold(blocks, weights, self._row_axis)
+        return other
+
+    def _changed(self, change: Callable[[Any], Any]) -> "Prediction":
+        return self._like([b._replace(draws=change(b.draws)) for b in self._blocks], self._weights)
+
+    @classmethod
+    def mixture(cls, predictions: Sequence["Prediction"], weights: Any = None) -> "Prediction":
+        """The mixture of `predictions` of the same rows, with equal or given `weights`."""
+        first = predictions[0]
+        for other in predictions:
+            if other._kind != first._kind:
+                raise ValueError(
+                    f"Cannot mix {first!r} with {other!r}: they must predict the same shape, and "
+                    "all be real, or counts, or the same classes."
+                )
+        pairs = zip(shares.normalised(weights, len(predictions)), predictions, strict=True)
+        used = [(share, part) for share, part in pairs if share]
+        blocks = [block for _, part in used for block in part._blocks]
+        return first._like(blocks, torch.cat([share * part.weights.cpu() for share, part in used]))
+
+    @property
+    def _kind(self) -> tuple[Any, ...]:
+        family = [isinstance(self._example, kind) for kind in families.CLASSES]
+        classes = self.probs.shape[-1] if self.is_classification else None
+        return self._target_shape, self._row_axis, self.is_discrete, family, classes
+
+    @property
+    def weights(self) -> Tensor:
+        """Each draw's share, in float64. They are equal, except in a mixture."""
+        if self._weights is None:
+            return torch.full((self.num_samples,), 1 / self.num_samples, dtype=torch.float64)
+        return self._weights.clone()
 
     def __repr__(self) -> str:
-        family = type(self._example).__name__
+        family = " and ".join(dict.fromkeys(type(block.draws).__name__ for block in self._blocks))
         return f"Prediction({self.num_samples} draws of {family}, shape {self._target_shape})"
 
     @property
     def is_classification(self) -> bool:
-        return isinstance(self._example, _CLASSES)
+        return isinstance(self._example, families.CLASSES)
 
     @property
     def is_discrete(self) -> bool:
@@ -59,11 +110,11 @@ class Prediction:
         """Each draw's mean, with shape (draws, rows, ...); for classes, its probabilities."""
         if isinstance(self._example, td.Categorical):
             return self._draw_probs
-        return self._moment("mean")
+        return self._moment("mean", attrgetter("mean"))
 
     @property
     def mean(self) -> Tensor:
-        return self.means.mean(0)
+        return self._average(self.means)
 
     @property
     def variance(self) -> Tensor:
@@ -77,22 +128,25 @@ class Prediction:
 
     @property
     def epistemic(self) -> Tensor:
-        """The variance of the draws' means; for classes, the mutual information in nats."""
+        """The variance of the mean, across draws; for classes, the mutual information in nats."""
         if self.is_classification:
             return (self.entropy - self.aleatoric).clamp(min=0)
-        return (self.means - self.mean).square().mean(0)
+        spread = (self.means - self.mean).square()
+        if any(isinstance(block.draws, families.EvidentialStudentT) for block in self._blocks):
+            spread = spread + self._moment("variance", lambda d: families.variance_parts(d)[0])
+        return self._average(spread)
 
     @property
     def aleatoric(self) -> Tensor:
-        """The mean of the draws' variances; for classes, the mean of their entropies."""
+        """The mean of the draws' noise variances; for classes, the mean of their entropies."""
         if self.is_classification:
-            return torch.special.entr(self._draw_probs).sum(-1).mean(0)
-        return self._moment("variance").mean(0)
+            return self._average(torch.special.entr(self._draw_probs).sum(-1))
+        return self._average(self._moment("variance", lambda d: families.variance_parts(d)[1]))
 
     @property
     def probs(self) -> Tensor:
         """Class probabilities, averaged over draws. A Bernoulli target has two classes."""
-        return self._draw_probs.mean(0)
+        return self._average(self._draw_probs)
 
     @property
     def entropy(self) -> Tensor:
@@ -102,14 +156,23 @@ class Prediction:
 
     def log_prob(self, y: Any) -> Tensor:
         """The log of the mixture's density at each row of `y`, jointly over its outputs."""
+        terms = self._draw_log_probs(y)
+        if self._weights is None:
+            return terms.logsumexp(0) - math.log(self.num_samples)
+        return (terms + self._weights.log().to(terms)[:, None]).logsumexp(0)
+
+    def _draw_log_probs(self, y: Any) -> Tensor:
         target = self._as_target(y)
-        terms = self._map(lambda draw: draw.log_prob(target))
-        return sum_within_rows(terms, self._row_axis, 1).logsumexp(0) - math.log(self.num_samples)
+        terms = (block.map(lambda draws: draws.log_prob(target)) for block in self._blocks)
+        return torch.cat([sum_within_rows(part, self._row_axis, 1) for part in terms])
 
     def sample(self, *, seed: int | None = None) -> Tensor:
-        """One value of the targets from each draw, noise included: (draws, rows, ...)."""
+        """One value of the targets from each draw, noise included: (draws, rows, ...).
+
+        In a mixture the draws are chosen by weight, so these values count equally there too.
+        """
         with seeded(seed):
-            return self._tidy(self._map(lambda draw: draw.sample()))
+            return self._tidy(self._sample(self.num_samples))
 
     def interval(self, mass: float = 0.9) -> tuple[Tensor, Tensor]:
         """The central interval that holds `mass` of the mixture, as (lower, upper)."""
@@ -125,7 +188,9 @@ class Prediction:
         checks.fraction("level", level)
         self._require_ordered()
         if self._has_cdf:
-            quantile = self._bisect(level)
+            dtype, guesses = self._format.dtype, self._some_sample
+            eps = torch.finfo(dtype).eps
+            quantile = quantiles.bisect(self._cdf, level, guesses, self.is_discrete, eps).to(dtype)
         else:
             quantile = self._samples.kthvalue(math.ceil(level * len(self._samples)), dim=0).values
         return self._tidy(quantile[None])[0]
@@ -139,10 +204,11 @@ class Prediction:
 
     def rescale(self, loc: Any, scale: Any) -> "Prediction":
         """The prediction of `loc + scale * y`, which undoes a standardisation of the targets."""
-        if not isinstance(self._draws, (*_LOCATION_SCALE, td.LowRankMultivariateNormal)):
+        if not all(families.has_location_and_scale(block.draws) for block in self._blocks):
             raise ValueError(f"{self!r} has no location and scale, so it cannot be rescaled.")
-        draws: Any = self._draws
-        loc, scale = (data.as_tensor(v, "loc and scale").to(draws.loc) for v in (loc, scale))
+        loc, scale = (
+            data.as_tensor(v, "loc and scale").to(self._example.loc) for v in (loc, scale)
+        )
         for value in (loc, scale):
             if value.numel() != 1 and (
                 self._row_axis or value.shape != self._target_shape[1:][-1:]
@@ -154,20 +220,19 @@ class Prediction:
         if not (loc.isfinite().all() and scale.isfinite().all() and (scale > 0).all()):
             raise ValueError(f"loc must be finite and scale positive; got {loc} and {scale}.")
         loc, scale = loc.squeeze(), scale.squeeze()
-        if isinstance(draws, td.LowRankMultivariateNormal):
-            factor, diagonal = scale[..., None] * draws.cov_factor, scale**2 * draws.cov_diag
-            others = {"cov_factor": factor, "cov_diag": diagonal}
-        else:
-            others = {"scale": scale * draws.scale}
-            others |= {"df": draws.df} if isinstance(draws, td.StudentT) else {}
-        moved = type(draws)(loc=loc + scale * draws.loc, **others)
-        return Prediction(moved, row_axis=self._row_axis)
+        return self._changed(lambda draws: families.moved(draws, loc + scale * draws.loc, scale))
+
+    def tempered(self, temperature: float) -> "Prediction":
+        """Each draw with its logits divided by `temperature`, or its variance multiplied by it."""
+        temperature = checks.positive("temperature", temperature)
+        return self._changed(lambda draws: families.tempered(draws, temperature))
 
     def _as_target(self, y: Any) -> Tensor:
         """`y` as a tensor in the model's own shape, checked against the support."""
         target = self._as_numbers(y)
-        if not isinstance(self._example, dist.Delta):
-            sites.check_support(self._example, target, "y")
+        for kind, draws in {type(block.draws): block.draws for block in self._blocks}.items():
+            if not issubclass(kind, dist.Delta):
+                sites.check_support(draws, target, "y")
         return target.long() if isinstance(self._example, td.Categorical) else target
 
     def aligned(self, y: Any, *, check: bool = True) -> Tensor:
@@ -194,9 +259,17 @@ class Prediction:
 
     @cached_property
     def _samples(self) -> Tensor:
-        rounds = math.ceil(_SAMPLES_FOR_QUANTILES / self.num_samples)
         with seeded(0):
+            return self._sample(max(_FIXED_SAMPLES, self.num_samples))
+
+    def _sample(self, count: int) -> Tensor:
+        """At least `count` values that count equally."""
+        if self._weights is None:
+            rounds = math.ceil(count / self.num_samples)
             return torch.cat([self._map(lambda draw: draw.sample()) for _ in range(rounds)])
+        parts = self._weights.split([block.size for block in self._blocks])
+        counts = shares.allot(torch.stack([part.sum() for part in parts]), count)
+        return torch.cat([b.sample(n) for b, n in zip(self._blocks, counts, strict=True) if n])
 
     @cached_property
     def _draw_probs(self) -> Tensor:
@@ -207,6 +280,12 @@ class Prediction:
             probs = self._tidy(probs)
             return torch.stack([1 - probs, probs], dim=-1)
         return probs.movedim(1 + self._row_axis, 1)
+
+    def _gaussians(self) -> tuple[Tensor, Tensor] | None:
+        """Each draw's means and variances, if every output of every draw is Gaussian."""
+        if not all(isinstance(block.draws, families.GAUSSIANS) for block in self._blocks):
+            return None
+        return self.means, self._moment("variance", attrgetter("variance"))
 
     def _require_ordered(self) -> None:
         if self.is_classification:
@@ -221,30 +300,11 @@ class Prediction:
         return True
 
     def _cdf(self, value: Tensor) -> Tensor:
-        return self._map(lambda draw: families.cdf(draw, value)).double().mean(0)
+        return self._average(self._map(lambda draw: families.cdf(draw, value)).double())
 
-    def _bisect(self, level: float) -> Tensor:
-        samples = self._some_sample.double()
-        lower, upper = samples.amin(0), samples.amax(0)
-        width = (upper - lower).clamp(min=1.0 if self.is_discrete else 1e-12)
-        for _ in range(_MOST_BISECTIONS):
-            too_high, too_low = self._cdf(lower) >= level, self._cdf(upper) < level
-            if not (too_high | too_low).any():
-                break
-            lower, upper, width = lower - width * too_high, upper + width * too_low, 4 * width
-        for _ in range(_MOST_BISECTIONS):
-            middle = (lower + upper) / 2
-            middle = middle.floor() if self.is_discrete else middle
-            resolution = torch.finfo(self._format.dtype).eps * (middle.abs() + 1e-6 * width)
-            if ((middle - lower <= resolution) | ~middle.isfinite()).all():
-                break
-            reached = self._cdf(middle) >= level
-            lower, upper = torch.where(reached, lower, middle), torch.where(reached, middle, upper)
-        return upper.to(self._format.dtype)
-
-    def _moment(self, name: str) -> Tensor:
+    def _moment(self, name: str, read: Callable[[Any], Tensor]) -> Tensor:
         try:
-            return self._tidy(self._map(attrgetter(name)))
+            return self._tidy(self._map(read))
         except NotImplementedError:
             raise NotImplementedError(
                 f"{type(self._example).__name__} has no formula for its {name}; use log_prob, "
@@ -252,9 +312,13 @@ class Prediction:
             ) from None
 
     def _map(self, function: Callable[[Any], Tensor]) -> Tensor:
-        if isinstance(self._draws, list):
-            return torch.stack([function(draw) for draw in self._draws])
-        return function(self._draws)
+        parts = [block.map(function) for block in self._blocks]
+        return parts[0] if len(parts) == 1 else torch.cat(parts)
+
+    def _average(self, values: Tensor) -> Tensor:
+        if self._weights is None:
+            return values.mean(0)
+        return torch.tensordot(self._weights.to(values), values, 1)
 
     def _tidy(self, values: Tensor) -> Tensor:
         """Rows after the draws, and no axis for a single output."""

@@ -1,15 +1,16 @@
 """A posterior evaluated on its data, for ArviZ and for the diagnosis."""
 
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from pyrobnn import diagnostics
 from pyrobnn.calls import Call
 from pyrobnn.data import join
-from pyrobnn.engine.frozen import FrozenModel
+from pyrobnn.engine.frozen import FrozenModel, only_sites
 from pyrobnn.errors import warn
 from pyrobnn.posterior import export
 from pyrobnn.posterior.evaluator import Evaluator, Results
@@ -18,6 +19,38 @@ from pyrobnn.posterior.sources import Draws, StoredDraws
 from pyrobnn.posterior.storage import Contents
 
 _LARGEST_EXPORT = 2**31  # bytes of weights
+
+
+class Export(NamedTuple):
+    """The arguments of `diagnostics.build_inference_data`."""
+
+    groups: dict[str, dict[str, np.ndarray]]
+    dims: dict[str, list[str]]
+    attributes: dict[str, Any]
+
+    @property
+    def draws(self) -> int:
+        return int(np.prod(next(iter(self.groups["posterior_predictive"].values())).shape[:2]))
+
+
+def pooled(exports: Sequence[Export], picks: Sequence[np.ndarray], labels: np.ndarray) -> Export:
+    """The picked draws of several exports as one chain, of the variables that all have alike."""
+
+    def joined(group: str, chosen: Sequence[Any]) -> dict[str, np.ndarray]:
+        pairs = [
+            (e.groups[group], c) for e, c in zip(exports, chosen, strict=True) if group in e.groups
+        ]
+        return {
+            name: np.concatenate([t[name].reshape(-1, *first.shape[2:])[c] for t, c in pairs])[None]
+            for name, first in (pairs[0][0].items() if pairs else ())
+            if all(name in t and t[name].shape[2:] == first.shape[2:] for t, _ in pairs)
+        }
+
+    groups = {g: joined(g, picks) for g in ("posterior", "posterior_predictive", "log_likelihood")}
+    groups |= {g: joined(g, [slice(None)] * len(exports)) for g in ("prior", "prior_predictive")}
+    groups["posterior"]["component"] = labels[None]
+    groups["observed_data"] = exports[0].groups["observed_data"]
+    return Export(groups, exports[0].dims, {"inference_method": "mixture"})
 
 
 class Report:
@@ -29,7 +62,7 @@ class Report:
         self._plan = evaluator.plan(call)
         self._chains = contents.source.chains
 
-    def to_arviz(self, weights: bool, prior_count: int) -> Any:
+    def export(self, weights: bool, prior_count: int) -> Export:
         source, plan = self._contents.source, self._plan
         example = source.example()
         size = (self._count + prior_count) * sum(value.nbytes for value in example.values())
@@ -52,7 +85,7 @@ class Report:
             **self._prior_groups(prior_count, weights),
         }
         attributes = {"inference_method": self._contents.method, **self._contents.settings}
-        return diagnostics.build_inference_data(groups, dims, attributes)
+        return Export(groups, dims, attributes)
 
     def diagnose(self) -> diagnostics.Diagnosis:
         blocks = self._contents.source.blocks(self._count)
@@ -88,7 +121,7 @@ class Report:
 
         def keeping() -> Iterator[Draws]:
             for block in blocks:
-                kept.extend([block] if keep_draws else [])
+                kept.extend([only_sites(block)] if keep_draws else [])
                 yield block
 
         results = self._evaluator.run(self._call, keeping(), count, self._plan.targets, export=True)

@@ -179,6 +179,32 @@ class StoredDraws(Source):
         return cls({name: tensors[name] for name in description})
 
 
+class NoSites(Source):
+    """The one draw of a model that has no latent site."""
+
+    kind, size = "point", 1
+
+    @property
+    def tensor_format(self) -> TensorFormat:
+        return TensorFormat.default()
+
+    def blocks(self, count: int) -> Iterator[Draws]:
+        yield {}
+
+    def example(self) -> Draws:
+        return {}
+
+    def moments(self) -> tuple[Draws, Draws]:
+        return {}, {}
+
+    def state(self) -> tuple[dict[str, Tensor], Any]:
+        return {}, None
+
+    @classmethod
+    def from_state(cls, tensors: Mapping[str, Tensor], description: Any) -> "NoSites":
+        return cls()
+
+
 class GaussianDraws(Parametric):
     """N(loc, diag(scale²) + factor factorᵀ) over the unconstrained sites."""
 
@@ -190,12 +216,15 @@ class GaussianDraws(Parametric):
         self.factor = loc.new_zeros(len(loc), 0) if factor is None else factor.detach().clone()
 
     def draw(self, count: int, generator: torch.Generator) -> Draws:
+        return self.layout.constrain(self.layout.split(self.flat_draws(count, generator)))
+
+    def flat_draws(self, count: int, generator: torch.Generator) -> Tensor:
         width, rank = self.factor.shape
         noise = self.loc.new_empty(count, width).normal_(generator=generator)
         flat = torch.addcmul(self.loc, noise, self.scale, out=noise)
         if rank:
             flat += self.loc.new_empty(count, rank).normal_(generator=generator) @ self.factor.T
-        return self.layout.constrain(self.layout.split(flat))
+        return flat
 
     def example(self) -> Draws:
         return self.layout.constrain(self.layout.split(self.loc.clone()))

@@ -3,11 +3,11 @@
 import json
 import os
 import uuid
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
@@ -30,13 +30,26 @@ class Contents:
     source: Source
     state: ModelState
     observed: tuple[str, ...] | None  # `None` where the fit did not tell
-    method: str  # "variational", "mcmc" or "samples"
+    method: str
     sample_stats: dict[str, Tensor] = field(default_factory=dict)  # each (chains, draws)
     settings: dict[str, Any] = field(default_factory=dict)  # of the sampler
+    temperatures: dict[str, float] = field(default_factory=dict)  # of temperature scaling, by site
 
 
-def write(path: str | os.PathLike[str], contents: Contents) -> None:
+class Described(NamedTuple):
+    tensors: Mapping[str, Tensor]
+    header: Any
+
+
+def write(path: str | os.PathLike[str], described: Described) -> None:
+    write_file(path, FORMAT, FORMAT_VERSION, *described)
+
+
+def describe(contents: Contents) -> Described:
     source_tensors, description = contents.source.state()
+    source = {"kind": contents.source.kind, "description": description}
+    if contents.temperatures:  # as a kind, so that an earlier release refuses the file
+        source = {"kind": "tempered", "temperatures": contents.temperatures, "source": source}
     groups = {
         "source": source_tensors,
         "params": contents.state.params,
@@ -44,13 +57,35 @@ def write(path: str | os.PathLike[str], contents: Contents) -> None:
         **{f"module{i}": module.tensors for i, module in enumerate(contents.state.modules)},
     }
     header = {
-        "source": {"kind": contents.source.kind, "description": description},
+        "source": source,
         "modules": [{"path": m.path, "layers": m.layers} for m in contents.state.modules],
         "observed": contents.observed,
         "method": contents.method,
         "settings": contents.settings,
     }
-    write_file(path, FORMAT, FORMAT_VERSION, grouped(groups), header)
+    return Described(grouped(groups), header)
+
+
+def describe_mixture(parts: Sequence[Described], weights: list[float]) -> Described:
+    # Copies, because components may share tensors and a file's entries may not.
+    groups = {
+        f"component{index}": {name: tensor.clone() for name, tensor in part.tensors.items()}
+        for index, part in enumerate(parts)
+    }
+    source = {"kind": "mixture", "weights": weights, "components": [part.header for part in parts]}
+    return Described(grouped(groups), {"source": source})
+
+
+def components(described: Described) -> tuple[list[Described], list[float]] | None:
+    """The parts and the weights of a mixture."""
+    source = described.header["source"]
+    if source["kind"] != "mixture":
+        return None
+    parts = [
+        Described(ungrouped(described.tensors, f"component{index}"), header)
+        for index, header in enumerate(source["components"])
+    ]
+    return parts, source["weights"]
 
 
 def write_file(
@@ -80,16 +115,16 @@ def write_file(
 
 
 def read(path: str | os.PathLike[str], tensor_format: TensorFormat | None) -> Contents:
-    return read_file(path, FORMAT, FORMAT_VERSION, partial(_assemble, tensor_format=tensor_format))
+    return read_file(path, FORMAT, FORMAT_VERSION, partial(assemble, tensor_format=tensor_format))
 
 
 def read_file(
     path: str | os.PathLike[str],
     kind: str,
     version: int,
-    assemble: Callable[[Any, Mapping[str, Tensor]], _Result],
+    build: Callable[[Any, Mapping[str, Tensor]], _Result],
 ) -> _Result:
-    """What `assemble` makes of the file's header and tensors."""
+    """What `build` makes of the file's header and tensors."""
     if not Path(path).is_file():
         raise FileNotFoundError(f"There is no file at {path}.")
     try:
@@ -109,14 +144,14 @@ def read_file(
             "Upgrade pyrobnn."
         )
     try:
-        return assemble(json.loads(metadata["header"]), tensors)
+        return build(json.loads(metadata["header"]), tensors)
     except (KeyError, TypeError, json.JSONDecodeError) as error:
         raise ValueError(
             f"{path} is damaged, or from a newer release: its header fails at {error}."
         ) from error
 
 
-def _assemble(
+def assemble(
     header: Any, tensors: Mapping[str, Tensor], tensor_format: TensorFormat | None
 ) -> Contents:
     def group(name: str, convert: bool = True) -> dict[str, Tensor]:
@@ -127,7 +162,9 @@ def _assemble(
         ModuleState(module["path"], module["layers"], group(f"module{index}", convert=False))
         for index, module in enumerate(header["modules"])
     ]
-    source = header["source"]
+    source, temperatures = header["source"], {}
+    if source["kind"] == "tempered":
+        source, temperatures = source["source"], source["temperatures"]
     return Contents(
         SOURCES[source["kind"]].from_state(group("source"), source["description"]),
         ModelState(modules, group("params")),
@@ -135,4 +172,5 @@ def _assemble(
         header["method"],
         group("sample_stats", convert=False),
         header["settings"],
+        temperatures,
     )

@@ -19,11 +19,11 @@ class FromPosterior(Prior):
     """
 
     def __init__(self, posterior: Any, *, approximate: bool = False) -> None:
-        if not hasattr(posterior, "_source"):
+        if not hasattr(posterior, "_single"):
             raise TypeError(
                 f"FromPosterior needs a Posterior, such as guide.posterior(); got {posterior!r}."
             )
-        self._source = posterior._source
+        self._source = posterior._single("FromPosterior")._source
         self._centres = self._source.example()
         self._moments = (posterior.mean, posterior.stddev) if approximate else None
         self._fitted_with = [module.tensors for module in posterior._contents.state.modules]

@@ -20,6 +20,7 @@ from pyrobnn import (
     MCMC,
     SVI,
     BayesianNet,
+    Ensemble,
     NonFiniteError,
     kernels,
     likelihoods,
@@ -57,7 +58,9 @@ LIKELIHOODS = [
     "Bernoulli",
     "Poisson",
     "NegativeBinomial",
+    "Evidential",
 ]
+OUTPUTS = {"HeteroscedasticGaussian": 2, "Categorical": 2, "Evidential": 4}
 GUIDES = {
     "weights": AutoMeanField,
     "local": lambda model: AutoMeanField(model, "local"),
@@ -110,7 +113,7 @@ def test_every_prior_likelihood_guide_and_kernel_is_under_contract():
 
 
 def problem(prior="Normal", likelihood="Gaussian"):
-    outputs = 2 if likelihood in ("HeteroscedasticGaussian", "Categorical") else 1
+    outputs = OUTPUTS.get(likelihood, 1)
     net = nn.Sequential(nn.Conv1d(1, 2, 2), nn.Tanh(), nn.Flatten(), nn.Linear(4, outputs))
     model = BNN(net, PRIORS[prior](), getattr(likelihoods, likelihood)())
     return model, (torch.randn(6, 1, 3), torch.randint(2, (6,)))
@@ -171,6 +174,15 @@ def prediction_run(compile, build=problem):
     return [posterior.predict(rows, num_samples=4, compile=compile).log_prob(y) for rows in (x, -x)]
 
 
+def ensemble_run(compile, build=problem, **kind):
+    torch.manual_seed(0)
+    model, (x, y) = build()
+    ensemble = Ensemble(model, 3, compile=compile, **kind)
+    posterior = ensemble.fit(x, y, num_steps=4, batch_size=4, progress=False)
+    assert ensemble.route == ("native" if compile else "eager")
+    return ensemble.losses, posterior.predict(x).means, torch.rand(3)
+
+
 def assert_same(run, *args, **options):
     fast, slow = (run(compile, *args, **options) for compile in (True, False))
     torch.testing.assert_close(fast, slow, atol=2e-5, rtol=2e-4)
@@ -187,8 +199,16 @@ class TestRecordedGraphs:
         build = partial(problem, **parts)
         assert_same(svi_run, build, steps=3)
         assert_same(prediction_run, build)
+        assert_same(ensemble_run, build)
         for kernel in KERNELS:
             assert_same(mcmc_run, kernel, build)
+
+    @pytest.mark.parametrize("repulsion", [None, "svgd", "kde", "sge", "function_ssge"])
+    def test_ensembles_with_dropout_and_running_statistics(self, repulsion):
+        assert_same(ensemble_run, unsized, repulsion=repulsion, bootstrap=not repulsion)
+
+    def test_an_ensemble_with_spectral_bounds(self):
+        assert_same(ensemble_run, het_sngp)
 
     @pytest.mark.parametrize("kernel", OTHER_KERNELS)
     def test_every_other_kernel(self, kernel):
@@ -305,6 +325,12 @@ def stateful():
     return model, (torch.randn(6, 1, 3, 3), torch.randint(3, (6,)))
 
 
+def unsized():
+    model, data = stateful()
+    model.num_data = None
+    return model, data
+
+
 def everything():
     """One filter for each prior, and one observed site for each likelihood."""
     net = nn.Sequential(*(nn.Conv1d(1, 1, 2, bias=False) for _ in PRIORS))
@@ -315,9 +341,7 @@ def everything():
         output, scale = (x[..., 0, :2] + f(x)[..., 0, :]), pyro.sample("s", dist.HalfNormal(1.0))
         with pyro.plate("data", len(x)):
             for name, part in parts.items():
-                given = (
-                    output if name in ("HeteroscedasticGaussian", "Categorical") else output[:, :1]
-                )
+                given = output.repeat(1, 2)[:, : OUTPUTS.get(name, 1)]
                 latents = dict.fromkeys(part.latents(scale), scale[None] + 0.5)
                 pyro.sample(name, part.distribution(given, **latents), obs=y)
 
@@ -360,6 +384,9 @@ class TestNativeCode:
         errors = fast_stats["energy_error"], slow_stats["energy_error"]
         torch.testing.assert_close(*errors, atol=rounding, rtol=0)
         assert errors[1].abs().max() > 10 * rounding
+
+    def test_a_repulsive_ensemble_with_dropout_and_running_statistics(self):
+        assert_same(ensemble_run, unsized, repulsion="sge")
 
     def test_prediction(self):
         assert_same(prediction_run, dense)

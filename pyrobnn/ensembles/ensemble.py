@@ -1,0 +1,103 @@
+"""Deep ensembles (Lakshminarayanan et al. 2017), the bootstrap, SVGD and repulsive ensembles.
+
+Left alone, each member descends to a mode of the model's unconstrained density. The members then
+count equally, whatever mass their modes hold.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pyrobnn import checks
+from pyrobnn.calls import Model
+from pyrobnn.engine.batch_sources import Batch
+from pyrobnn.engine.potential import Batching
+from pyrobnn.engine.program import CompileMode
+from pyrobnn.ensembles.batches import epochs_of, resamples
+from pyrobnn.ensembles.descent import Descent, Fitter, Gradient, plain_gradient
+from pyrobnn.ensembles.function_space import function_gradient
+from pyrobnn.ensembles.members import ALL_ROWS, Members
+from pyrobnn.ensembles.repulsion import Repulsion, as_repulsion
+from pyrobnn.posterior import Posterior
+
+
+class Ensemble(Fitter):
+    """`size` copies of `model`, trained together. One member is the weight-decay (MAP) fit.
+
+    `repulsion` is "svgd"; "kde", "sge" or "ssge"; one of those three after "function_"; or a
+    `Repulsion`. With `bootstrap`, each member trains on one fixed resample of the rows.
+
+    Members start as "fresh" networks, and a single one at the "network"'s own weights; `init` also
+    takes what `MCMC`'s does. Each has its own running statistics and learned parameters, except
+    that members which repel each other learn one set together. `compile` is as in `SVI`.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        size: int,
+        *,
+        repulsion: str | Repulsion | None = None,
+        bootstrap: bool = False,
+        init: Any = None,
+        compile: CompileMode = "auto",
+    ) -> None:
+        super().__init__(model, init, compile)
+        self.size, self.repulsion = checks.count("size", size), as_repulsion(repulsion)
+        self.bootstrap = checks.one_of("bootstrap", bootstrap, (False, True))
+        if bootstrap and self.repulsion:
+            raise ValueError(
+                "Repulsion spreads members over one posterior, and the bootstrap gives each a "
+                "posterior of its own. Choose one."
+            )
+        self.resamples: Tensor | None = None  # with `bootstrap`, each member's rows
+
+    def posterior(self) -> Posterior:
+        """What `fit` returned or, if it stopped early, the members at its last good step."""
+        descent = self._started()
+        values = descent.members.values(descent.positions, descent.buffers)
+        return descent.members.posterior(values, "ensemble")
+
+    def _batching(self, asked: Batching, has_loader: bool) -> Batching:
+        if not self.bootstrap:
+            return asked
+        if has_loader:
+            raise ValueError("The bootstrap resamples rows, so it needs arrays, not a DataLoader.")
+        return replace(asked, size=asked.size or ALL_ROWS, even_if_whole=True)
+
+    def _train(self, members: Members, steps: int, rate: float, progress: bool) -> Posterior:
+        source = members.potential.batches
+        if self.repulsion and not members.site_count:
+            raise ValueError("Repulsion acts on latent sites, and this model has none.")
+        start = members.start(self.init, self.size, bool(self.repulsion), self.compile)
+        batches: Iterator[Batch]
+        if self.repulsion:
+            gradient = _repelled(members, self.repulsion)
+            batches = (tuple(part[0] for part in batch) for batch in epochs_of(source, 1))
+        else:
+            self.resamples = resamples(source, self.size) if source and self.bootstrap else None
+            gradient = plain_gradient(members)
+            batches = epochs_of(source, self.size, self.resamples)
+        self._descent = Descent(self, members, start, gradient, progress)
+        self._descent.adam(batches, steps, rate)
+        return self.posterior()
+
+
+def _repelled(members: Members, repulsion: Repulsion) -> Gradient:
+    in_weights = repulsion.space == "weight"
+    own = plain_gradient(members, True) if in_weights else function_gradient(members, repulsion)
+    count = members.site_count
+
+    def gradient(positions: Tensor, buffers: Sequence[Tensor], batch: Batch) -> Any:
+        losses, slope, buffers = own(positions, buffers, batch)
+        of_sites, of_learned = slope[:, :count], slope[:, count:]
+        if in_weights:
+            of_sites = repulsion.direction(positions[:, :count], of_sites)
+        if not members.learned:
+            return losses, of_sites, buffers
+        return losses, torch.cat([of_sites, of_learned.mean(0).expand_as(of_learned)], 1), buffers
+
+    return gradient

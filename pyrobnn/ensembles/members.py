@@ -1,0 +1,171 @@
+"""Copies of one model side by side, each with its own sites, learned parameters and buffers."""
+
+import sys
+from collections.abc import Collection, Sequence
+from typing import Any, NamedTuple
+
+import pyro
+import torch
+from pyro.distributions import constraints
+from torch import Tensor, nn
+
+from pyrobnn import sites
+from pyrobnn.calls import Call, Model
+from pyrobnn.data import join
+from pyrobnn.engine.batch_sources import Batch
+from pyrobnn.engine.batching import Mapper
+from pyrobnn.engine.frozen import ModelState, depends_on_mode, is_state, param_key
+from pyrobnn.engine.layout import Layout
+from pyrobnn.engine.potential import Batching, Potential
+from pyrobnn.engine.program import CompileMode
+from pyrobnn.kernels import starts
+from pyrobnn.posterior import Mixture, Posterior
+from pyrobnn.posterior.sources import Draws, NoSites, Source, StoredDraws
+from pyrobnn.posterior.storage import Contents
+
+ALL_ROWS = sys.maxsize
+
+
+class Evaluation(NamedTuple):
+    """Everything has a leading axis of members."""
+
+    terms: dict[str, Tensor]  # each site's log density
+    outputs: dict[str, Tensor]  # of the networks
+    buffers: tuple[Tensor, ...]  # as the run has left them
+
+    @property
+    def losses(self) -> Tensor:
+        first, *rest = self.terms.values()
+        return -sum(rest, first)
+
+
+class Members:
+    """A member's position is one flat, unconstrained vector: its sites, then what it learns.
+
+    The model runs in the mode that it is in, as it does under SVI, and is itself left unchanged.
+    """
+
+    def __init__(
+        self, model: Model, call: Call, method: str, batching: Batching, state: ModelState | None
+    ) -> None:
+        potential = Potential(model, call, method, batching, state, needs_latents=False)
+        frame = potential.structure.frame(batching.plate)
+        is_cut_by_model = potential.structure.draws_own_subsample(batching.plate)
+        if frame and frame.full_size != frame.size and not (potential.batches or is_cut_by_model):
+            whole = Batching(ALL_ROWS, batching.args, batching.plate, even_if_whole=True)
+            potential = Potential(model, call, method, whole, state, needs_latents=False)
+        self.potential, self.frozen = potential, potential.frozen
+        self.site_count = potential.layout.size
+        supports = self._learned_supports()
+        self.learned = {key: self.frozen.tensors[key] for key in supports}
+        self.layout = Layout(
+            potential.layout.shapes | {key: value.shape for key, value in self.learned.items()},
+            potential.layout.supports | supports,
+        )
+        if not self.layout.size:
+            raise ValueError(f"{method} has nothing to fit: no latent site, and no parameter.")
+        self.layers = {layer for module in self.frozen.modules for layer in module.modules()}
+        self.buffer_keys = sorted(
+            {
+                self.frozen.key_of[id(buffer)]
+                for layer in self.layers
+                if layer.training and _may_move_buffers(layer)
+                for buffer in layer.buffers(recurse=False)
+            }
+        )
+        self._mapper = Mapper()
+
+    def _learned_supports(self) -> dict[str, Any]:
+        store, supports = pyro.get_param_store(), {}
+        leaves, declared = dict(store.named_parameters()), store.get_state()["constraints"]
+        for name in self.potential.structure.param_names:
+            if id(leaves[name]) in self.frozen.key_of:
+                supports[self.frozen.key_of[id(leaves[name])]] = constraints.real
+            else:
+                supports[param_key(name)] = declared[name]
+        return supports
+
+    def start(
+        self, init: Any, size: int, shares_learned: bool, compile: CompileMode
+    ) -> tuple[Tensor, tuple[Tensor, ...]]:
+        """Positions and buffers. `init` is as in `Ensemble`."""
+        init = ("network" if size == 1 else "fresh") if init is None else init
+        named = init if isinstance(init, str) else None
+        potential = self.potential
+        if not self.site_count:
+            starts.check_kind(init)
+            free = {}
+        elif named == "network" and size == 1:
+            free = potential.layout.unconstrain(potential.structure.starts())
+            free = {name: value[None] for name, value in free.items()}
+            starts.check_starts(potential, potential.layout.flatten(free))
+        else:
+            free = potential.layout.split(starts.starting_points(potential, init, size, compile))
+        brought = self._state_of_members(init, size)
+        for key, value in self.layout.unconstrain(self.learned).items():
+            free[key] = value.expand(size, *value.shape)
+            if shares_learned:
+                continue
+            if key in brought:
+                free |= self.layout.unconstrain({key: brought[key]})
+            elif named == "fresh" and key not in self.layout.bijections:
+                free[key] = torch.stack([starts.shuffled(value) for _ in range(size)])
+            free[key] = starts.told_apart(self.layout, key, free[key])
+        buffers = (
+            brought[key] if key in brought else torch.stack([self.frozen.tensors[key]] * size)
+            for key in self.buffer_keys
+        )
+        return self.layout.flatten(free), tuple(buffers)
+
+    def _state_of_members(self, init: Any, size: int) -> Draws:
+        is_own = isinstance(init, Posterior) and init.model is self.frozen.model
+        if not is_own or isinstance(init, Mixture):
+            return {}
+        if not any(map(is_state, init._source.example())):
+            return {}
+        draws: Draws = join(torch.cat, [*init._source.blocks(size)])
+        return draws
+
+    def evaluate(
+        self,
+        positions: Tensor,
+        buffers: Sequence[Tensor],
+        batch: Batch,
+        shares_batch: bool,
+        training: Collection[nn.Module] | None = None,
+    ) -> Evaluation:
+        def of_member(arguments: Any) -> tuple[Any, ...]:
+            position, old, own_batch = arguments
+            free = self.layout.split(position)
+            own = self.layout.constrain({key: free.pop(key) for key in self.learned})
+            own |= {key: value.clone() for key, value in zip(self.buffer_keys, old, strict=True)}
+            model = self.frozen.with_own(own, self.layers if training is None else training)
+            with sites.recorded_outputs() as outputs:
+                terms = self.potential.site_terms(free, batch if shares_batch else own_batch, model)
+            return terms, outputs, tuple(own[key].detach() for key in self.buffer_keys)
+
+        mapped = positions, tuple(buffers), () if shares_batch else batch
+        return Evaluation(*self._mapper(of_member, mapped))
+
+    def values(self, positions: Tensor, buffers: Sequence[Tensor]) -> Draws:
+        values = self.layout.constrain(self.layout.split(positions))
+        return values | dict(zip(self.buffer_keys, buffers, strict=True))
+
+    def posterior(self, values: Draws, method: str, source: Source | None = None) -> Posterior:
+        """Of members with these `values`, whose sites come from `source` if one is given."""
+        state = {name: value for name, value in values.items() if is_state(name)}
+        common = {name for name, value in state.items() if (value == value[0]).all()}
+        draws = {name: value[None].clone() for name, value in values.items() if name not in common}
+        contents = Contents(
+            source or (StoredDraws(draws) if draws else NoSites()),
+            self.frozen.state_with({name: value[0] for name, value in state.items()}),
+            self.potential.structure.outline.observed or None,
+            method,
+        )
+        return Posterior(self.frozen.model, contents)
+
+
+def _may_move_buffers(layer: nn.Module) -> bool:
+    if type(layer).__module__.startswith(("torch.", "pyrobnn.")):
+        return bool(getattr(layer, "track_running_stats", False))
+    return depends_on_mode(layer)

@@ -1,0 +1,161 @@
+"""Several posteriors on the same held-out rows, as one table with standard errors."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from pyrobnn import checks
+from pyrobnn.data import split_targets
+from pyrobnn.evaluation import calibration, selective, terms
+from pyrobnn.models.parameters import table
+from pyrobnn.posterior import Posterior, Prediction
+from pyrobnn.randomness import seeded
+
+_RESAMPLES = 200
+_BINS = 15
+
+
+class Estimate(NamedTuple):
+    value: float
+    error: float  # the standard error that comes from the choice of rows
+
+    def __str__(self) -> str:
+        if not 0 < self.error < math.inf:
+            return f"{self.value:.4g}"
+        digits = 1 - math.floor(math.log10(self.error))
+        if not 0 <= digits <= 6:
+            return f"{self.value:.4g} ± {self.error:.2g}"
+        return f"{self.value:.{digits}f} ± {self.error:.{digits}f}"
+
+
+class Comparison(Mapping[str, dict[str, Estimate]]):
+    """`comparison[name][score]` is a `value` and its `error`. The best log-likelihood is first."""
+
+    def __init__(self, rows: dict[str, dict[str, Estimate]]) -> None:
+        self._rows = rows
+
+    def __getitem__(self, name: str) -> dict[str, Estimate]:
+        return self._rows[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._rows)
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def __repr__(self) -> str:
+        lines = ([name, *map(str, row.values())] for name, row in self.items())
+        return table([["", *self[self.best]], *lines])
+
+    @property
+    def best(self) -> str:
+        return next(iter(self))
+
+    def to_frame(self) -> Any:
+        """A pandas `DataFrame`, with the columns `{score}` and `{score}_se`."""
+        import pandas
+
+        rows = (
+            {k: v for s, e in row.items() for k, v in zip((s, f"{s}_se"), e, strict=True)}
+            for row in self.values()
+        )
+        return pandas.DataFrame(rows, index=list(self))
+
+
+def compare(
+    posteriors: Mapping[str, Posterior | Prediction] | Sequence[Posterior | Prediction],
+    *data: Any,
+    mass: float = 0.9,
+    **kwargs: Any,
+) -> Comparison:
+    """Score a dict or list of posteriors on held-out `data`: the inputs, and then the targets.
+
+    A `Prediction` of those rows may stand for a posterior. `mass` is that of the intervals, and
+    other keywords go to `predict`. `behind_best` is the gap in log-likelihood to the first row.
+    Its error comes from the differences row by row, so it is the one to judge a ranking by.
+    """
+    inputs, y = split_targets(data, "compare")
+    checks.fraction("mass", mass)
+    densities, rows, kinds = {}, {}, {}
+    for name, given in named(posteriors, (Posterior, Prediction)).items():
+        try:
+            prediction = given.predict(*inputs, **kwargs) if isinstance(given, Posterior) else given
+            densities[name] = prediction.log_prob(y).double()
+            rows[name] = _other_scores(prediction, y, mass)
+        except (ValueError, NotImplementedError) as error:
+            error.args = (f"While scoring {name!r}: {error}",)
+            raise
+        kinds[name] = _kind(prediction)
+    if len(set(kinds.values())) > 1:
+        raise ValueError(f"Log-likelihoods of different kinds of target do not compare: {kinds}.")
+    order = sorted(rows, key=lambda n: -float(densities[n].mean().nan_to_num(-math.inf)))
+    return Comparison(
+        {
+            name: {
+                "log_likelihood": _mean(densities[name]),
+                "behind_best": _mean(densities[order[0]] - densities[name]),
+                **rows[name],
+            }
+            for name in order
+        }
+    )
+
+
+def named(given: Any, kinds: Any) -> dict[str, Any]:
+    """A dict as it is, and the items of a list, or a lone one, by their places."""
+    if not isinstance(given, Mapping):
+        items = given if isinstance(given, list | tuple) else [given]
+        given = {f"{i}: {p.method}" if hasattr(p, "method") else i: p for i, p in enumerate(items)}
+    if not given or not all(isinstance(value, kinds) for value in given.values()):
+        raise TypeError(
+            f"Expected a dict or list of {' or '.join(kind.__name__ for kind in kinds)} objects; "
+            f"got {[type(value).__name__ for value in given.values()]}."
+        )
+    return {str(name): value for name, value in given.items()}
+
+
+def _kind(prediction: Prediction) -> str:
+    if prediction.is_classification:
+        return "classes"
+    return "counts" if prediction.is_discrete else "real numbers"
+
+
+def _other_scores(prediction: Prediction, y: Any, mass: float) -> dict[str, Estimate]:
+    if prediction.is_classification:
+        found = {
+            "accuracy": _mean(terms.hits(prediction, y)),
+            "brier_score": _mean(terms.brier(prediction, y)),
+        }
+    else:
+        square, interval = _mean(terms.squared_errors(prediction, y)), prediction.interval(mass)
+        root = math.sqrt(square.value)
+        found = {
+            "rmse": Estimate(root, square.error / (2 * root) if root else 0.0),
+            "crps": _mean(terms.crps(prediction, y)),
+            "interval_coverage": _mean(terms.inside(interval, prediction.aligned(y))),
+            "interval_width": _mean(terms.by_row(interval[1] - interval[0])),
+        }
+    tallies, risks = (
+        calibration.tallies(prediction, y, _BINS),
+        selective.risks(prediction, y, "total"),
+    )
+    return found | {
+        "calibration_error": _resampled(lambda rows: calibration.summed(rows).error, tallies),
+        "risk_area": _resampled(lambda rows: selective.curve(rows).area, risks),
+    }
+
+
+def _mean(values: Tensor) -> Estimate:
+    error = float(values.std()) / math.sqrt(len(values)) if len(values) > 1 else math.nan
+    return Estimate(float(values.mean()), error)
+
+
+def _resampled(score: Callable[[Tensor], float], rows: Tensor) -> Estimate:
+    """For a score that is no mean, the error of a bootstrap over the rows."""
+    with seeded(0):
+        again = [score(rows[torch.randint(len(rows), (len(rows),))]) for _ in range(_RESAMPLES)]
+    spread = float(torch.tensor(again, dtype=torch.float64).std())
+    return Estimate(score(rows), spread if len(rows) > 1 else math.nan)

@@ -1,0 +1,109 @@
+"""Split conformal prediction (Vovk et al. 2005; Lei et al. 2018).
+
+With n calibration scores, the threshold is the ⌈(n + 1) mass⌉-th smallest. A new row that is
+exchangeable with them then falls within it with probability at least `mass` and, without ties,
+less than mass + 1 / (n + 1). That is an average over rows and calibration sets, and a shift in the
+data voids it.
+"""
+
+import math
+from fractions import Fraction
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pyrobnn import checks
+from pyrobnn.data import split_targets
+from pyrobnn.evaluation import calibration, terms
+from pyrobnn.posterior import Posterior, Prediction
+
+_FOR_NUMBERS = ("scaled", "quantile", "absolute")
+_FOR_CLASSES = ("probability", "adaptive")
+
+
+class Conformal:
+    """Intervals or sets that hold `mass`, calibrated on held-out `data`: inputs, then targets.
+
+    For numbers `score` is "scaled" (|y - mean| / stddev, the default), "quantile" (the distance
+    outside the posterior's own interval; Romano et al. 2019) or "absolute" (|y - mean|). For
+    classes it is "probability" (the default, with the smallest sets) or "adaptive" (randomised,
+    with larger sets for harder rows; Romano et al. 2020). Each output has its own `threshold`.
+
+    `seed` and `num_samples` fix the draws, so that every row meets the same predictor. Other
+    keywords go to the model.
+    """
+
+    def __init__(
+        self,
+        posterior: Posterior,
+        *data: Any,
+        mass: float = 0.9,
+        score: str | None = None,
+        site: str | None = None,
+        num_samples: int | None = None,
+        seed: int = 0,
+        **kwargs: Any,
+    ) -> None:
+        self.posterior = calibration.require_posterior(posterior)
+        self.mass = checks.fraction("mass", mass)
+        seed = checks.count("seed", seed, minimum=0)
+        self._options: dict[str, Any] = {"site": site, "num_samples": num_samples, "seed": seed}
+        self._generator = torch.Generator().manual_seed(seed)
+        inputs, y = split_targets(data, "Conformal")
+        prediction = posterior.predict(*inputs, **self._options, **kwargs)
+        known = _FOR_CLASSES if prediction.is_classification else _FOR_NUMBERS
+        self.score = checks.one_of("score", score or known[0], known)
+        if prediction.is_classification:
+            labels = terms.labels_of(prediction, y)[..., None]
+            scores = self._class_scores(prediction).gather(-1, labels).squeeze(-1)
+        else:
+            lower, upper, unit = self._band(prediction)
+            target = prediction.aligned(y).double()
+            scores = torch.maximum(lower - target, target - upper) / unit
+        share = Fraction(self.mass).limit_denominator(10**9)  # 0.9 × 10 must not exceed 9
+        rank = math.ceil((len(scores) + 1) * share)
+        if rank > len(scores):
+            raise ValueError(
+                f"mass={mass} needs at least {math.ceil(share / (1 - share))} calibration rows; "
+                f"got {len(scores)}."
+            )
+        self.threshold: Tensor = scores.kthvalue(rank, dim=0).values
+
+    def interval(self, *inputs: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+        """(lower, upper) for each row, ends included. If lower exceeds upper it is empty."""
+        if self.score not in _FOR_NUMBERS:
+            raise ValueError("Classes have no intervals; use sets.")
+        prediction = self.posterior.predict(*inputs, **self._options, **kwargs)
+        lower, upper, unit = self._band(prediction)
+        dtype, margin = prediction._format.dtype, self.threshold * unit
+        return (lower - margin).to(dtype), (upper + margin).to(dtype)
+
+    def sets(self, *inputs: Any, **kwargs: Any) -> Tensor:
+        """For each row and class, whether the class is in the row's set. A set may be empty."""
+        if self.score not in _FOR_CLASSES:
+            raise ValueError("Numeric targets have no sets of classes; use interval.")
+        prediction = self.posterior.predict(*inputs, **self._options, **kwargs)
+        return self._class_scores(prediction) <= self.threshold[..., None]
+
+    def _band(self, prediction: Prediction) -> tuple[Tensor, Tensor, Tensor | float]:
+        """Two ends, and the unit of a distance beyond them."""
+        if self.score == "quantile":
+            lower, upper = prediction.interval(self.mass)
+            return lower.double(), upper.double(), 1.0
+        mean = prediction.mean.double()
+        unit = prediction.stddev.double() if self.score == "scaled" else torch.ones_like(mean)
+        if not (mean.isfinite() & unit.isfinite() & (unit > 0)).all():
+            raise ValueError(
+                f'score="{self.score}" needs a finite mean, and "scaled" a finite and positive '
+                f'variance, which {prediction!r} lacks. Use score="quantile".'
+            )
+        return mean, mean, unit
+
+    def _class_scores(self, prediction: Prediction) -> Tensor:
+        probs = prediction.probs.double()
+        if self.score == "probability":
+            return -probs  # 1 - p would round the small ones together
+        ordered, order = probs.sort(descending=True, stable=True)
+        share = torch.rand(*probs.shape[:-1], 1, generator=self._generator, device="cpu").to(probs)
+        return torch.empty_like(probs).scatter(-1, order, ordered.cumsum(-1) - share * ordered)

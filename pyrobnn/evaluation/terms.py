@@ -1,0 +1,84 @@
+"""What each row adds to a score: float64, with shape (rows,), averaged over any outputs."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pyrobnn import checks
+from pyrobnn.posterior import Prediction
+
+_MOST_EXACT_DRAWS = 512  # the exact CRPS takes every pair of them
+
+
+def by_row(values: Tensor) -> Tensor:
+    return values.double().reshape(len(values), -1).mean(1)
+
+
+def labels_of(prediction: Prediction, y: Any, score: str = "accuracy") -> Tensor:
+    if not prediction.is_classification:
+        raise ValueError(f"{score} is for classes; for numeric targets use rmse or crps.")
+    labels = prediction.aligned(y)
+    return labels.argmax(-1) if labels.shape == prediction.probs.shape else labels.long()
+
+
+def _numbers(prediction: Prediction, y: Any, score: str) -> Tensor:
+    if prediction.is_classification:
+        raise ValueError(
+            f"{score} is for numeric targets; for classes use accuracy or brier_score."
+        )
+    return prediction.aligned(y).double()
+
+
+def hits(prediction: Prediction, y: Any) -> Tensor:
+    return by_row(labels_of(prediction, y) == prediction.probs.argmax(-1))
+
+
+def squared_errors(prediction: Prediction, y: Any) -> Tensor:
+    return by_row((_numbers(prediction, y, "rmse") - prediction.mean).square())
+
+
+def brier(prediction: Prediction, y: Any) -> Tensor:
+    labels, probs = labels_of(prediction, y, "brier_score"), prediction.probs.double()
+    classes = probs.shape[-1]
+    squares = (probs - torch.nn.functional.one_hot(labels, classes)).square().sum(-1)
+    return by_row(squares / 2 if classes == 2 else squares)
+
+
+def inside(interval: tuple[Tensor, Tensor], target: Tensor) -> Tensor:
+    return by_row((interval[0] <= target) & (target <= interval[1]))
+
+
+def uncertainty(prediction: Prediction, kind: str) -> Tensor:
+    """Entropy for classes, and variance otherwise."""
+    checks.one_of("uncertainty", kind, ("epistemic", "aleatoric", "total"))
+    if kind != "total":
+        return by_row(getattr(prediction, kind))
+    return by_row(prediction.entropy if prediction.is_classification else prediction.variance)
+
+
+def crps(prediction: Prediction, y: Any) -> Tensor:
+    """E |Y - y| - E |Y - Y'| / 2."""
+    target = _numbers(prediction, y, "crps")
+    gaussians = prediction._gaussians() if prediction.num_samples <= _MOST_EXACT_DRAWS else None
+    if gaussians is None:
+        samples = prediction._tidy(prediction._samples).double().sort(0).values
+        count = len(samples)
+        ranks = torch.arange(1 - count, count, 2).to(samples) / count**2
+        return by_row((samples - target).abs().mean(0) - torch.tensordot(ranks, samples, 1))
+    loc, variance = (part.double() for part in gaussians)
+    weights = prediction.weights.to(loc)
+    total = torch.tensordot(weights, _mean_distance(loc - target, variance), 1)
+    for draw, weight in enumerate(weights):
+        pairs = _mean_distance(loc[draw:] - loc[draw], variance[draw:] + variance[draw])
+        pairs[0] /= 2
+        total -= weight * torch.tensordot(weights[draw:], pairs, 1)
+    return by_row(total)
+
+
+def _mean_distance(loc: Tensor, variance: Tensor) -> Tensor:
+    """E |N(loc, variance)|."""
+    width = (2 * variance).sqrt()
+    ratio = loc / width
+    return loc * ratio.erf() + width * (-ratio.square()).exp() / math.sqrt(math.pi)

@@ -1,0 +1,14 @@
+"""Figures of uncertainty. Each draws on `ax`, or on a new figure, and needs matplotlib."""
+
+from pyrobnn.plots.curves import reliability, risk_coverage
+from pyrobnn.plots.inputs import predictive_bands, uncertainty_map
+from pyrobnn.plots.shifts import shift_curves, shift_probabilities
+
+__all__ = [
+    "predictive_bands",
+    "reliability",
+    "risk_coverage",
+    "shift_curves",
+    "shift_probabilities",
+    "uncertainty_map",
+]

@@ -1,0 +1,46 @@
+"""Predictions against their targets. Each plot takes one `Prediction`, or a dict of them."""
+
+from typing import Any
+
+from pyrobnn import evaluation
+from pyrobnn.plots import style
+from pyrobnn.plots.style import numbers
+from pyrobnn.posterior import Prediction
+
+
+def reliability(
+    predictions: Any, y: Any, *, bins: int = 10, ax: Any = None, legend: bool = True
+) -> Any:
+    """Observed against stated probability, with bars of one standard error (Wilson's interval)."""
+    lines = list(style.series(predictions, Prediction))
+    ax = style.axes(ax, (3.8, 3.6))
+    ax.axline((0, 0), slope=1, color="0.6", lw=0.8, ls="--")
+    for prediction, look in lines:
+        points = evaluation.reliability(prediction, y, bins)
+        stated, share, count = map(numbers, (points.stated, points.observed, points.counts))
+        centre = (count * share + 0.5) / (count + 1)
+        reach = (count * share * (1 - share) + 0.25) ** 0.5 / (count + 1)
+        ax.vlines(stated, centre - reach, centre + reach, look["color"], lw=0.8, alpha=0.6)
+        ax.plot(stated, share, clip_on=False, **look)
+    of_classes = lines[0][0].is_classification
+    names = (
+        ("confidence", "accuracy") if of_classes else ("quantile level", "share of targets below")
+    )
+    ax.set(xlim=(0, 1), ylim=(0, 1), xlabel=names[0], ylabel=names[1], aspect="equal")
+    style.legend(ax, legend)
+    return ax
+
+
+def risk_coverage(
+    predictions: Any, y: Any, *, uncertainty: Any = "total", ax: Any = None, legend: bool = True
+) -> Any:
+    """The error on the rows that are kept, as the most uncertain are declined."""
+    lines = list(style.series(predictions, Prediction))
+    ax = style.axes(ax)
+    for prediction, look in lines:
+        curve = evaluation.risk_coverage(prediction, y, uncertainty)
+        ax.plot(numbers(curve.coverage), numbers(curve.risk), markevery=0.15, **look)
+    risk = "error rate" if lines[0][0].is_classification else "mean squared error"
+    ax.set(xlim=(0, 1), ylim=(0, None), xlabel="share of rows kept", ylabel=risk)
+    style.legend(ax, legend)
+    return ax

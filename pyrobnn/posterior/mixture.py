@@ -1,0 +1,188 @@
+"""Several posteriors as one, with equal, given or stacking weights."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pyrobnn import checks, diagnostics
+from pyrobnn.calls import Model
+from pyrobnn.data import join, split_targets
+from pyrobnn.engine.frozen import ModelState
+from pyrobnn.posterior import report, shares, stacking, storage
+from pyrobnn.posterior.posterior import DRAWS_TO_EXPORT, DRAWS_TO_PREDICT, Posterior
+from pyrobnn.posterior.prediction import Prediction
+from pyrobnn.randomness import seeded
+
+Posteriors = Iterable[Posterior] | Mapping[str, Posterior]
+
+
+class Mixture(Posterior):
+    """A weighted mixture of `posteriors`, which may belong to different models of one target.
+
+    `predict` mixes their predictions exactly, each from `num_samples` draws. Whatever returns bare
+    draws shares them out by weight, so that they count equally.
+    """
+
+    def __init__(self, posteriors: Posteriors, weights: Any = None) -> None:
+        self.components = _checked(posteriors)
+        self.weights = shares.normalised(weights, len(self.components))
+        self.model = self.components[0].model
+
+    @classmethod
+    def stacked(
+        cls,
+        posteriors: Posteriors,
+        *data: Any,
+        leave_one_out: bool = False,
+        seed: int | None = None,
+        **kwargs: Any,
+    ) -> "Mixture":
+        """The mixture with the best log-likelihood on held-out `data`: inputs, then targets.
+
+        With `leave_one_out`, `data` are the training rows, and importance sampling estimates how
+        each would be predicted without it (Yao et al. 2018). Keywords go to `predict`.
+        """
+        components, (inputs, y) = _checked(posteriors), split_targets(data, "Mixture.stacked")
+        predictions = (part.predict(*inputs, seed=seed, **kwargs) for part in components)
+        densities = [
+            stacking.leave_one_out(prediction, y, index)
+            if leave_one_out
+            else prediction.log_prob(y)
+            for index, prediction in enumerate(predictions)
+        ]
+        return cls(components, stacking.best_weights(densities))
+
+    def __repr__(self) -> str:
+        pairs = zip(self.weights.tolist(), self.components, strict=True)
+        return f"Mixture({', '.join(f'{weight:.3g} of {part!r}' for weight, part in pairs)})"
+
+    @property
+    def method(self) -> str:
+        return "mixture"
+
+    def sample(self, n: int, *, seed: int | None = None) -> dict[str, Tensor]:
+        self._require_same_sites()
+        with seeded(seed):
+            allotted = self._allotted(checks.count("n", n))
+            parts = [dict(sorted(part.sample(count).items())) for part, count in allotted]
+            draws, order = join(torch.cat, parts), torch.randperm(n)
+        return {name: value[order] for name, value in draws.items()}
+
+    def predict(self, *inputs: Any, seed: int | None = None, **kwargs: Any) -> Prediction:
+        weights, parts = zip(*self._in_use(), strict=True)
+        with seeded(seed):
+            return Prediction.mixture([part.predict(*inputs, **kwargs) for part in parts], weights)
+
+    def log_likelihood(
+        self, *data: Any, num_samples: int | None = None, seed: int | None = None, **kwargs: Any
+    ) -> dict[str, Tensor]:
+        parts = []
+        with seeded(seed):
+            for part, count in self._allotted(self._count(num_samples, DRAWS_TO_PREDICT)):
+                found = sorted(part.log_likelihood(*data, num_samples=count, **kwargs).items())
+                parts.append({n: v[shares.spread_over(len(v), count)] for n, v in found})
+        _require_same_targets(parts)
+        terms: dict[str, Tensor] = join(torch.cat, parts)
+        return terms
+
+    def diagnose(
+        self, *data: Any, num_samples: int | None = None, seed: int | None = None, **kwargs: Any
+    ) -> diagnostics.Diagnosis:
+        """The findings of each component that has any weight, as in `diagnosis["0: R-hat"]`."""
+        options = {"num_samples": num_samples, "seed": seed, **kwargs}
+        return diagnostics.Diagnosis.of_parts(
+            {
+                str(index): part.diagnose(*data, **options)
+                for index, part in enumerate(self.components)
+                if self.weights[index]
+            }
+        )
+
+    @cached_property
+    def _moments(self) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+        self._require_same_sites()
+        parts = list(self._in_use())
+        means: dict[str, Any] = {n: sum(w * p.mean[n] for w, p in parts) for n in parts[0][1].mean}
+        return means, {
+            name: sum(w * (p.stddev[name] ** 2 + (p.mean[name] - mean) ** 2) for w, p in parts)
+            ** 0.5
+            for name, mean in means.items()
+        }
+
+    def _exported(
+        self, data: Any, kwargs: Any, count: int | None, weights: bool, prior_count: int
+    ) -> report.Export:
+        total = self._count(count, DRAWS_TO_EXPORT)
+        counts, prior_counts = (shares.allot(self.weights, n) for n in (total, prior_count))
+        parts = [
+            (part._exported(data, kwargs, own, weights, from_prior), own)
+            for part, own, from_prior in zip(self.components, counts, prior_counts, strict=True)
+            if own
+        ]
+        _require_same_targets([export.groups["posterior_predictive"] for export, _ in parts])
+        picks = [shares.spread_over(export.draws, own).numpy() for export, own in parts]
+        labels = np.repeat(np.arange(len(counts)), counts)
+        return report.pooled([export for export, _ in parts], picks, labels)
+
+    def _count(self, requested: int | None, default: int) -> int:
+        return default if requested is None else checks.count("num_samples", requested)
+
+    def _temperatures(self) -> set[float]:
+        return {value for part in self.components for value in part._temperatures()}
+
+    def _tempered(self, temperature: float, inputs: Any, kwargs: dict[str, Any]) -> "Mixture":
+        parts = [part._tempered(temperature, inputs, kwargs) for part in self.components]
+        return Mixture(parts, self.weights)
+
+    def _described(self) -> storage.Described:
+        parts = [part._described() for part in self.components]
+        return storage.describe_mixture(parts, self.weights.tolist())
+
+    def _state_for(self, model: Model) -> ModelState | None:
+        return max(self._in_use(), key=lambda pair: pair[0])[1]._state_for(model)
+
+    def _single(self, purpose: str) -> Posterior:
+        raise TypeError(
+            f"{purpose} needs one posterior, not a Mixture; pass one of its components."
+        )
+
+    def _in_use(self) -> Iterator[tuple[float, Posterior]]:
+        return (
+            pair for pair in zip(self.weights.tolist(), self.components, strict=True) if pair[0]
+        )
+
+    def _allotted(self, count: int) -> list[tuple[Posterior, int]]:
+        pairs = zip(self.components, shares.allot(self.weights, count), strict=True)
+        return [pair for pair in pairs if pair[1]]
+
+    def _require_same_sites(self) -> None:
+        first, *rest = ({n: tuple(v.shape) for n, v in p.mean.items()} for _, p in self._in_use())
+        for other in rest:
+            if other != first:
+                raise ValueError(
+                    f"The components have different latent sites ({first} and {other}), so the "
+                    "mixture has none of its own. It still predicts; for sites, use .components."
+                )
+
+
+def _checked(posteriors: Any) -> list[Posterior]:
+    parts = posteriors.values() if isinstance(posteriors, Mapping) else posteriors
+    parts = list(parts) if isinstance(parts, Iterable) else []
+    if not parts or not all(isinstance(part, Posterior) for part in parts):
+        raise TypeError(
+            "A mixture needs a list of posteriors, such as [guide.posterior(), mcmc.posterior()]; "
+            f"got {[type(part).__name__ for part in parts] or type(posteriors).__name__}."
+        )
+    return parts
+
+
+def _require_same_targets(tables: list[Any]) -> None:
+    if any(table.keys() != tables[0].keys() for table in tables):
+        raise ValueError(
+            f"The components observe different sites, {[list(table) for table in tables]}. Give "
+            "the target one name in all the models."
+        )
