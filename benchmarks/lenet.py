@@ -3,6 +3,7 @@
 Name methods to measure only those; without names the table and the figures follow.
 """
 
+import sys
 from collections.abc import Callable
 from functools import partial
 from typing import Any
