@@ -1,0 +1,76 @@
+"""Rank the methods by their distance from a long NUTS run, and by their seconds.
+
+`--validate` scores one seed on rows that no reported figure uses.
+"""
+
+import sys
+import time
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pyro
+import torch
+
+from benchmarks.common import RESULTS, header, remembered, row, with_error
+from benchmarks.ranking.methods import METHODS, ONLY_FOR_REGRESSION
+from benchmarks.ranking.tasks import TASKS, distance, reference, summary
+
+SEEDS = 3
+PLACES = ("near", "far")
+
+
+def measure(name: str, method: str, seed: int, validate: bool) -> dict[str, Any]:
+    task = TASKS[name](validate)
+    pyro.clear_param_store()
+    torch.manual_seed(seed)
+    start = time.perf_counter()
+    posterior = METHODS[method](task)
+    return {"seconds": time.perf_counter() - start, **summary(posterior, task)}
+
+
+def scored(name: str, validate: bool) -> dict[str, dict[str, list[float]]]:
+    """For each method and quantity, its value at each seed."""
+    task, rows = TASKS[name](validate), "validation" if validate else "test"
+    truth, again = (
+        remembered(f"ranking/reference-{name}-{seed}", partial(reference, name, seed))
+        for seed in (0, 1)
+    )
+    print(f"\n{name}, reference:", {key: truth[key] for key in (*PLACES, "divergences")})
+    runs = {"NUTS, another seed": [again[rows] | {"seconds": np.nan}]}
+    for method in METHODS:
+        if task.outputs == 1 or method not in ONLY_FOR_REGRESSION:
+            runs[method] = [
+                remembered(
+                    f"ranking/{rows}/{name}-{method}-{seed}",
+                    partial(measure, name, method, seed, validate),
+                )
+                for seed in range(1 if validate else SEEDS)
+            ]
+    return {
+        method: {
+            **{p: [distance(task, run[p], truth[rows][p]) for run in found] for p in PLACES},
+            "doubt": [run["far epistemic"] / truth[rows]["far epistemic"] for run in found],
+            **{key: [run[key] for run in found] for key in ("log-likelihood", "seconds")},
+        }
+        for method, found in runs.items()
+    }
+
+
+def tabulate(name: str, table: dict[str, dict[str, list[float]]]) -> None:
+    header(name, "Distance", "Distance, far", "Epistemic, far", "Log-likelihood", "Seconds")
+    for method, found in sorted(table.items(), key=lambda item: np.mean(item[1]["near"])):
+        distances = (found[place] for place in PLACES)
+        row(
+            method,
+            *(with_error(v) if len(v) > 1 else f"{v[0]:.3f}" for v in distances),
+            f"{np.mean(found['doubt']):.2f}",
+            f"{np.mean(found['log-likelihood']):.3f}",
+            f"{np.median(found['seconds']):.1f}".replace("nan", ""),
+        )
+
+
+if __name__ == "__main__":
+    torch.set_num_threads(1)
+    for task_name in TASKS:
+        tabulate(task_name, scored(task_name, "--validate" in sys.argv))

@@ -16,6 +16,7 @@ from pyrobnn.randomness import seeded
 
 _RESAMPLES = 200
 _BINS = 15
+_ROUNDING = 1e-6
 
 
 class Estimate(NamedTuple):
@@ -23,7 +24,7 @@ class Estimate(NamedTuple):
     error: float  # the standard error that comes from the choice of rows
 
     def __str__(self) -> str:
-        if not 0 < self.error < math.inf:
+        if not _ROUNDING * abs(self.value) < self.error < math.inf:
             return f"{self.value:.4g}"
         digits = 1 - math.floor(math.log10(self.error))
         if not 0 <= digits <= 6:

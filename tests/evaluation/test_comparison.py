@@ -69,5 +69,5 @@ def test_misuse_is_named():
         evaluation.compare([slopes(1.0), counts], x, x)
     with pytest.raises(ValueError, match=r"While scoring 'a': y has shape \(2, 1\)"):
         evaluation.compare({"a": slopes(1.0)}, x, x[:2])
-    with pytest.raises(TypeError, match="Posterior or Prediction objects; got .*BNN"):
+    with pytest.raises(TypeError, match=r"Posterior or Prediction objects; got .*BNN"):
         evaluation.compare([slopes(1.0).model], x, x)

@@ -64,7 +64,7 @@ def test_misuse_is_named():
     x, numbers = torch.randn(20, 1), identity(likelihoods.Gaussian(1.0))
     with pytest.raises(ValueError, match="at least 99 calibration rows; got 20"):
         Conformal(numbers, x, x, mass=0.99)
-    with pytest.raises(ValueError, match="score must be one of .'scaled'"):
+    with pytest.raises(ValueError, match=r"score must be one of .'scaled'"):
         Conformal(numbers, x, x, score="adaptive")
     with pytest.raises(ValueError, match="use interval"):
         Conformal(numbers, x, x).sets(x)

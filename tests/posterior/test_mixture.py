@@ -130,7 +130,7 @@ def test_stacking_by_leave_one_out_agrees_with_arviz():
 
 
 def test_leave_one_out_says_when_it_cannot_be_trusted():
-    with pytest.raises(ValueError, match="component 0 .* Stack on held-out rows"):
+    with pytest.raises(ValueError, match=r"component 0 .* Stack on held-out rows"):
         Mixture.stacked([slopes(1.0, 2.0)], X, X, leave_one_out=True)
     with pytest.warns(PyrobnnWarning, match="unreliable for component 0"):
         Mixture.stacked([slopes(*torch.randn(500).mul(5).tolist())], X, X, leave_one_out=True)
