@@ -3,6 +3,7 @@
 NUTS stands for all the exact kernels. This takes a few minutes; name methods to draw only those.
 """
 
+import math
 import sys
 from pathlib import Path
 
@@ -47,7 +48,7 @@ def variational(guide):
 
 
 def natural(kind, rate):
-    stepper = kind(bnn(), lr=lambda step: rate * 0.03 ** (step / STEPS))
+    stepper = kind(bnn(), lr=lambda step: rate * 0.05 ** (step / STEPS))
     stepper.fit(x, y, num_steps=STEPS, progress=False)
     return stepper.posterior()
 
@@ -79,8 +80,8 @@ METHODS = {
     "variational dropout": lambda: variational(
         guides.AutoVariationalDropout(bnn(priors.LogUniform()))
     ),
-    "IVON": lambda: natural(pyrobnn.IVON, 0.3),
-    "VOGN": lambda: natural(pyrobnn.VOGN, 0.1),
+    "IVON": lambda: natural(pyrobnn.IVON, 1.0),
+    "VOGN": lambda: natural(pyrobnn.VOGN, 0.06),
     "noisy K-FAC": lambda: natural(pyrobnn.NoisyKFAC, 0.1),
     "SNGP": lambda: sngp(0, likelihoods.Gaussian()),
     "HetSNGP": lambda: sngp(1, likelihoods.HeteroscedasticGaussian()),
@@ -98,8 +99,9 @@ METHODS = {
 posteriors = {name: METHODS[name]() for name in sys.argv[1:] or METHODS}
 print(evaluation.compare(posteriors, *held_out, num_samples=100))
 
+rows = math.ceil(len(posteriors) / 5)
 figure, axes = pyplot.subplots(
-    5, 5, figsize=(12, 9.5), sharex=True, sharey=True, layout="constrained"
+    rows, 5, figsize=(12, 0.7 + 1.75 * rows), sharex=True, sharey=True, layout="constrained"
 )
 grid = torch.linspace(-1.5, 1.5, 150)[:, None]
 for ax, (name, posterior) in zip(axes.flat, posteriors.items(), strict=False):

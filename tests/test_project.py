@@ -90,6 +90,14 @@ def test_the_example_runs_and_gets_its_answer(name, tmp_path):
     assert EXAMPLES[name](output), output
 
 
+def test_a_method_of_each_family_in_the_picture_fits_its_data(tmp_path):
+    names = ["MCLMC", "dropout", "noisy K-FAC", "HetSNGP", "evidential", "repulsive, functions"]
+    script = ROOT / "examples" / "every_method.py"
+    output = run(script, *names, cwd=tmp_path, PYTHONPATH=str(ROOT), MPLBACKEND="Agg")
+    # The true curve and noise would score 0.48, and the best straight line -0.3.
+    assert all(float(re.search(rf"{name} +(\S+)", output)[1]) > 0.2 for name in names), output
+
+
 @pytest.mark.parametrize(
     "page", [p for p in sorted(ROOT.glob("docs/*.md")) if code_in(p)], ids=lambda p: p.name
 )

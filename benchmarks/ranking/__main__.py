@@ -12,7 +12,7 @@ import numpy as np
 import pyro
 import torch
 
-from benchmarks.common import RESULTS, header, remembered, row, with_error
+from benchmarks.common import header, remembered, row, with_error
 from benchmarks.ranking.methods import METHODS, ONLY_FOR_REGRESSION
 from benchmarks.ranking.tasks import TASKS, distance, reference, summary
 

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import pyro
 from torch import nn
 
 import pyrobnn

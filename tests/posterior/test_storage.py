@@ -183,3 +183,31 @@ def test_a_file_with_every_structured_source_still_opens():
     found = inducing["pseudo/inputs"] @ joined.T
     torch.testing.assert_close(found, inducing["pseudo/outputs"], atol=0.01, rtol=0)
     assert posterior.predict(torch.ones(1, 3), num_samples=2).epistemic > 0
+
+
+def mixed_models():
+    """The models of tests/files/v1-mixture.safetensors. They must not change."""
+    members = nn.Sequential(nn.BatchNorm1d(2), nn.Linear(2, 1))
+    return [
+        BNN(members, likelihood=likelihoods.Gaussian(0.5), only="1.weight"),
+        BNN(nn.Linear(2, 1), likelihood=likelihoods.Gaussian(0.5), only=[]),
+    ]
+
+
+def test_a_file_with_a_tempered_ensemble_and_a_plain_network_still_opens():
+    """The expected values are worked out here, from the file's bare tensors."""
+    path, x = FILES / "v1-mixture.safetensors", torch.randn(5, 2)
+    tensors, mixture = load_file(path), pyrobnn.load(path, mixed_models())
+
+    def of_members(name):
+        (found,) = (v for k, v in tensors.items() if "0/source/" in k and k.endswith(name))
+        return found[0].reshape(3, 1, -1)
+
+    normalised = (x - of_members("running_mean")) / (of_members("running_var") + 1e-5).sqrt()
+    hidden = normalised * of_members("0.weight") + of_members("0.bias")
+    members = (hidden * of_members("1.weight")).sum(-1) + of_members("1.bias")[..., 0]
+    weight, bias = (tensors[f"component1/module0/net.module.{name}"] for name in ("weight", "bias"))
+    prediction, temperature = mixture.predict(x), 2.0
+    torch.testing.assert_close(prediction.means, torch.cat([members, weight @ x.T + bias]))
+    assert prediction.weights.tolist() == pytest.approx([0.2, 0.2, 0.2, 0.4])
+    assert float(prediction.aleatoric[0]) == pytest.approx(0.25 * (0.6 * temperature + 0.4))
