@@ -4,7 +4,7 @@ import copy
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from pyro.nn import PyroModule
@@ -16,6 +16,7 @@ from pyrobnn.engine.batching import Mapper
 from pyrobnn.engine.reach import reachable_slots
 from pyrobnn.errors import warn
 from pyrobnn.layer_rules import ApplyRules, LayerRule
+from pyrobnn.models.linearisation import linearised
 from pyrobnn.models.parameters import Row, Summary, aliases, describe
 from pyrobnn.models.sngp import SNGP
 from pyrobnn.ownership import owned_param
@@ -23,6 +24,13 @@ from pyrobnn.priors.assignment import Aliases, PriorLike, assign_priors, select,
 
 _MADE_RANDOM = "_pyrobnn_random"  # on a copy: the parameters that were frozen only to be sampled
 _TAKE_REAL_INPUTS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
+
+
+class _Drawn(NamedTuple):
+    weights: dict[str, Tensor]
+    rules: dict[str, LayerRule]
+    centres: dict[str, Tensor]  # of the weights in which the network is linearised
+    shape: torch.Size  # of the draws
 
 
 class BayesianNet(PyroModule):
@@ -100,25 +108,26 @@ class BayesianNet(PyroModule):
 
     def draw(self) -> Callable[..., Any]:
         """Sample the weights once, for a model that applies the network several times."""
-        weights, rules, draws = self._sample()
-        self._report_unreached(rules)
-        return lambda *inputs, **keywords: self._evaluate(weights, {}, draws, inputs, keywords)
+        drawn = self._sample()
+        self._report_unreached(drawn.rules)
+        drawn = drawn._replace(rules={})
+        return lambda *inputs, **keywords: self._evaluate(drawn, inputs, keywords)
 
     def output_and_draws(
         self, inputs: tuple[Any, ...], keyword_inputs: Mapping[str, Any]
     ) -> tuple[Any, torch.Size]:
         """The output, and the shape of its leading axes of draws."""
-        weights, rules, draws = self._sample()
-        output = self._evaluate(weights, rules, draws, inputs, keyword_inputs)
+        drawn = self._sample()
+        output = self._evaluate(drawn, inputs, keyword_inputs)
         sites.record_output(self.site_name("output"), output)
-        return output, draws
+        return output, drawn.shape
 
     @property
     def tensor_format(self) -> data.TensorFormat:
         return data.TensorFormat.of_modules([self.module]) or data.TensorFormat.default()
 
-    def _sample(self) -> tuple[dict[str, Tensor], dict[str, LayerRule], torch.Size]:
-        weights, rules, draws = {}, {}, {}
+    def _sample(self) -> "_Drawn":
+        weights, rules, centres, draws = {}, {}, {}, {}
         earlier: dict[str, Tensor] = {}
         for name, value in self.module.named_parameters():
             if name not in self.priors:
@@ -130,13 +139,15 @@ class BayesianNet(PyroModule):
             weights[name] = weight.reshape(draws[name] + value.shape).to(value)
             if sites.LAYER_RULE in site["infer"]:
                 rules[name] = site["infer"][sites.LAYER_RULE]
+            if sites.CENTRE in site["infer"]:
+                centres[name] = site["infer"][sites.CENTRE].to(value)
         if not any(draws.values()):
-            return weights, rules, torch.Size()
+            return _Drawn(weights, rules, centres, torch.Size())
         common = torch.broadcast_shapes(*draws.values())
         for name, weight in weights.items():
             shape = weight.shape[len(draws.get(name, ())) :]
             weights[name] = weight.expand(common + shape).reshape(-1, *shape)
-        return weights, rules, common
+        return _Drawn(weights, rules, centres, common)
 
     def _sample_parameter(
         self, name: str, value: Tensor, earlier: Mapping[str, Tensor]
@@ -156,15 +167,13 @@ class BayesianNet(PyroModule):
         return weight, site
 
     def _evaluate(
-        self,
-        weights: dict[str, Tensor],
-        rules: dict[str, LayerRule],
-        draws: torch.Size,
-        inputs: tuple[Any, ...],
-        keyword_inputs: Mapping[str, Any],
+        self, drawn: "_Drawn", inputs: tuple[Any, ...], keyword_inputs: Mapping[str, Any]
     ) -> Any:
+        weights, rules, centres, draws = drawn
         inputs, keywords = self.tensor_format.convert((inputs, keyword_inputs), "the input")
         run = partial(self._run, rules, self._adapt(inputs), keywords)
+        if centres:
+            run = partial(linearised, self.module, run, centres)
         if not draws:
             return run(weights)
         output = self._mapper(run, weights)
@@ -199,11 +208,11 @@ class BayesianNet(PyroModule):
         if mode.reused:
             self._shared |= mode.reused
             return self._run(rules, inputs, keywords, weights)
-        self._report_unreached(rules.keys() - mode.applied)
+        self._report_unreached({n: rule for n, rule in rules.items() if n not in mode.applied})
         return output
 
-    def _report_unreached(self, names: Iterable[str]) -> None:
-        fresh = set(names) - self._reported
+    def _report_unreached(self, rules: Mapping[str, LayerRule]) -> None:
+        fresh = {name for name, rule in rules.items() if not rule.is_quiet} - self._reported
         self._reported |= fresh
         matrices = [
             self.site_name(name)

@@ -15,6 +15,7 @@ from pyrobnn import (
 from pyrobnn.diagnostics import Diagnosis
 from pyrobnn.ensembles import SWAG, Ensemble, Repulsion
 from pyrobnn.errors import NonFiniteError, PyrobnnWarning
+from pyrobnn.laplace import Laplace
 from pyrobnn.mcmc import MCMC, MILE, Optimised, TemperatureSweep, temperature_sweep
 from pyrobnn.models import BNN, BayesianNet
 from pyrobnn.natural_gradient import IVON, VOGN, NoisyKFAC
@@ -36,6 +37,7 @@ __all__ = [
     "Diagnosis",
     "Ensemble",
     "History",
+    "Laplace",
     "Mixture",
     "NoisyKFAC",
     "NonFiniteError",

@@ -47,6 +47,8 @@ class Layer:
 class LayerRule(ABC):
     """Put in a guide site's `infer` dict; `BayesianNet` applies it to the layer of that weight."""
 
+    is_quiet = False  # whether its owner reports the layers that it cannot reach
+
     def accepts(self, layer: Layer) -> bool:
         return True
 

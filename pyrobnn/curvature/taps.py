@@ -24,8 +24,8 @@ class Tap(LayerRule):
     layer: Layer
     probe: Tensor | None = None
 
-    def __init__(self, site: str) -> None:
-        self.site = site
+    def __init__(self, site: str, is_quiet: bool = False) -> None:
+        self.site, self.is_quiet = site, is_quiet
 
     def accepts(self, layer: Layer) -> bool:
         return layer.groups == 1
@@ -42,9 +42,12 @@ class Tap(LayerRule):
         bias = self.layer.bias_rule
         return (self.site, bias.site) if isinstance(bias, Tap) else (self.site,)
 
-    def inputs(self) -> Tensor:
+    def inputs(self, differentiable: bool = False) -> Tensor:
         """(rows, positions, inputs): each patch flattened, and then a one for a tapped bias."""
-        layer, values = self.layer, self.layer.input.detach()
+        layer, values = (
+            self.layer,
+            self.layer.input if differentiable else self.layer.input.detach(),
+        )
         if layer.weight.dim() > 2:
             size = layer.weight[0].numel()
             identity = torch.eye(size, dtype=values.dtype, device=values.device)
@@ -63,9 +66,14 @@ class Tap(LayerRule):
 class Taps(Messenger):
     """Taps the named sites of a guide; or those of a model, if it is also given their values."""
 
-    def __init__(self, names: Iterable[str], values: Mapping[str, Tensor] | None = None) -> None:
+    def __init__(
+        self,
+        names: Iterable[str],
+        values: Mapping[str, Tensor] | None = None,
+        is_quiet: bool = False,
+    ) -> None:
         super().__init__()
-        self._taps, self._values = {name: Tap(name) for name in names}, values or {}
+        self._taps, self._values = {name: Tap(name, is_quiet) for name in names}, values or {}
 
     def _pyro_sample(self, msg: Site) -> None:
         name = msg["name"]
@@ -83,10 +91,14 @@ class Taps(Messenger):
         return {tap: g for tap, g in zip(probes, found, strict=True) if g is not None}
 
 
+def has_views(model: Model) -> bool:
+    parts = (part for module in reachable_modules(model).values() for part in module.modules())
+    return any(isinstance(part, Augmented) for part in parts)
+
+
 def refuse_views(model: Model, method: str) -> None:
     """A tap would take each view for an observation of its own."""
-    parts = (part for module in reachable_modules(model).values() for part in module.modules())
-    if any(isinstance(part, Augmented) for part in parts):
+    if has_views(model):
         raise ValueError(
             f"{method} needs each row's own gradient, which an Augmented likelihood spreads over "
             "its views. Augment in the DataLoader instead, or use IVON or another guide."

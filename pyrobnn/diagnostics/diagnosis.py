@@ -19,6 +19,8 @@ _COVERAGE_SLACK = 0.03
 _WITHOUT_CHAINS = {
     "variational": "These are independent draws from a variational approximation, so chain "
     "diagnostics cannot say whether it is close to the posterior; it is often too narrow.",
+    "laplace": "These are independent draws from a Gaussian around one mode, so chain diagnostics "
+    "cannot say whether it is close to the posterior. Judge it on held-out rows.",
     "ensemble": "An ensemble's members are optimised, not sampled, so chain diagnostics do not "
     "apply. They fit their training rows closely: judge them on held-out ones.",
     "swag": "SWAG's spread follows its learning rate, and chain diagnostics cannot say whether it "

@@ -7,6 +7,7 @@ from typing import Any
 
 import pyro
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
 from pyrobnn import data
@@ -54,6 +55,18 @@ class PerMemberNoise(TorchFunctionMode):
 
 def select(batch: Any, index: Any) -> Any:
     return data.map_arrays(lambda tensor, _: tensor[index], batch, "")
+
+
+@contextmanager
+def differentiable_kernels(is_recurrent: bool) -> Iterator[None]:
+    """Fused attention and oneDNN's LSTM have no forward derivative."""
+    fused = torch.backends.mkldnn.enabled
+    torch.backends.mkldnn.enabled = fused and not is_recurrent  # type: ignore[assignment]
+    try:
+        with _vmap_conditions(), sdpa_kernel(SDPBackend.MATH):
+            yield
+    finally:
+        torch.backends.mkldnn.enabled = fused
 
 
 @contextmanager

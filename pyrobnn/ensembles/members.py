@@ -152,17 +152,19 @@ class Members:
         return values | dict(zip(self.buffer_keys, buffers, strict=True))
 
     def posterior(self, values: Draws, method: str, source: Source | None = None) -> Posterior:
+        return Posterior(self.frozen.model, self.contents(values, method, source))
+
+    def contents(self, values: Draws, method: str, source: Source | None) -> Contents:
         """Of members with these `values`, whose sites come from `source` if one is given."""
         state = {name: value for name, value in values.items() if is_state(name)}
         common = {name for name, value in state.items() if (value == value[0]).all()}
         draws = {name: value[None].clone() for name, value in values.items() if name not in common}
-        contents = Contents(
+        return Contents(
             source or (StoredDraws(draws) if draws else NoSites()),
             self.frozen.state_with({name: value[0] for name, value in state.items()}),
             self.potential.structure.outline.observed or None,
             method,
         )
-        return Posterior(self.frozen.model, contents)
 
 
 def _may_move_buffers(layer: nn.Module) -> bool:

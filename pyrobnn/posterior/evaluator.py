@@ -19,7 +19,7 @@ from pyrobnn.engine.watch import Watch
 from pyrobnn.posterior.families import Family, elementwise, tempered
 from pyrobnn.posterior.plan import Plan, make_plan, run_at
 from pyrobnn.posterior.prediction import Prediction, sum_within_rows
-from pyrobnn.posterior.sources import Draws
+from pyrobnn.posterior.sources import Draws, NoSites, Source
 from pyrobnn.sites import Site
 
 _CHUNK_ELEMENTS = 2**21  # of the largest activation, over all the draws of a chunk
@@ -44,7 +44,10 @@ class Evaluator:
         example: Draws,
         observed: tuple[str, ...] | None,
         temperatures: Mapping[str, float] | None = None,
+        source: Source | None = None,
     ) -> None:
+        """`source` is that of the draws, which may have a say in how the model runs."""
+        self._source = source or NoSites()
         self._model, self._example, self._observed = model, example, observed
         self._temperatures = temperatures or {}
         self._plans: dict[Hashable, tuple[Plan, Watch, dict[str, Family | None]]] = {}
@@ -61,7 +64,9 @@ class Evaluator:
         if known is None or known[1].changed() or any(map(sites.is_data, known[0].sites.values())):
             if len(self._plans) >= _MOST_PLANS:
                 self._plans.clear()
-            plan = make_plan(self._model, call, self._example, self._observed)
+            plan = make_plan(
+                self._model, call, self._example, self._observed, self._source.handler(True)
+            )
             known = self._plans[flat.signature] = (
                 plan,
                 Watch([self._model.model, *flat.objects]),
@@ -88,16 +93,19 @@ class Evaluator:
                     _distribution(_tempered(plan.sites[name], self._temperatures))
                 )
         wanted = {name: families[name] for name in names}
-        task = _Task(self._model, plan, wanted, export, self._temperatures)
+        task = _Task(self._model, plan, wanted, export, self._temperatures, self._source)
         # A large fixed backbone runs once for each chunk, and needs that much memory anyway.
         budget = max(_CHUNK_ELEMENTS, 2 * plan.largest_shared)
         chunk_size = chunk_size or max(budget // plan.largest_per_draw, 1)
+        if compile == "auto" and self._source.is_linearised:
+            compile = False  # forward derivatives cannot be recorded
         if compile not in self._programs:
             self._programs[compile] = Program("Prediction", [self._model.model], compile)
         columns: dict[Key, Tensor] = {}
         done = 0
         with torch.no_grad():
-            for block in blocks:
+            for drawn in blocks:
+                block = {n: v for n, v in drawn.items() if n not in self._source.constants}
                 size = len(next(iter(block.values()))) if block else count
                 for start in range(0, size, chunk_size):
                     length = min(chunk_size, size - start)
@@ -151,9 +159,10 @@ class _Task:
         families: dict[str, Family | None],
         export: bool,
         temperatures: Mapping[str, float],
+        source: Source,
     ) -> None:
         self._model, self._plan, self._families = model, plan, families
-        self._temperatures = temperatures
+        self._temperatures, self._source = temperatures, source
         # Distributions that cannot be rebuilt from stacked parameters are kept one by one.
         self._kept: dict[str, list[Any]] = {n: [] for n, f in families.items() if f is None}
         self.is_stackable = not self._kept
@@ -164,7 +173,8 @@ class _Task:
         self.keys = tuple(keys)
 
     def at_draw(self, call: Call, draw: Draws) -> tuple[Tensor, ...]:
-        found, outputs = run_at(self._model, call, {**draw, **self._plan.placeholders})
+        given = {**draw, **self._plan.placeholders}
+        found, outputs = run_at(self._model, call, given, self._source.handler(False))
         found = {name: _tempered(site, self._temperatures) for name, site in found.items()}
         values: dict[Key, Tensor] = {("output", n): v for n, v in _outputs(found, outputs).items()}
         for name, family in self._families.items():

@@ -8,6 +8,7 @@ from pyrobnn.calls import Model
 from pyrobnn.data import TensorFormat
 from pyrobnn.engine.reach import reachable_modules
 from pyrobnn.posterior import storage
+from pyrobnn.posterior.laplace import LaplacePosterior
 from pyrobnn.posterior.mixture import Mixture
 from pyrobnn.posterior.posterior import Posterior
 
@@ -33,9 +34,8 @@ def _posterior(described: storage.Described, model: Any) -> Posterior:
         if is_list:
             raise ValueError("It holds one posterior, which needs one model, not a list.")
         tensor_format = TensorFormat.of_modules(reachable_modules(model).values())
-        return Posterior(
-            model, storage.assemble(described.header, described.tensors, tensor_format)
-        )
+        contents = storage.assemble(described.header, described.tensors, tensor_format)
+        return (LaplacePosterior if contents.method == "laplace" else Posterior)(model, contents)
     parts, weights = mixture
     models = model if is_list else [model] * len(parts)
     advice = f"It is a mixture of {len(parts)}: pass a list with the model of each component."

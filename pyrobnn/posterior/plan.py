@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -55,7 +55,7 @@ class Conditioned(Messenger):
 
 
 def run_at(
-    model: FrozenModel, call: Call, values: Mapping[str, Tensor]
+    model: FrozenModel, call: Call, values: Mapping[str, Tensor], handler: Any = None
 ) -> tuple[dict[str, Site], dict[str, Tensor]]:
     """The model's sites and its networks' outputs, given the values of some sites.
 
@@ -67,6 +67,7 @@ def run_at(
         pyro.validation_enabled(False),
         sites.recorded_outputs() as outputs,
         Conditioned(values) as conditioned,
+        handler or nullcontext(),
     ):
         call(model.with_own({name: value for name, value in values.items() if is_state(name)}))
     return conditioned.sites, outputs
@@ -85,7 +86,11 @@ class Plan:
 
 
 def make_plan(
-    model: FrozenModel, call: Call, draw: Mapping[str, Tensor], observed: tuple[str, ...] | None
+    model: FrozenModel,
+    call: Call,
+    draw: Mapping[str, Tensor],
+    observed: tuple[str, ...] | None,
+    handler: Any,
 ) -> Plan:
     with (
         forked_random_state(),
@@ -93,7 +98,7 @@ def make_plan(
         _warning_of_layers(model),
         _LargestTensors(draw.values()) as sizes,
     ):
-        found, outputs = run_at(model, call, draw)
+        found, outputs = run_at(model, call, draw, handler)
     draw = only_sites(draw)
     if unknown := draw.keys() - found.keys():
         raise ValueError(

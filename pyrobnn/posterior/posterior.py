@@ -44,7 +44,11 @@ class Posterior:
         self._contents = replace(contents, state=self._frozen.state)
         self._source = contents.source
         self._evaluator = Evaluator(
-            self._frozen, self._source.example(), contents.observed, contents.temperatures
+            self._frozen,
+            self._source.example(),
+            contents.observed,
+            contents.temperatures,
+            self._source,
         )
         self._format = TensorFormat.of_modules(self._frozen.modules) or self._source.tensor_format
 
@@ -93,7 +97,7 @@ class Posterior:
 
     @property
     def method(self) -> str:
-        """One of "variational", "mcmc", "samples", "ensemble", "swag", "point" and "mixture"."""
+        """How it was made, such as "variational", "mcmc", "laplace" or "ensemble"."""
         return self._contents.method
 
     @property
@@ -219,7 +223,7 @@ class Posterior:
         site = _choose_site(self._evaluator.plan(self._call(inputs, own)), kwargs.get("site"))
         known = self._contents.temperatures
         temperatures = known | {site: known.get(site, 1.0) * temperature}
-        return Posterior(self.model, replace(self._contents, temperatures=temperatures))
+        return type(self)(self.model, replace(self._contents, temperatures=temperatures))
 
     def _state_for(self, model: Model) -> ModelState | None:
         """A posterior of the same model brings its learned parameters to whatever it starts."""

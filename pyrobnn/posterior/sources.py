@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from functools import cached_property
 from typing import Any, ClassVar
 
@@ -26,6 +27,8 @@ class Source(ABC):
     kind: ClassVar[str]
     chains: int = 1
     size: int | None = None  # the number of draws, if it is finite
+    constants: Mapping[str, Tensor] = {}  # sites that have one value in all draws
+    is_linearised = False
 
     def __init_subclass__(cls) -> None:
         if hasattr(cls, "kind"):
@@ -46,6 +49,10 @@ class Source(ABC):
     @abstractmethod
     def moments(self) -> tuple[Draws, Draws]:
         """Each site's mean and standard deviation."""
+
+    def handler(self, is_plan: bool) -> AbstractContextManager[Any] | None:
+        """A Pyro handler that the model must run under, which also supplies the `constants`."""
+        return None
 
     def distribution(self, name: str, earlier: Mapping[str, Tensor]) -> Any:
         """The site's exact distribution given `earlier` sites, or `None` if it has no such form."""

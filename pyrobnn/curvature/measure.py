@@ -1,0 +1,190 @@
+"""A model's curvature at one point, summed over its rows: whole, diagonal or Kronecker-factored.
+
+Dense and convolutional layers are tapped. For any other site the model runs once for each row.
+"""
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import pyro
+import torch
+from pyro import poutine
+from torch import Tensor
+
+from pyrobnn import checks, sites
+from pyrobnn.calls import Model
+from pyrobnn.curvature import information, layers
+from pyrobnn.curvature.taps import Tap, Taps, has_views
+from pyrobnn.engine.batch_sources import Batch
+from pyrobnn.engine.batching import Mapper
+from pyrobnn.engine.minibatch import ScaleData
+from pyrobnn.engine.potential import Potential
+from pyrobnn.sites import Site
+
+_MOST_ROWS = 256
+_MOST_GRADIENTS = 2**24  # entries, of all the rows of a piece
+
+Key = tuple[str, str]  # "inputs", "outputs", "diagonal" or "full", and a site
+
+
+@dataclass
+class Sums:
+    """Over rows, in float64."""
+
+    log_likelihood: Any = 0.0
+    tensors: dict[Key, Any] = field(default_factory=dict)
+    targets: Any = 0.0  # their number, sum and sum of squares
+
+    def add(self, key: Key, value: Tensor) -> None:
+        self.tensors[key] = self.tensors[key] + value if key in self.tensors else value
+
+
+class Measure:
+    """For the sites `names` of `model`, a variant of the potential's, at unconstrained `free`."""
+
+    def __init__(
+        self,
+        potential: Potential,
+        model: Model,
+        free: Mapping[str, Tensor],
+        names: Sequence[str],
+        curvature: str,
+        is_empirical: bool,
+    ) -> None:
+        assert potential.batches is not None
+        self.potential, self._batches, self._model = potential, potential.batches, model
+        self.free, self.names, self.curvature = dict(free), list(names), curvature
+        self._is_empirical, self._mapper = is_empirical, Mapper()
+        first = tuple(part[:_MOST_ROWS] for part in next(self._batches.one_pass()))
+        taps = self._taps([n for n in names if n not in potential.layout.bijections], self.free)
+        self.sites = self.run(first, taps)
+        rows, may_repeat = len(first[0]), has_views(potential.frozen.model)
+        reached = taps.gradients(sum(map(sites.log_density, _observed(self.sites))))
+        # Each weight that is tapped, and its sites with the bias.
+        self.layers = {
+            tap.site: tap.names for tap, at in reached.items() if may_repeat or len(at) == rows
+        }
+        self._tapped = [name for layer in self.layers.values() for name in layer]
+        self.others = [name for name in names if name not in self._tapped]
+        stored = sum(self.free[n].numel() for n in (names if curvature == "full" else self.others))
+        self._rows = max(min(_MOST_ROWS, _MOST_GRADIENTS // max(stored, 1)), 1)
+
+    def pieces(self) -> Iterator[Batch]:
+        for batch in self._batches.one_pass():
+            yield from zip(*(part.split(self._rows) for part in batch), strict=True)
+
+    def total(self) -> Sums:
+        total = Sums()
+        for piece in self.pieces():
+            part = self.of(piece)
+            total.log_likelihood += part.log_likelihood.detach().double()
+            total.targets += part.targets
+            for key, value in part.tensors.items():
+                if key in total.tensors:
+                    total.tensors[key] += value
+                else:
+                    total.tensors[key] = value.double()
+        return total
+
+    def run(self, batch: Batch, taps: Taps | None = None) -> dict[str, Site]:
+        """The model's sites, with each row counted once."""
+        with (
+            poutine.block(),
+            torch.enable_grad(),
+            checks.skipped(),
+            pyro.validation_enabled(False),
+            poutine.trace() as tracer,
+            ScaleData(self.potential.plate, 1.0),
+            taps or self._taps((), self.free),
+        ):
+            self._batches.call(batch)(self._model)
+        return dict(sites.sample_sites(tracer.trace))
+
+    @torch.enable_grad()
+    def of(self, batch: Batch, differentiable: bool = False) -> Sums:
+        rows, taps = len(batch[0]), self._taps(self._tapped, self.free)
+        observed = _observed(self.run(batch, taps))
+        targets = torch.cat([site["value"].detach().double().flatten() for site in observed])
+        sums = Sums(sum(map(sites.log_density, observed)))
+        sums.targets = torch.stack([(targets**power).sum() for power in range(3)])
+        own, by_row = self._each_row(batch)
+        inputs: dict[Tap, Tensor] = {}
+        options = {"retain_graph": True, "create_graph": differentiable}
+        for index, (value, weight) in enumerate(self._columns(observed)):
+            gradients = by_row(index, options) if own else {}
+            for tap, slope in taps.gradients(value, grad_outputs=weight, **options).items():
+                if tap not in inputs:
+                    inputs[tap] = tap.inputs(differentiable).unflatten(0, (rows, -1))
+                slopes = tap.by_position(slope).unflatten(0, (rows, -1))
+                gradients |= self._add_layer(sums, tap, inputs[tap], slopes)
+            self._add_gradients(sums, gradients)
+        for tap, seen in inputs.items() if self.curvature == "kfac" else ():
+            patches = _over_views(seen)[..., : tap.layer.weight[0].numel()].flatten(0, 1)
+            share = rows / (len(patches) * self._batches.count * seen.shape[1] ** 2)
+            sums.add(("inputs", tap.site), patches.mT @ patches * share)
+        return sums
+
+    def _taps(self, names: Collection[str], free: Mapping[str, Tensor]) -> Taps:
+        return Taps(names, self.potential.layout.constrain(free), is_quiet=True)
+
+    def _columns(self, observed: list[Site]) -> Iterator[information.Column]:
+        return information.columns(observed, self.potential.plate, self._is_empirical)
+
+    def _each_row(self, batch: Batch) -> tuple[dict[str, Tensor], Any]:
+        """A copy of the other sites for each row, and a function for a column's gradients there."""
+        rows = len(batch[0])
+        own = {n: self.free[n].expand(rows, *self.free[n].shape).clone() for n in self.others}
+        if not own:
+            return own, None
+
+        def of_row(arguments: Any) -> tuple[information.Column, ...]:
+            free, row = arguments
+            return tuple(self._columns(_observed(self.run(row, self._taps((), self.free | free)))))
+
+        leaves = [value.requires_grad_() for value in own.values()]
+        found = self._mapper(of_row, (own, tuple(part[:, None] for part in batch)))
+
+        def gradients(index: int, options: Any) -> dict[str, Tensor]:
+            value, weight = found[index]
+            if not value.requires_grad:
+                return {}
+            slopes = torch.autograd.grad(value, leaves, weight, allow_unused=True, **options)
+            return {name: g for name, g in zip(own, slopes, strict=True) if g is not None}
+
+        return own, gradients
+
+    def _add_layer(self, sums: Sums, tap: Tap, inputs: Tensor, slopes: Tensor) -> dict[str, Tensor]:
+        """From (rows, views, positions, channels). Returns any gradients that are left to add."""
+        if self.curvature == "kfac":
+            flat = _over_views(slopes).flatten(0, 1)
+            sums.add(("outputs", tap.site), flat.mT @ flat)
+            return {}
+        reduce = layers.per_example_gradients if self.curvature == "full" else layers.summed_squares
+        matrix, shape = reduce(inputs.flatten(1, 2), slopes.flatten(1, 2)), tap.layer.weight.shape
+        parts = matrix[..., : shape[1:].numel()].unflatten(-1, shape[1:]), matrix[..., -1]
+        named = dict(zip(tap.names, parts, strict=False))
+        if self.curvature == "full":
+            return named
+        for name, part in named.items():
+            sums.add(("diagonal", name), part)
+        return {}
+
+    def _add_gradients(self, sums: Sums, gradients: Mapping[str, Tensor]) -> None:
+        if self.curvature != "full":
+            for name, gradient in gradients.items():
+                sums.add(("diagonal", name), gradient.square().sum(0))
+        elif gradients:
+            like = next(iter(gradients.values()))
+            zeros = {n: like.new_zeros(len(like), *self.free[n].shape) for n in self.names}
+            flat = self.potential.layout.only(self.names).flatten(zeros | dict(gradients))
+            sums.add(("full", ""), flat.mT @ flat)
+
+
+def _observed(found: Mapping[str, Site]) -> list[Site]:
+    return [site for site in found.values() if sites.is_data(site)]
+
+
+def _over_views(values: Tensor) -> Tensor:
+    """The product of the views' means stands for their mean product (Immer et al. 2022)."""
+    return values.sum(1) if values.shape[1] > 1 else values[:, 0]

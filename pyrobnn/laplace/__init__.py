@@ -1,0 +1,5 @@
+"""The Laplace approximation and its evidence. See docs/laplace.md."""
+
+from pyrobnn.laplace.fitter import Laplace
+
+__all__ = ["Laplace"]

@@ -1,0 +1,100 @@
+"""The quadratic expansion of a model's unconstrained density around a mode.
+
+    log Z = log p(data | z) + log p(z) + (D / 2) log 2π - ½ log |H|
+
+Sites that are left out of z stay at the mode, and Z is conditional on them.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pyrobnn import sites
+from pyrobnn.curvature import information
+from pyrobnn.curvature.measure import Measure, Sums
+from pyrobnn.engine import layout
+from pyrobnn.engine.potential import Potential
+from pyrobnn.ensembles.members import Members
+from pyrobnn.laplace.precision import Priors
+from pyrobnn.posterior.laplace import LaplaceDraws
+from pyrobnn.posterior.storage import Contents
+from pyrobnn.sites import Site
+
+
+def check_model(potential: Potential, names: Sequence[str], is_empirical: bool) -> None:
+    latents = potential.structure.latents
+    for name, site in sites.sample_sites(potential.structure.trace):
+        if name in latents:
+            _check_independent(site, latents)
+        elif not sites.is_deterministic(site):
+            information.check_likelihood(site, potential.plate, is_empirical)
+    for name in names:
+        prior = sites.base_distribution(latents[name]["fn"])
+        is_plain = isinstance(prior, torch.distributions.Normal)
+        if not is_plain and (prior.event_shape or layout.is_real(prior.support)):
+            raise ValueError(
+                f"Laplace needs independent Gaussian priors, and {name!r} has "
+                f"{type(prior).__name__}. Use priors.Normal, or leave it out with subset=."
+            )
+
+
+def _check_independent(site: Site, latents: dict[str, Site]) -> None:
+    density = site["fn"].log_prob(site["value"].detach()).sum()
+    if not density.requires_grad:
+        return
+    values = [other["value"] for other in latents.values()]
+    slopes = torch.autograd.grad(density, values, allow_unused=True, retain_graph=True)
+    if parents := [name for name, slope in zip(latents, slopes, strict=True) if slope is not None]:
+        raise ValueError(
+            f"Laplace cannot use the hierarchical prior of {site['name']!r}, which depends on "
+            f"{parents}: the joint mode says little of it. Use priors.Normal, and let "
+            "selection.learn_prior choose its scale."
+        )
+
+
+def prior_terms(measure: Measure, names: Sequence[str]) -> tuple[Any, Priors]:
+    """The log prior of these sites at the mode, and each one's precision there."""
+    total, precisions = 0.0, {}
+    for name in names:
+        site, free = measure.sites[name], measure.free[name].detach().requires_grad_()
+        bijection = layout.bijection(site["fn"].support)
+        with torch.enable_grad():
+            value = bijection(free)
+            term = sites.log_density({**site, "value": value})
+            term = term + bijection.log_abs_det_jacobian(free, value).sum()
+            (slope,) = torch.autograd.grad(term + 0 * free.square().sum(), free, create_graph=True)
+            precision = -torch.autograd.grad(slope.sum(), free)[0].double()
+        is_uniform = bool((precision == precision.flatten()[0]).all())
+        if not is_uniform and measure.curvature == "kfac" and name not in measure.others:
+            raise ValueError(
+                f"KFAC needs one prior scale for all of {name!r}. Use curvature='diagonal' or "
+                "'full'."
+            )
+        total += float(term.detach())
+        precisions[name] = precision.flatten()[0] if is_uniform else precision
+    return total, precisions
+
+
+def log_evidence(measure: Measure, log_joint: Any, log_determinant: Tensor) -> Tensor:
+    size = sum(measure.free[name].numel() for name in measure.names)
+    evidence: Tensor = log_joint + (size * math.log(2 * math.pi) - log_determinant) / 2
+    return evidence
+
+
+def contents(
+    members: Members,
+    position: Tensor,
+    buffers: Sequence[Tensor],
+    source: LaplaceDraws,
+    sums: Sums,
+    settings: dict[str, Any],
+) -> Contents:
+    """`settings` gains what tells one training set's targets from another's."""
+    count, total, squares = sums.targets.tolist()
+    targets = {"num_targets": int(count), "target_sum": total, "target_squares": squares}
+    found = members.contents(members.values(position, buffers), "laplace", source)
+    return replace(found, settings=settings | targets)

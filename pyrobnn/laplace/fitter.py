@@ -1,0 +1,179 @@
+"""The Laplace approximation (MacKay 1992; Ritter et al. 2018; Immer et al. 2021).
+
+    z ~ N(mode, H⁻¹),   H = Σ Jᵀ L J + the prior's precision
+
+L is the likelihood's Fisher information, or the outer product of its gradient. H is exact for the
+network linearised at the mode, so that is the one which predicts.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, Literal
+
+import torch
+
+from pyrobnn import checks, site_choice, sites
+from pyrobnn.calls import Model
+from pyrobnn.curvature.measure import Measure
+from pyrobnn.engine.frozen import is_state
+from pyrobnn.engine.potential import Batching, Potential
+from pyrobnn.engine.program import CompileMode
+from pyrobnn.ensembles.batches import epochs_of
+from pyrobnn.ensembles.descent import Descent, Fitter, plain_gradient
+from pyrobnn.ensembles.members import ALL_ROWS, Members
+from pyrobnn.errors import warn
+from pyrobnn.laplace import expansion
+from pyrobnn.laplace.precision import Precision
+from pyrobnn.posterior.laplace import LaplaceDraws, LaplacePosterior
+
+Curvature = Literal["kfac", "full", "diagonal"]
+Information = Literal["ggn", "empirical"]
+
+_LARGEST_FULL = 20_000
+
+
+class Laplace(Fitter):
+    """A Gaussian around the mode of `model`. The posterior that `fit` returns has `log_evidence`.
+
+    `information` is the generalised Gauss-Newton matrix ("ggn") or the "empirical" Fisher. `subset`
+    is "last_layer" or glob patterns, and leaves all other weights at the mode. `fit`, `init` and
+    `compile` are as in `Ensemble`; `fit(..., num_steps=0)` keeps a trained network's weights.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        curvature: Curvature = "kfac",
+        *,
+        information: Information = "ggn",
+        subset: str | Sequence[str] | None = None,
+        linearised: bool = True,
+        init: Any = None,
+        compile: CompileMode = "auto",
+    ) -> None:
+        super().__init__(model, init, compile)
+        self.curvature = checks.one_of("curvature", curvature, ("kfac", "full", "diagonal"))
+        self.information = checks.one_of("information", information, ("ggn", "empirical"))
+        self.linearised = checks.one_of("linearised", linearised, (False, True))
+        self.subset = subset
+
+    def _batching(self, asked: Batching, has_loader: bool) -> Batching:
+        return replace(asked, size=asked.size or ALL_ROWS, even_if_whole=True)
+
+    def _train(self, members: Members, steps: int, rate: float, progress: bool) -> LaplacePosterior:
+        names = self._random_sites(members.potential)
+        descent = self._descent = self._start(members, progress)
+        self._check(descent, names)
+        descent.adam(epochs_of(members.potential.batches, 1), steps, rate)
+        _settle_all_but_weights(descent)
+        measure = self._measure(descent, names)
+        sums = measure.total()
+        precision = Precision(measure, sums.tensors)
+        log_prior, priors = expansion.prior_terms(measure, names)
+        evidence = expansion.log_evidence(
+            measure, sums.log_likelihood + log_prior, precision.log_determinant(priors)
+        )
+        mode = members.potential.layout.constrain(measure.free)
+        constants = {name: value for name, value in mode.items() if name not in names}
+        source = LaplaceDraws(precision.gaussian(priors), constants, self.linearised)
+        settings = self._settings(float(evidence))
+        found = expansion.contents(
+            members, descent.positions, descent.buffers, source, sums, settings
+        )
+        return LaplacePosterior(self.model, found)
+
+    def _start(self, members: Members, progress: bool) -> Descent:
+        start = members.start(self.init, 1, False, self.compile)
+        return Descent(self, members, start, plain_gradient(members), progress)
+
+    def _settings(self, evidence: float) -> dict[str, Any]:
+        names = ("curvature", "information", "subset")
+        return {"log_evidence": evidence} | {name: str(getattr(self, name)) for name in names}
+
+    def _random_sites(self, potential: Potential) -> list[str]:
+        potential.structure.require_continuous("Laplace")
+        names, weights = list(potential.layout.shapes), _weights(potential)
+        if self.subset is not None:
+            chosen = (
+                site_choice.last_layer(potential)
+                if self.subset == "last_layer"
+                else site_choice.matching(self.subset, potential.layout, "subset")
+            )
+            if not set(chosen) & set(weights):
+                raise ValueError(f"subset={self.subset!r} names no weight of a BNN or BayesianNet.")
+            names = [name for name in names if name in chosen or name not in weights]
+        expansion.check_model(potential, names, self.information == "empirical")
+        if self.curvature == "full" and (size := potential.layout.only(names).size) > _LARGEST_FULL:
+            raise ValueError(
+                f"The full curvature of {size:,} numbers would take {size**2 / 2**27:.0f} GiB. Use "
+                "curvature='kfac', or subset='last_layer'."
+            )
+        shapes = potential.layout.free_shapes
+        matrices = [name for name in names if name not in weights and len(shapes[name]) > 1]
+        if self.linearised and matrices and not weights:
+            warn(
+                f"Laplace linearises only a BNN or a BayesianNet, so the draws of {matrices} go "
+                "through the model as it is, which underfits if it is a deep one. Pass "
+                "linearised=False if that is what you want."
+            )
+        return names
+
+    def _measure(self, descent: Descent, names: Sequence[str], training: Any = ()) -> Measure:
+        members, is_empirical = descent.members, self.information == "empirical"
+        free = members.potential.layout.split(descent.positions[0, : members.site_count])
+        model = _model_of(descent, training)
+        return Measure(members.potential, model, free, names, self.curvature, is_empirical)
+
+    def _check(self, descent: Descent, names: Sequence[str]) -> None:
+        if self.curvature != "kfac":
+            return None
+        measure = self._measure(descent, names)
+        expansion.prior_terms(measure, names)
+        # Beside Kronecker factors, a diagonal suits gains, offsets and noise scales.
+        missed = [n for n in measure.others if measure.free[n].dim() > 1 or not measure.layers]
+        if missed and measure.potential.layout.size > 1:
+            warn(
+                f"KFAC needs a weight that one dense or convolutional layer of a BayesianNet uses "
+                f"once, with rows first, so the curvature of {', '.join(missed)} is diagonal."
+            )
+        return measure
+
+
+def _settle_all_but_weights(descent: Descent) -> None:
+    """A trained network comes without a noise scale, and Adam is slow to find one."""
+    members, potential = descent.members, descent.members.potential
+    weights, source = _weights(potential), potential.batches
+    others = [name for name in potential.layout.shapes if name not in weights]
+    if not others:
+        return
+    assert source is not None
+    model = _model_of(descent)
+    free = members.layout.split(descent.positions[0].clone())
+    own = {name: free[name].clone().requires_grad_() for name in others}
+    at = {name: own.get(name, free[name]) for name in potential.layout.shapes}
+    search = torch.optim.LBFGS(own.values(), max_iter=50, line_search_fn="strong_wolfe")
+
+    def loss_of_a_row() -> float:
+        search.zero_grad()
+        total = 0.0
+        for batch in source.one_pass():
+            terms: Any = sum(potential.site_terms(at, batch, model).values())
+            share = -terms * (len(batch[0]) / source.count**2)
+            share.backward()
+            total += float(share.detach())
+        return total
+
+    search.step(loss_of_a_row)
+    descent.positions = members.layout.flatten(free | own).detach()[None]
+
+
+def _model_of(descent: Descent, training: Any = ()) -> Model:
+    """With the learned parameters and running statistics that training has reached."""
+    values = descent.members.values(descent.positions, descent.buffers)
+    own = {name: value[0] for name, value in values.items() if is_state(name)}
+    return descent.members.frozen.with_own(own, training)
+
+
+def _weights(potential: Potential) -> list[str]:
+    latents = potential.structure.latents
+    return [name for name, site in latents.items() if site["infer"].get(sites.IS_WEIGHT)]

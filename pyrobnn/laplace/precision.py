@@ -1,0 +1,93 @@
+"""The posterior precision H = gain × curvature + prior, block by block.
+
+Under KFAC a weight's curvature is S ⊗ A and its bias's is S, so H has the eigenvalues s a + δ.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pyrobnn.curvature.measure import Key, Measure
+from pyrobnn.posterior.laplace import KroneckerDraws
+from pyrobnn.posterior.sources import GaussianDraws, Parametric, Product
+
+Priors = Mapping[str, Tensor]  # each site's prior precision: a number, or one for each entry
+
+
+class Precision:
+    def __init__(self, measure: Measure, sums: Mapping[Key, Tensor]) -> None:
+        self._free, self._layout = measure.free, measure.potential.layout
+        for (_, name), value in sums.items():
+            if not value.isfinite().all():
+                raise ValueError(
+                    f"The curvature of {name or 'the model'!r} is non-finite. Standardise the "
+                    "data, or use float64."
+                )
+        self._matrix = sums.get(("full", ""))
+        self._spectra: dict[str, Tensor] = {}
+        self._bases: dict[str, tuple[Tensor, Tensor]] = {}
+        for weight, names in measure.layers.items() if measure.curvature == "kfac" else ():
+            (s, outputs), (a, inputs) = (
+                _eigen(sums[role, weight]) for role in ("outputs", "inputs")
+            )
+            sides = (a, inputs), (s.new_ones(1), s.new_ones(1, 1))
+            for name, (values, vectors) in zip(names, sides, strict=False):
+                self._spectra[name], self._bases[name] = s.outer(values), (outputs, vectors)
+        self._rest = self._layout.only([n for n in measure.names if n not in self._bases])
+        for name in self._rest.shapes if self._matrix is None else ():
+            zeros = torch.zeros_like(self._free[name], dtype=torch.float64)
+            self._spectra[name] = sums.get(("diagonal", name), zeros)
+
+    def log_determinant(self, priors: Priors, gain: Any = 1.0) -> Tensor:
+        if self._matrix is not None:
+            return 2 * self._cholesky(priors, gain).diagonal().log().sum()
+        terms = (self._eigenvalues(name, priors, gain).log().sum() for name in self._spectra)
+        return torch.stack(list(terms)).sum()
+
+    def gaussian(self, priors: Priors, gain: Any = 1.0) -> Product:
+        scales = {name: self._eigenvalues(name, priors, gain).rsqrt() for name in self._spectra}
+        parts: list[Parametric] = [
+            KroneckerDraws(name, self._free[name], *bases, scales[name])
+            for name, bases in self._bases.items()
+        ]
+        if self._rest.size:
+            loc = self._rest.flatten(self._free)
+            if self._matrix is None:
+                scale, factor = self._rest.flatten(scales).to(loc), None
+            else:
+                root = self._cholesky(priors, gain)
+                identity = torch.eye(len(root), dtype=root.dtype, device=root.device)
+                scale = torch.zeros_like(loc)
+                factor = torch.linalg.solve_triangular(root.T, identity, upper=True).to(loc)
+            parts.append(GaussianDraws(self._rest, loc, scale, factor))
+        return Product(parts)
+
+    def _eigenvalues(self, name: str, priors: Priors, gain: Any) -> Tensor:
+        values: Tensor = gain * self._spectra[name] + priors[name]
+        if not (values > 0).all():
+            raise _not_concave(name)
+        return values
+
+    def _cholesky(self, priors: Priors, gain: Any) -> Tensor:
+        diagonal = {n: priors[n].expand(shape) for n, shape in self._rest.free_shapes.items()}
+        root, failed = torch.linalg.cholesky_ex(
+            gain * self._matrix + torch.diag(self._rest.flatten(diagonal))
+        )
+        if failed:
+            places = self._rest.split(torch.arange(1, len(root) + 1))
+            raise _not_concave(next(n for n, at in places.items() if int(failed) in at))
+        return root  # type: ignore[no-any-return]
+
+
+def _eigen(matrix: Tensor) -> tuple[Tensor, Tensor]:
+    values, vectors = torch.linalg.eigh(matrix)
+    return values.clamp(min=0), vectors.detach()
+
+
+def _not_concave(name: str) -> ValueError:
+    return ValueError(
+        f"The posterior has no positive curvature at {name!r}, so no Gaussian fits there. Give it "
+        "a narrower prior, or use float64."
+    )
