@@ -1,4 +1,4 @@
-"""The LeNet study of Louizos and Welling (2016): MNIST under three shifts.
+"""The LeNet study in Louizos and Welling's slides (2016): MNIST under three shifts.
 
 Name methods to measure only those; without names the table and the figures follow.
 """

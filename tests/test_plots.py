@@ -65,5 +65,5 @@ def test_shift_plots_show_the_response_in_order_of_amount():
     ax = plots.shift_probabilities(response, 3, class_names=["no", "yes"])
     np.testing.assert_allclose(ax.lines[1].get_ydata(), response.probs[[1, 2, 0], 3, 1])
     assert (ax.lines[1].get_label(), len(ax.artists)) == ("yes", 3)
-    with pytest.raises(ValueError, match="quantity must be one of"):
+    with pytest.raises(ValueError, match="accuracy needs labels"):
         plots.shift_curves(response, "accuracy")

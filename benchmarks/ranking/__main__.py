@@ -37,7 +37,7 @@ def scored(name: str, validate: bool) -> dict[str, dict[str, list[float]]]:
         for seed in (0, 1)
     )
     print(f"\n{name}, reference:", {key: truth[key] for key in (*PLACES, "divergences")})
-    runs = {"NUTS, another seed": [again[rows] | {"seconds": np.nan}]}
+    runs = {"long NUTS, another seed": [again[rows] | {"seconds": np.nan}]}
     for method in METHODS:
         if task.outputs == 1 or method not in ONLY_FOR_REGRESSION:
             runs[method] = [

@@ -131,7 +131,8 @@ def _pareto(title: str, values: np.ndarray, efficiency: float, method: str) -> F
     _, shapes, limit = leave_one_out(values[..., varies], efficiency)
     count, worst = int((shapes > limit).sum()), float(np.nanmax(shapes))
     if not count:
-        text = f"At most {worst:.2f}: no single row sways the fit, and LOO can be trusted."
+        text = f"At most {worst:.2f}: no single row sways the fit, and LOO can be trusted"
+        text += " as far as these draws match the posterior." if method in _WITHOUT_CHAINS else "."
         return Finding(title, "ok", worst, text)
     text = (
         f"{count} of {varies.size} rows exceed {limit:.2f} (worst {worst:.2f}): the fit leans on "

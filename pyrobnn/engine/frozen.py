@@ -152,11 +152,17 @@ class FrozenModel:
         self.model = model
         self.modules = list(_model_modules(model).values())
         self.key_of: dict[int, str] = {}
+        self.trained: set[str] = set()  # learned parameters and running statistics
         self._tables: list[tuple[dict[str, Any], dict[str, str]]] = []
         copies, unmatched = [], list(state.modules)
         for live, module in _module_states(model):
             copies.append(_take_match(unmatched, live).copy(like=live))
             self.key_of |= {id(t): _module_key(copies[-1], n) for n, t in live.tensors.items()}
+            self.trained |= {
+                self.key_of[id(tensor)]
+                for name, tensor in live.tensors.items()
+                if tensor.requires_grad or name.endswith(("running_mean", "running_var"))
+            }
             for layer in module.modules():
                 for table in (vars(layer)["_parameters"], vars(layer)["_buffers"]):
                     keys = {k: self.key_of[id(t)] for k, t in table.items() if t is not None}
@@ -169,6 +175,7 @@ class FrozenModel:
         self.state = ModelState(copies, {n: t.detach().clone() for n, t in state.params.items()})
         self.tensors = {_module_key(m, n): t for m in copies for n, t in m.tensors.items()}
         self.tensors |= {param_key(name): value for name, value in self.state.params.items()}
+        self.trained |= set(map(param_key, self.state.params))
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.with_own({})(*args, **kwargs)

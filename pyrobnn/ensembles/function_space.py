@@ -1,9 +1,9 @@
 """Repulsion between the functions that members compute (D'Angelo and Fortuin 2021).
 
-    direction = Jᵀ [∇_f log p(y | f) + ŝ_prior(f) - ŝ(f)]
+    direction = ∇ log p(y, weights) - Jᵀ ŝ(f)
 
-f holds a member's outputs on the batch. The weights' prior acts only through ŝ_prior; other latent
-sites keep theirs.
+f holds a member's outputs on the batch. The paper has Jᵀ ŝ_prior(f), estimated from prior draws, in
+place of the gradient of the weights' prior. That estimate is near zero for ten outputs or more.
 """
 
 from collections.abc import Sequence
@@ -26,7 +26,8 @@ def function_gradient(members: Members, repulsion: Repulsion) -> Gradient:
     nets = [layer for layer in members.layers if isinstance(layer, BayesianNet)]
     weights = {name for net in nets for name in net.random_sites if name in latents}
     names = sorted({net.site_name("output") for net in nets if weights & set(net.random_sites)})
-    from_prior = _prior_positions(members, repulsion.num_prior_draws)
+    from_prior = _prior_positions(members, count) if (count := repulsion.num_prior_draws) else None
+    replaced = weights if count else ()
 
     def functions(found: Evaluation) -> Tensor:
         if not names or set(names) - found.outputs.keys():
@@ -37,19 +38,23 @@ def function_gradient(members: Members, repulsion: Repulsion) -> Gradient:
         outputs = (found.outputs[name] for name in names)
         return torch.cat([value.reshape(len(value), -1) for value in outputs], 1)
 
+    @torch.no_grad()
+    def prior_functions(positions: Tensor, buffers: Sequence[Tensor], batch: Batch) -> Tensor:
+        assert from_prior is not None
+        learned = positions[:1, members.site_count :].expand(len(from_prior), -1)
+        copies = [buffer[:1].expand(len(from_prior), *buffer.shape[1:]) for buffer in buffers]
+        return functions(members.evaluate(torch.cat([from_prior, learned], 1), copies, batch, True))
+
     def gradient(positions: Tensor, buffers: Sequence[Tensor], batch: Batch) -> Any:
-        count, learned = len(from_prior), positions[:1, members.site_count :]
-        with torch.no_grad():
-            places = torch.cat([from_prior, learned.expand(count, -1)], 1)
-            copies = [buffer[:1].expand(count, *buffer.shape[1:]) for buffer in buffers]
-            draws = functions(members.evaluate(places, copies, batch, True))
+        draws = prior_functions(positions, buffers, batch) if count else None
         with torch.enable_grad():
             positions = positions.detach().requires_grad_()
             found = members.evaluate(positions, buffers, batch, True)
             outputs = functions(found)
-            points = outputs.detach()
-            push = repulsion.score(points) - repulsion.prior_score(draws, points)
-            rest = sum(term.sum() for name, term in found.terms.items() if name not in weights)
+            push = repulsion.score(outputs.detach())
+            if draws is not None:
+                push = push - repulsion.prior_score(draws, outputs.detach())
+            rest = sum(term.sum() for name, term in found.terms.items() if name not in replaced)
             (slope,) = torch.autograd.grad((outputs * push).sum() - rest, positions)
         return found.losses.detach(), slope, found.buffers
 

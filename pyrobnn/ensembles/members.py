@@ -9,17 +9,17 @@ import torch
 from pyro.distributions import constraints
 from torch import Tensor, nn
 
-from pyrobnn import sites
+from pyrobnn import priors, sites
 from pyrobnn.calls import Call, Model
-from pyrobnn.data import join
 from pyrobnn.engine.batch_sources import Batch
 from pyrobnn.engine.batching import Mapper
-from pyrobnn.engine.frozen import ModelState, depends_on_mode, is_state, param_key
+from pyrobnn.engine.frozen import ModelState, depends_on_mode, is_state, only_sites, param_key
 from pyrobnn.engine.layout import Layout
 from pyrobnn.engine.potential import Batching, Potential
 from pyrobnn.engine.program import CompileMode
 from pyrobnn.kernels import starts
-from pyrobnn.posterior import Mixture, Posterior
+from pyrobnn.models import BayesianNet
+from pyrobnn.posterior import Posterior
 from pyrobnn.posterior.sources import Draws, NoSites, Source, StoredDraws
 from pyrobnn.posterior.storage import Contents
 
@@ -89,7 +89,12 @@ class Members:
         self, init: Any, size: int, shares_learned: bool, compile: CompileMode
     ) -> tuple[Tensor, tuple[Tensor, ...]]:
         """Positions and buffers. `init` is as in `Ensemble`."""
-        init = ("network" if size == 1 else "fresh") if init is None else init
+        if init is None:
+            init = "network" if size == 1 or any(map(_is_pretrained, self.layers)) else "fresh"
+        brought: Draws = {}
+        if isinstance(init, Posterior):
+            brought = self._brought_by(init, size)
+            init = only_sites(brought)
         named = init if isinstance(init, str) else None
         potential = self.potential
         if not self.site_count:
@@ -101,9 +106,10 @@ class Members:
             starts.check_starts(potential, potential.layout.flatten(free))
         else:
             free = potential.layout.split(starts.starting_points(potential, init, size, compile))
-        brought = self._state_of_members(init, size)
         for key, value in self.layout.unconstrain(self.learned).items():
             free[key] = value.expand(size, *value.shape)
+            if shares_learned and key in brought:
+                free |= self.layout.unconstrain({key: brought[key][:1].expand_as(brought[key])})
             if shares_learned:
                 continue
             if key in brought:
@@ -117,14 +123,14 @@ class Members:
         )
         return self.layout.flatten(free), tuple(buffers)
 
-    def _state_of_members(self, init: Any, size: int) -> Draws:
-        is_own = isinstance(init, Posterior) and init.model is self.frozen.model
-        if not is_own or isinstance(init, Mixture):
-            return {}
-        if not any(map(is_state, init._source.example())):
-            return {}
-        draws: Draws = join(torch.cat, [*init._source.blocks(size)])
-        return draws
+    def _brought_by(self, init: Posterior, size: int) -> Draws:
+        """Its draws, with whatever it has trained that these members train too."""
+        own, keys = self.frozen.tensors, {*self.learned, *self.buffer_keys}
+        return {
+            name: value.to(own[name], copy=True) if name in own else value
+            for name, value in init._member_starts(size, keys).items()
+            if name not in own or value.shape[1:] == own[name].shape
+        }
 
     def evaluate(
         self,
@@ -163,6 +169,11 @@ class Members:
             method,
         )
         return Posterior(self.frozen.model, contents)
+
+
+def _is_pretrained(layer: nn.Module) -> bool:
+    chosen = layer.priors.values() if isinstance(layer, BayesianNet) else ()
+    return any(isinstance(prior, priors.Pretrained | priors.FromPosterior) for prior in chosen)
 
 
 def _may_move_buffers(layer: nn.Module) -> bool:

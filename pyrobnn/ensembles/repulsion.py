@@ -27,15 +27,16 @@ class Repulsion:
     """`method` is "svgd", or the score estimator of a repulsive ensemble: "kde", "sge" or "ssge".
 
     The kernel compares the latent sites (`space="weight"`) or the networks' outputs on the batch
-    ("function"), where `num_prior_draws` networks from the prior stand in for it. `bandwidth` is h,
-    by default the median squared distance over log(n + 1). `ridge` is the η of SGE and SSGE.
+    ("function"). `bandwidth` is h, by default the median squared distance over log(n + 1). `ridge`
+    is the η of SGE and SSGE. In function space, `num_prior_draws` replaces the weights' own prior by
+    the paper's estimate from so many networks, which fades beyond a few outputs in a batch.
     """
 
     method: Literal["svgd", "kde", "sge", "ssge"] = "kde"
     space: Literal["weight", "function"] = "weight"
     bandwidth: float | None = None
     ridge: float = 0.01
-    num_prior_draws: int = 20
+    num_prior_draws: int | None = None
 
     def __post_init__(self) -> None:
         checks.one_of("method", self.method, ("svgd", *_ESTIMATORS))
@@ -43,7 +44,10 @@ class Repulsion:
         if self.bandwidth is not None:
             checks.positive("bandwidth", self.bandwidth)
         checks.positive("ridge", self.ridge)
-        checks.count("num_prior_draws", self.num_prior_draws, minimum=2)
+        if self.num_prior_draws is not None:
+            checks.count("num_prior_draws", self.num_prior_draws, minimum=2)
+            if self.space != "function":
+                raise ValueError("num_prior_draws is for space='function'.")
         if (self.method, self.space) == ("svgd", "function"):
             raise ValueError(f"SVGD works in weight space; in function space use {_ESTIMATORS}.")
 

@@ -32,7 +32,8 @@ from pyrobnn.posterior.sources import GaussianDraws
 from pyrobnn.preconditioners.metrics import Metric
 from pyrobnn.randomness import seeded, spawn_generator
 
-_BATCH_SIZE = 32
+_BATCH_SIZE, _SMALLEST_BATCH, _BATCHES_IN_DATA = 32, 4, 10
+_STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 _NOISE_BATCHES = 32
 _ROWS_PER_DIRECTION = 10
 
@@ -41,7 +42,8 @@ class SWAG(Fitter):
     """`fit` finds a mode with Adam, and SGD then gives `num_iterates`, `collect_every` steps apart.
 
     `rank` is K, and 0 gives the diagonal form. `sgd_rate` and `momentum` are those of torch's SGD
-    on the mean loss of a row; without a rate, one is measured. Batches have 32 rows by default.
+    on the mean loss of a row; without a rate, one is measured. A batch is by default a tenth of
+    the rows, from 4 to 32.
     A network with batch normalisation gets `num_samples` stored draws, each with statistics of
     its own. `init` and `compile` are as in `Ensemble`.
     """
@@ -83,6 +85,8 @@ class SWAG(Fitter):
 
         They are read one at a time, so a generator may train between them.
         """
+        if not data and not kwargs:
+            raise TypeError("from_iterates needs the training data too: from_iterates(it, x, y).")
         with seeded(seed):
             members = self._members(data, kwargs, None, batch_args, data_plate)
             start, buffers = members.start("network", 1, True, False)
@@ -99,14 +103,17 @@ class SWAG(Fitter):
         return members
 
     def _batching(self, asked: Batching, has_loader: bool) -> Batching:
+        self._may_shrink_batch = asked.size is None and not has_loader
         return replace(asked, size=asked.size or _BATCH_SIZE, even_if_whole=True)
 
     def _train(self, members: Members, steps: int, rate: float, progress: bool) -> Posterior:
         source, start = members.potential.batches, members.start(self.init, 1, True, self.compile)
         assert source is not None
+        if self._may_shrink_batch:  # the spread comes from the batches' noise
+            source.size = min(source.size, max(source.count // _BATCHES_IN_DATA, _SMALLEST_BATCH))
         descent = self._descent = Descent(self, members, start, plain_gradient(members), progress)
         descent.adam(epochs_of(source, 1), steps, rate)
-        self.used_rate = self.sgd_rate or (1 - self.momentum) * _measured_rate(descent)
+        self.used_rate = self.sgd_rate or _measured_rate(descent, self.momentum)
 
         def sgd(position: Tensor, slope: Tensor, size: Tensor, velocity: Tensor) -> Any:
             velocity = self.momentum * velocity + slope
@@ -170,8 +177,8 @@ class _Moments:
         return self._mean, (variance / 2).sqrt(), factor
 
 
-def _measured_rate(descent: Descent) -> float:
-    """Without momentum: the rate of Mandt et al. (2017), kept within one over the curvature.
+def _measured_rate(descent: Descent, momentum: float) -> float:
+    """The rate of Mandt et al. (2017), kept within a quarter of that at which SGD diverges.
 
     Their rate heats every direction. With more directions than the rows can fix it would drown
     the fit, so at most one for ten rows is counted.
@@ -186,22 +193,29 @@ def _measured_rate(descent: Descent) -> float:
     noise = torch.cat(list(slopes)).double().var(0).sum()
     directions = min(members.layout.size, max(rows / _ROWS_PER_DIRECTION, 1))
     curvature = StiffnessProbe(potential, evaluate, position)(position, Metric(), None).curvature
-    return rows * min(float(2 * directions / noise), float(1 / curvature))
+    return rows * min(
+        float(2 * (1 - momentum) * directions / noise), (1 + momentum) / 2 / float(curvature)
+    )
 
 
 def _position_of(members: Members, iterate: Mapping[str, Any], like: Tensor) -> Tensor:
     layout = members.potential.layout
-    given = dict(iterate) if isinstance(iterate, Mapping) else {}
-    values = {name: as_tensor(value, name).detach().to(like) for name, value in given.items()}
-    shapes, wanted = (
-        {name: tuple(shape) for name, shape in table}
-        for table in (((n, v.shape) for n, v in values.items()), layout.shapes.items())
-    )
-    if shapes != wanted:
-        raise ValueError(
-            f"An iterate must be a dict of exactly the latent sites, {wanted}; got "
-            f"{shapes or type(iterate).__name__}. Fix any noise scale that you do not train."
-        )
+    if not isinstance(iterate, Mapping):
+        raise ValueError(f"An iterate must be a dict of the latent sites; got {type(iterate)}.")
+    # A state dict's running statistics are measured anew for each draw.
+    kept = (name for name in iterate if not name.endswith(_STATISTICS))
+    values = {name: as_tensor(iterate[name], name).detach().to(like) for name in kept}
+    shapes = {name: value.shape for name, value in values.items()}
+    for name in {**layout.shapes, **shapes}:
+        if shapes.get(name) != layout.shapes.get(name):
+            given, wanted = (
+                tuple(s[name]) if name in s else "absent" for s in (shapes, layout.shapes)
+            )
+            raise ValueError(
+                f"An iterate must be a dict of exactly the latent sites; {name!r} is {given} there "
+                f"and {wanted} among those. Fix any noise scale that you do not train, and wrap the "
+                "trained network to keep parameters that are not random."
+            )
     position = layout.flatten(layout.unconstrain(values))
     if name := layout.first_non_finite(position):
         raise ValueError(f"An iterate has a value of {name!r} that is NaN or outside its support.")

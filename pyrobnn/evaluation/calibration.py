@@ -33,6 +33,7 @@ class Reliability:
         return float((self.stated - self.observed).abs() @ self.counts / self.counts.sum())
 
 
+@terms.of_prediction
 def reliability(prediction: Prediction, y: Any, bins: int = 15) -> Reliability:
     """The points behind `calibration_error`."""
     return summed(tallies(prediction, y, bins))

@@ -70,20 +70,23 @@ def compare(
     posteriors: Mapping[str, Posterior | Prediction] | Sequence[Posterior | Prediction],
     *data: Any,
     mass: float = 0.9,
+    seed: int | None = 0,
     **kwargs: Any,
 ) -> Comparison:
     """Score a dict or list of posteriors on held-out `data`: the inputs, and then the targets.
 
     A `Prediction` of those rows may stand for a posterior. `mass` is that of the intervals, and
-    other keywords go to `predict`. `behind_best` is the gap in log-likelihood to the first row.
-    Its error comes from the differences row by row, so it is the one to judge a ranking by.
+    `seed` and other keywords go to `predict`. `behind_best` is the gap in log-likelihood to the
+    first row. Its error comes from the differences row by row, so judge a ranking by it.
     """
     inputs, y = split_targets(data, "compare")
     checks.fraction("mass", mass)
     densities, rows, kinds = {}, {}, {}
     for name, given in named(posteriors, (Posterior, Prediction)).items():
         try:
-            prediction = given.predict(*inputs, **kwargs) if isinstance(given, Posterior) else given
+            prediction = given
+            if isinstance(given, Posterior):
+                prediction = given.predict(*inputs, seed=seed, **kwargs)
             densities[name] = prediction.log_prob(y).double()
             rows[name] = _other_scores(prediction, y, mass)
         except (ValueError, NotImplementedError) as error:

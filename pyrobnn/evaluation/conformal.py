@@ -19,6 +19,7 @@ from pyrobnn.evaluation import calibration, terms
 from pyrobnn.posterior import Posterior, Prediction
 
 _FOR_NUMBERS = ("scaled", "quantile", "absolute")
+_ROUNDINGS = 32
 _FOR_CLASSES = ("probability", "adaptive")
 
 
@@ -77,6 +78,10 @@ class Conformal:
         prediction = self.posterior.predict(*inputs, **self._options, **kwargs)
         lower, upper, unit = self._band(prediction)
         dtype, margin = prediction._format.dtype, self.threshold * unit
+        # A row that ties with the threshold stays inside, however its batch was rounded.
+        margin = margin + _ROUNDINGS * torch.finfo(dtype).eps * (
+            lower.abs() + upper.abs() + margin.abs()
+        )
         return (lower - margin).to(dtype), (upper + margin).to(dtype)
 
     def sets(self, *inputs: Any, **kwargs: Any) -> Tensor:
@@ -84,7 +89,8 @@ class Conformal:
         if self.score not in _FOR_CLASSES:
             raise ValueError("Numeric targets have no sets of classes; use interval.")
         prediction = self.posterior.predict(*inputs, **self._options, **kwargs)
-        return self._class_scores(prediction) <= self.threshold[..., None]
+        slack = _ROUNDINGS * torch.finfo(prediction.probs.dtype).eps * self.threshold.abs()
+        return self._class_scores(prediction) <= (self.threshold + slack)[..., None]
 
     def _band(self, prediction: Prediction) -> tuple[Tensor, Tensor, Tensor | float]:
         """Two ends, and the unit of a distance beyond them."""

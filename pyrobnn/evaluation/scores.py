@@ -8,21 +8,25 @@ from pyrobnn.evaluation import calibration, terms
 from pyrobnn.posterior import Prediction
 
 
+@terms.of_prediction
 def log_likelihood(prediction: Prediction, y: Any) -> float:
     """The mean over rows of the log predictive density. Higher is better."""
     return float(prediction.log_prob(y).double().mean())
 
 
+@terms.of_prediction
 def rmse(prediction: Prediction, y: Any) -> float:
     """The root mean squared error of the predictive mean."""
     return float(terms.squared_errors(prediction, y).mean().sqrt())
 
 
+@terms.of_prediction
 def accuracy(prediction: Prediction, y: Any) -> float:
     """The share of labels that equal the most probable class."""
     return float(terms.hits(prediction, y).mean())
 
 
+@terms.of_prediction
 def brier_score(prediction: Prediction, y: Any) -> float:
     """The squared distance of the probabilities from the label, summed over classes; 0 is best.
 
@@ -31,6 +35,7 @@ def brier_score(prediction: Prediction, y: Any) -> float:
     return float(terms.brier(prediction, y).mean())
 
 
+@terms.of_prediction
 def crps(prediction: Prediction, y: Any) -> float:
     """The continuous ranked probability score, in the target's units; 0 is best.
 
@@ -39,17 +44,20 @@ def crps(prediction: Prediction, y: Any) -> float:
     return float(terms.crps(prediction, y).mean())
 
 
+@terms.of_prediction
 def interval_coverage(prediction: Prediction, y: Any, mass: float = 0.9) -> float:
     """The share of targets inside the central interval of `mass`, ends included."""
     return float(terms.inside(prediction.interval(mass), prediction.aligned(y)).mean())
 
 
+@terms.of_prediction
 def interval_width(prediction: Prediction, mass: float = 0.9) -> float:
     """The mean length of the central intervals of `mass`. It needs no targets."""
     lower, upper = prediction.interval(mass)
     return float((upper - lower).double().mean())
 
 
+@terms.of_prediction
 def calibration_error(prediction: Prediction, y: Any, bins: int = 15) -> float:
     """How far stated probabilities are from observed frequencies; 0 is best.
 
@@ -60,6 +68,7 @@ def calibration_error(prediction: Prediction, y: Any, bins: int = 15) -> float:
     return calibration.reliability(prediction, y, bins).error
 
 
+@terms.of_prediction
 def ood_auroc(
     familiar: Prediction,
     unfamiliar: Prediction,
@@ -76,6 +85,7 @@ def ood_auroc(
     return float(roc_auc_score(labels, torch.cat(values).cpu().numpy()))
 
 
+@terms.of_prediction
 def scores(prediction: Prediction, y: Any) -> dict[str, float]:
     """The main scores for this kind of target, by name. `compare` gives more, with errors."""
     specific = (accuracy,) if prediction.is_classification else (rmse, interval_coverage)

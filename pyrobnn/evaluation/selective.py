@@ -23,6 +23,7 @@ class RiskCoverage:
         return float(self.risk.mean())
 
 
+@terms.of_prediction
 def risk_coverage(
     prediction: Prediction,
     y: Any,

@@ -1,4 +1,4 @@
-"""What a classifier says as images are rotated, translated or scaled (Louizos and Welling 2016)."""
+"""What a classifier says as images are rotated, translated or scaled."""
 
 import math
 from collections.abc import Callable
@@ -101,9 +101,12 @@ def shifted(images: Any, shift: Shift, amount: float, *, fill: float = 0.0) -> T
     if amount == UNCHANGED[checks.one_of("shift", shift, list(UNCHANGED))]:
         return images.clone()
     height, width = images.shape[-2:]
-    # Where each pixel comes from, counted from the centre, with rows running down.
+    # A pixel that covers several is their mean; one sample could miss a stroke.
+    fine = math.ceil(1 / checks.positive("A scaling", amount)) if shift == "scaling" else 1
+    fine = min(fine, max(height, width))
+    # Where each sample comes from, counted from the centre, with rows running down.
     down, right = torch.meshgrid(
-        *(torch.arange(n, dtype=torch.float64) - (n - 1) / 2 for n in (height, width)),
+        *((torch.arange(n * fine).double() + 0.5) / fine - n / 2 for n in (height, width)),
         indexing="ij",
     )
     if shift == "rotation":
@@ -112,10 +115,11 @@ def shifted(images: Any, shift: Shift, amount: float, *, fill: float = 0.0) -> T
     elif shift == "translation":
         right = right - amount
     else:
-        right, down = (place / checks.positive("A scaling", amount) for place in (right, down))
+        right, down = right / amount, down / amount
     grid = torch.stack([2 * right / width, 2 * down / height], -1).to(images)
     planes = (images - fill).reshape(1, -1, height, width)
-    return F.grid_sample(planes, grid[None], align_corners=False).reshape(images.shape) + fill
+    samples = F.grid_sample(planes, grid[None], align_corners=False)
+    return F.avg_pool2d(samples, fine).reshape(images.shape) + fill
 
 
 def _as_images(given: Any) -> Tensor:

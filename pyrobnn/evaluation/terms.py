@@ -1,15 +1,30 @@
 """What each row adds to a score: float64, with shape (rows,), averaged over any outputs."""
 
+import functools
 import math
-from typing import Any
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
 
 from pyrobnn import checks
-from pyrobnn.posterior import Prediction
+from pyrobnn.posterior import Posterior, Prediction
 
 _MOST_EXACT_DRAWS = 512  # the exact CRPS takes every pair of them
+
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
+
+
+def of_prediction(score: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
+    @functools.wraps(score)
+    def checked(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
+        if any(isinstance(given, Posterior) for given in (*args, *kwargs.values())):
+            raise TypeError(f"{score.__name__} needs a Prediction: pass posterior.predict(x).")
+        return score(*args, **kwargs)
+
+    return checked
 
 
 def by_row(values: Tensor) -> Tensor:

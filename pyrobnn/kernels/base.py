@@ -8,11 +8,11 @@ from typing import Any, Self
 import torch
 from pyro.infer.mcmc.mcmc_kernel import MCMCKernel
 from pyro.nn import PyroModule
-from torch import Tensor, nn
+from torch import Tensor
 
 from pyrobnn import checks, ownership, sites
 from pyrobnn.calls import Call, Model
-from pyrobnn.engine.frozen import ModelState, depends_on_mode, evaluating
+from pyrobnn.engine.frozen import FrozenModel, ModelState, depends_on_mode, evaluating
 from pyrobnn.engine.potential import Batching, Potential, holds_loader
 from pyrobnn.engine.program import CompileMode
 from pyrobnn.engine.reach import reachable_modules
@@ -106,9 +106,7 @@ class Kernel(MCMCKernel):
         if structure.param_names:
             names = ", ".join(map(ownership.local_name, structure.param_names))
             warn(f"{name} neither samples nor trains learned parameters. Held fixed: {names}.")
-        if any(
-            map(_has_no_statistics, (m for top in potential.frozen.modules for m in top.modules()))
-        ):
+        if _lacks_statistics(potential.frozen):
             warn(
                 f"{name} runs batch normalisation with its running statistics, which have never "
                 "been updated, so it normalises nothing. Train the network first, or use LayerNorm."
@@ -188,9 +186,10 @@ def summarise(stats: Mapping[str, list[Any]]) -> dict[str, Any]:
     return summary
 
 
-def _has_no_statistics(layer: nn.Module) -> bool:
-    count = getattr(layer, "num_batches_tracked", None)
-    return count is not None and not count and not layer.running_mean.any()  # type: ignore[operator]
+def _lacks_statistics(model: FrozenModel) -> bool:
+    held, counter = model.tensors, "num_batches_tracked"
+    unused = (key.removesuffix(counter) for key in held if key.endswith(counter) and not held[key])
+    return any(not held[f"{layer}running_mean"].any() for layer in unused)
 
 
 class _PyroChain:

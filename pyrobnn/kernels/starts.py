@@ -15,7 +15,7 @@ from pyrobnn.engine.layout import Layout, is_real
 from pyrobnn.engine.potential import Potential
 from pyrobnn.engine.program import CompileMode
 from pyrobnn.engine.structure import Start, default_start, inspect_model, prior_draw
-from pyrobnn.errors import NonFiniteError
+from pyrobnn.errors import NonFiniteError, warn
 from pyrobnn.optimize import find_mode
 from pyrobnn.posterior import Posterior
 from pyrobnn.randomness import forked_random_state
@@ -124,7 +124,8 @@ def _given_values(
         model = potential.frozen.model
         init = Posterior.from_guide(model, init, *call.args, num_samples=chains, **call.kwargs)
     if isinstance(init, Posterior):
-        init = init.sample(chains)
+        _warn_of_lost_training(potential, init)
+        init = init._chain_starts(chains)
     if not isinstance(init, Mapping):
         raise TypeError(
             "init must be 'network', 'fresh', 'prior', 'map', 'optimised', a guide, a Posterior or "
@@ -142,6 +143,23 @@ def _given_values(
             )
         values[name] = value.expand(chains, *shapes[name])
     return values
+
+
+def _warn_of_lost_training(potential: Potential, init: Posterior) -> None:
+    own = potential.frozen
+    fits = [leaf._frozen.tensors for leaf in init._leaves()]
+    lost = [
+        key.rpartition(":")[2]
+        for key in sorted(own.trained)
+        if all(
+            key in fit and not fit[key].to(own.tensors[key]).equal(own.tensors[key]) for fit in fits
+        )
+    ]
+    if lost:
+        warn(
+            f"init was fitted with other values of {', '.join(lost)}, and brings them only to its "
+            "own model. Use init.model, or load it from a file with this one."
+        )
 
 
 def check_starts(potential: Potential, start: Tensor) -> None:

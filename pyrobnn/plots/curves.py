@@ -26,7 +26,9 @@ def reliability(
     names = (
         ("confidence", "accuracy") if of_classes else ("quantile level", "share of targets below")
     )
-    ax.set(xlim=(0, 1), ylim=(0, 1), xlabel=names[0], ylabel=names[1], aspect="equal")
+    # No confidence is below chance.
+    least = min(1 / p.probs.shape[-1] for p, _ in lines) if of_classes else 0
+    ax.set(xlim=(least, 1), ylim=(0, 1), xlabel=names[0], ylabel=names[1], box_aspect=1)
     style.legend(ax, legend)
     return ax
 

@@ -20,6 +20,8 @@ def predictive_bands(
     data: Sequence[Any] | None = None,
     mass: float = 0.95,
     output: int = 0,
+    color: Any = None,
+    label: str | None = None,
     ax: Any = None,
     legend: bool = True,
     **kwargs: Any,
@@ -27,7 +29,8 @@ def predictive_bands(
     """The mean and the central interval of `mass` along one input `x`, over `data` = (x, y).
 
     The inner band is that interval, shrunk towards the mean by the epistemic share of the standard
-    deviation. With a `Prediction`, `x` only places its rows. Other keywords go to `predict`.
+    deviation. With a `Prediction`, `x` only places its rows. To overlay methods, give each a `color`
+    and a `label`. Other keywords go to `predict`.
     """
     places = _column(x, "x")
     prediction = posterior
@@ -44,12 +47,15 @@ def predictive_bands(
         numbers(part).reshape(-1, outputs)[order, output]
         for part in (prediction.mean, share, *ends)
     )
-    ax, places, (blue, _, _, _, orange, *_) = style.axes(ax), places[order], style.COLOURS
+    ax, places = style.axes(ax), places[order]
+    main, noise = (style.COLOURS[0], style.COLOURS[4]) if color is None else (color, color)
+    names = (None, None) if label else ("epistemic part", f"aleatoric part, to {100 * mass:g}%")
     inner = [mean + share * (end - mean) for end in (lower, upper)]
-    ax.fill_between(places, *inner, color=blue, alpha=0.4, lw=0, label="epistemic")
-    for near, far, label in zip(inner, (lower, upper), ("aleatoric", None), strict=True):
-        ax.fill_between(places, near, far, color=orange, alpha=0.35, lw=0, label=label)
-    ax.plot(places, mean, color=blue, lw=1.4, label="mean")
+    ax.fill_between(places, *inner, color=main, alpha=0.4, lw=0, label=names[0])
+    for near, far, name in zip(inner, (lower, upper), (names[1], None), strict=True):
+        alpha = 0.35 if color is None else 0.15
+        ax.fill_between(places, near, far, color=noise, alpha=alpha, lw=0, label=name)
+    ax.plot(places, mean, color=main, lw=1.4, label=label or "mean")
     if data is not None:
         inputs = _column(data[0], "data's x")
         ax.plot(inputs, numbers(data[1]).reshape(len(inputs), -1)[:, output], "k.", ms=2.5)
@@ -97,8 +103,10 @@ def uncertainty_map(
     if data is not None:
         points = numbers(data[0])
         labels = numbers(data[1]).reshape(len(points), -1)[:, 0] * of_classes
-        colours = np.take(style.COLOURS, labels.astype(int), mode="wrap")
-        ax.scatter(*points.T, c=colours, s=12, edgecolors="white", linewidths=0.3)
+        for index in np.unique(labels).astype(int):
+            look = {"c": style.line(index)["color"], "label": index if of_classes else None}
+            ax.scatter(*points[labels == index].T, s=12, edgecolors="w", linewidths=0.3, **look)
+        style.legend(ax, colorbar, title="class", frameon=True, loc="upper right")
     ax.set(xlim=xlim, ylim=ylim, xlabel="$x_1$", ylabel="$x_2$")
     return ax
 

@@ -17,7 +17,7 @@ _AXES = {
 }
 _QUANTITIES = {"entropy": "entropy (nats)", "epistemic": "mutual information (nats)"}
 _THUMBNAILS = 7
-_VISIBLE = 0.1  # a class that never reaches this probability stays grey
+_VISIBLE = 0.15  # a class that never reaches this probability stays grey
 
 
 def shift_curves(
@@ -29,6 +29,8 @@ def shift_curves(
         raise ValueError(f"One plot shows one shift; these are of {sorted(shifts)}.")
     ax = style.axes(ax)
     for response, look in lines:
+        if quantity in ("accuracy", "log_likelihood") and response.accuracy is None:
+            raise ValueError(f"The {quantity} needs labels: shift_response(posterior, x, labels).")
         checks.one_of("quantity", quantity, list(response.curves))
         amounts, values = _in_order(response, getattr(response, quantity))
         values = values.reshape(len(values), -1)
@@ -50,6 +52,8 @@ def shift_probabilities(
     thumbnails: bool = True,
 ) -> Any:
     """Each class's probability for one image as it is shifted, under pictures of it."""
+    if not -len(response.images) <= row < len(response.images):
+        raise ValueError(f"row is {row}, but the response has {len(response.images)} images.")
     amounts, probs = _in_order(response, response.probs[:, row])
     probs = probs.reshape(len(probs), -1)
     ax = style.axes(ax)
@@ -58,15 +62,17 @@ def shift_probabilities(
             ax.plot(amounts, curve, color="0.8", lw=0.8, zorder=1)
         else:
             name = index if class_names is None else class_names[index]
-            ax.plot(amounts, curve, label=name, **style.line(index))
+            (line,) = ax.plot(amounts, curve, label=name, **style.line(index))
+            peak, look = (amounts[curve.argmax()], curve.max()), {"color": line.get_color()}
+            ax.annotate(name, peak, (0, 3), textcoords="offset points", ha="center", **look)
     _label_amounts(ax, response.shift)
-    ax.set(ylim=(-0.02, 1.22 if thumbnails else 1.02), ylabel="probability")
+    ax.set(ylim=(-0.02, 1.32 if thumbnails else 1.1), ylabel="probability")
     ax.set_yticks(np.linspace(0, 1, 6))
     ax.spines["left"].set_bounds(0, 1)
-    style.legend(ax, title="class", loc="center left", bbox_to_anchor=(1, 0.5), handlelength=1.2)
     if thumbnails:
-        chosen = np.linspace(0, len(amounts) - 1, _THUMBNAILS).round().astype(int)
-        _add_thumbnails(ax, response, row, amounts[np.unique(chosen)])
+        spaced = np.geomspace if response.shift == "scaling" else np.linspace
+        count = min(_THUMBNAILS, len(amounts))
+        _add_thumbnails(ax, response, row, spaced(amounts[0], amounts[-1], count))
     return ax
 
 
@@ -93,5 +99,5 @@ def _add_thumbnails(ax: Any, response: Any, row: int, amounts: np.ndarray) -> No
         pixels = np.moveaxis(planes, 0, -1) if len(planes) == 3 else planes.mean(0)
         picture = OffsetImage(pixels, zoom=18 / max(moved.shape[-2:]), cmap="gray")
         picture.get_children()[0].set_clim(0, 1)  # type: ignore[attr-defined]
-        ax.add_artist(AnnotationBbox(picture, (amount, 1.13), frameon=False))
+        ax.add_artist(AnnotationBbox(picture, (amount, 1.22), frameon=False))
     ax.margins(x=0.07)

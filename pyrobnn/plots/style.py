@@ -9,8 +9,17 @@ from pyrobnn.data import as_tensor
 from pyrobnn.evaluation.comparison import named
 
 # Of Okabe and Ito, which stay apart for colour-blind readers; markers do that in grey.
-COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000", "#8C8C8C")
-_MARKERS = "os^Dv<>Ph*"
+COLOURS: tuple[str, ...] = (
+    "#0072B2",
+    "#D55E00",
+    "#009E73",
+    "#CC79A7",
+    "#E69F00",
+    "#56B4E9",
+    "#000000",
+)
+COLOURS += ("#8C8C8C", "#882255", "#999933")  # two of Tol's make it ten, for digits
+_MARKERS = "os^Dv<>PX*h"
 
 
 def axes(ax: Any, size: tuple[float, float] = (4.4, 3.3)) -> Any:
@@ -36,7 +45,7 @@ def series(given: Any, kind: type) -> Iterator[tuple[Any, dict[str, Any]]]:
 
 def legend(ax: Any, wanted: bool = True, **options: Any) -> None:
     if wanted and ax.get_legend_handles_labels()[0]:
-        ax.legend(frameon=False, fontsize="small", **options)
+        ax.legend(**{"frameon": False, "fontsize": "small", **options})
 
 
 def numbers(value: Any, name: str = "data") -> np.ndarray:

@@ -13,6 +13,7 @@ from pyrobnn.calls import Call, Model
 from pyrobnn.engine.frozen import ModelState
 from pyrobnn.engine.reach import reachable_modules
 from pyrobnn.engine.structure import Outline, declared_targets, inspect_model, prepare
+from pyrobnn.likelihoods import Likelihood
 from pyrobnn.posterior.from_guides import guide_source
 from pyrobnn.posterior.sources import NoSites, Source, StoredDraws
 from pyrobnn.posterior.storage import Contents
@@ -107,6 +108,11 @@ def model_contents(model: Model, args: Arguments, kwargs: dict[str, Any]) -> Con
                 raise ValueError(
                     f"The model has the latent sites {layer.random_sites}, so it needs inference. "
                     "To keep a trained network as it is, wrap it with only=[]."
+                )
+            if isinstance(layer, Likelihood) and (unknown := layer.latents(torch.zeros(()))):
+                raise ValueError(
+                    f"The likelihood's {' and '.join(unknown)} would need inference. Give it as a "
+                    "number, as in likelihoods.Gaussian(0.3)."
                 )
     return _contents(model, NoSites(), _outline(model, args, kwargs), "point", [])
 

@@ -16,7 +16,7 @@ from pyrobnn.engine.batching import Mapper, select
 from pyrobnn.engine.frozen import FrozenModel
 from pyrobnn.engine.program import CompileMode, Program
 from pyrobnn.engine.watch import Watch
-from pyrobnn.posterior.families import Family, elementwise, tempered
+from pyrobnn.posterior.families import Family, elementwise, rewrapped, tempered
 from pyrobnn.posterior.plan import Plan, make_plan, run_at
 from pyrobnn.posterior.prediction import Prediction, sum_within_rows
 from pyrobnn.posterior.sources import Draws
@@ -196,17 +196,8 @@ class _Task:
 def _tempered(site: Site, temperatures: Mapping[str, float]) -> Site:
     if site["name"] not in temperatures:
         return site
-    distribution = tempered(_unwrapped(site["fn"])[0], temperatures[site["name"]])
-    return {**site, "fn": distribution.to_event(site["fn"].event_dim - distribution.event_dim)}
-
-
-def _unwrapped(distribution: Any) -> tuple[Any, int]:
-    """The distribution without `to_event` or a penalty, and the axes that `to_event` took."""
-    event_dims = 0
-    while isinstance(distribution, torch.distributions.Independent | sites.Penalised):
-        event_dims += getattr(distribution, "reinterpreted_batch_ndims", 0)
-        distribution = distribution.base_dist
-    return distribution, event_dims
+    change = partial(tempered, temperature=temperatures[site["name"]])
+    return {**site, "fn": rewrapped(site["fn"], change)}
 
 
 def _distribution(site: Site) -> Any:
@@ -229,9 +220,8 @@ def row_axis(site: Site) -> int:
 
 def _log_likelihood(site: Site) -> Tensor:
     """One term for each row, neither scaled nor tempered."""
-    distribution, event_dims = _unwrapped(site["fn"])
+    distribution = rewrapped(site["fn"], lambda plain: plain)
     terms = distribution.log_prob(site["value"])
     if site["mask"] is not None:
-        mask = torch.as_tensor(site["mask"], device=terms.device)
-        terms = torch.where(mask.reshape(mask.shape + (1,) * event_dims), terms, 0.0)
+        terms = torch.where(torch.as_tensor(site["mask"], device=terms.device), terms, 0.0)
     return sum_within_rows(terms, row_axis(site))

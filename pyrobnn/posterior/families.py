@@ -101,8 +101,6 @@ def moved(distribution: Any, loc: Tensor, factor: Any) -> Any:
 
 def tempered(distribution: Any, temperature: float) -> Any:
     """Logits divided by `temperature`, or the variance multiplied by it."""
-    if isinstance(distribution, dist.MaskedDistribution):
-        return tempered(distribution.base_dist, temperature).mask(vars(distribution)["_mask"])
     base = sites.base_distribution(distribution)
     if isinstance(base, CLASSES):
         return type(base)(logits=base.logits / temperature)
@@ -111,6 +109,18 @@ def tempered(distribution: Any, temperature: float) -> Any:
     raise ValueError(
         f"Temperature scaling needs logits, or a location and a scale, and {type(base).__name__} "
         "has neither. Conformal intervals suit any target."
+    )
+
+
+def rewrapped(distribution: Any, change: Callable[[Any], Any]) -> Any:
+    """With `change` applied under any `to_event` and `mask`, and without any penalty."""
+    if isinstance(distribution, td.Independent):
+        inner = rewrapped(distribution.base_dist, change)
+        return inner.to_event(distribution.reinterpreted_batch_ndims)
+    if isinstance(distribution, dist.MaskedDistribution):
+        return rewrapped(distribution.base_dist, change).mask(vars(distribution)["_mask"])
+    return change(
+        distribution.base_dist if isinstance(distribution, sites.Penalised) else distribution
     )
 
 

@@ -1,6 +1,6 @@
 """Several posteriors as one, with equal, given or stacking weights."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from functools import cached_property
 from typing import Any
 
@@ -29,6 +29,12 @@ class Mixture(Posterior):
 
     def __init__(self, posteriors: Posteriors, weights: Any = None) -> None:
         self.components = _checked(posteriors)
+        if isinstance(weights, Mapping):
+            if not isinstance(posteriors, Mapping) or weights.keys() != posteriors.keys():
+                raise ValueError(
+                    f"Weights by name, {list(weights)}, need posteriors of those names."
+                )
+            weights = [weights[name] for name in posteriors]
         self.weights = shares.normalised(weights, len(self.components))
         self.model = self.components[0].model
 
@@ -47,13 +53,16 @@ class Mixture(Posterior):
         each would be predicted without it (Yao et al. 2018). Keywords go to `predict`.
         """
         components, (inputs, y) = _checked(posteriors), split_targets(data, "Mixture.stacked")
-        predictions = (part.predict(*inputs, seed=seed, **kwargs) for part in components)
-        densities = [
-            stacking.leave_one_out(prediction, y, index)
-            if leave_one_out
-            else prediction.log_prob(y)
-            for index, prediction in enumerate(predictions)
-        ]
+        densities, first = [], None
+        for index, part in enumerate(components):
+            prediction = part.predict(*inputs, seed=seed, **kwargs)
+            first = first or prediction
+            first._require_alike(prediction)
+            if leave_one_out:
+                stacking.check_methods({leaf.method for leaf in part._leaves()}, index)
+                densities.append(stacking.leave_one_out(prediction, y, index))
+            else:
+                densities.append(prediction.log_prob(y))
         return cls(components, stacking.best_weights(densities))
 
     def __repr__(self) -> str:
@@ -143,7 +152,24 @@ class Mixture(Posterior):
         return storage.describe_mixture(parts, self.weights.tolist())
 
     def _state_for(self, model: Model) -> ModelState | None:
-        return max(self._in_use(), key=lambda pair: pair[0])[1]._state_for(model)
+        return self._heaviest()._state_for(model)
+
+    def _chain_starts(self, count: int) -> dict[str, Tensor]:
+        if any(part._frozen.trained for part in self._leaves()):
+            return self._heaviest()._chain_starts(count)
+        return self.sample(count)
+
+    def _member_starts(self, count: int, keys: Collection[str]) -> dict[str, Tensor]:
+        self._require_same_sites()
+        parts = [dict(sorted(p._member_starts(n, keys).items())) for p, n in self._allotted(count)]
+        starts: dict[str, Tensor] = join(torch.cat, parts)
+        return starts
+
+    def _leaves(self) -> list[Posterior]:
+        return [leaf for _, part in self._in_use() for leaf in part._leaves()]
+
+    def _heaviest(self) -> Posterior:
+        return max(self._in_use(), key=lambda pair: pair[0])[1]
 
     def _single(self, purpose: str) -> Posterior:
         raise TypeError(

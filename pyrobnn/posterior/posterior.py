@@ -1,7 +1,7 @@
 """The result of every inference method."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -13,7 +13,7 @@ from pyrobnn import checks, sites
 from pyrobnn.calls import Call, Model
 from pyrobnn.data import TensorFormat, join
 from pyrobnn.diagnostics import Diagnosis, build_inference_data
-from pyrobnn.engine.frozen import FrozenModel, ModelState, only_sites
+from pyrobnn.engine.frozen import FrozenModel, ModelState, is_state, only_sites
 from pyrobnn.engine.program import CompileMode, check_mode
 from pyrobnn.engine.structure import declared_targets, inspect_model, prepare
 from pyrobnn.errors import warn
@@ -224,6 +224,21 @@ class Posterior:
     def _state_for(self, model: Model) -> ModelState | None:
         """A posterior of the same model brings its learned parameters to whatever it starts."""
         return self._contents.state if self.model is model else None
+
+    def _chain_starts(self, count: int) -> dict[str, Tensor]:
+        """Draws that suit the state of `_state_for`, which is the first member's."""
+        example = self._source.example()
+        return only_sites(example) if any(map(is_state, example)) else self.sample(count)
+
+    def _member_starts(self, count: int, keys: Collection[str]) -> dict[str, Tensor]:
+        """Draws, each with its own value of these tensors of the model's state, where it has any."""
+        held = self._frozen.tensors
+        common = {key: held[key].expand(count, *held[key].shape) for key in keys if key in held}
+        draws: dict[str, Tensor] = join(torch.cat, [*self._source.blocks(count)])
+        return common | {n: v for n, v in draws.items() if n in keys or not is_state(n)}
+
+    def _leaves(self) -> list["Posterior"]:
+        return [self]
 
     def _single(self, purpose: str) -> "Posterior":
         """For code that reads the source of draws, which a mixture lacks."""

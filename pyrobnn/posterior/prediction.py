@@ -70,15 +70,18 @@ class Prediction:
         """The mixture of `predictions` of the same rows, with equal or given `weights`."""
         first = predictions[0]
         for other in predictions:
-            if other._kind != first._kind:
-                raise ValueError(
-                    f"Cannot mix {first!r} with {other!r}: they must predict the same shape, and "
-                    "all be real, or counts, or the same classes."
-                )
+            first._require_alike(other)
         pairs = zip(shares.normalised(weights, len(predictions)), predictions, strict=True)
         used = [(share, part) for share, part in pairs if share]
         blocks = [block for _, part in used for block in part._blocks]
         return first._like(blocks, torch.cat([share * part.weights.cpu() for share, part in used]))
+
+    def _require_alike(self, other: "Prediction") -> None:
+        if other._kind != self._kind:
+            raise ValueError(
+                f"Cannot mix {self!r} with {other!r}: they must predict the same shape, and all be "
+                "real, or counts, or the same classes."
+            )
 
     @property
     def _kind(self) -> tuple[Any, ...]:

@@ -115,7 +115,11 @@ class Report:
         )
 
     def _evaluate(
-        self, blocks: Iterable[Draws], count: int, keep_draws: bool
+        self,
+        blocks: Iterable[Draws],
+        count: int,
+        keep_draws: bool,
+        evaluator: Evaluator | None = None,
     ) -> tuple[Draws, Results]:
         kept: list[Draws] = []
 
@@ -124,9 +128,11 @@ class Report:
                 kept.extend([only_sites(block)] if keep_draws else [])
                 yield block
 
-        results = self._evaluator.run(self._call, keeping(), count, self._plan.targets, export=True)
+        evaluator = evaluator or self._evaluator
+        results = evaluator.run(self._call, keeping(), count, self._plan.targets, export=True)
         draws = join(torch.cat, kept) if kept else {}
-        shapes = {name: self._plan.sites[name]["value"].shape for name in draws}
+        plan = evaluator.plan(self._call)
+        shapes = {name: plan.sites[name]["value"].shape for name in draws}
         return {name: value.reshape(count, *shapes[name]) for name, value in draws.items()}, results
 
     def _sample_stats(self) -> dict[str, Tensor]:
@@ -145,7 +151,10 @@ class Report:
         except ImproperPriorError as reason:
             warn(f"{reason} The prior groups are left out; num_prior_samples=0 asks for that.")
             return {}
-        latent, results = self._evaluate(prior_blocks(*context, example, count), count, weights)
+        # The prior's draws meet the model itself, and not what the posterior has made of it.
+        plain = Evaluator(self._model, example, self._plan.targets)
+        blocks = prior_blocks(*context, example, count)
+        latent, results = self._evaluate(blocks, count, weights, plain)
         predictive = {name: value.sample() for name, value in results.predictions.items()}
         return {
             "prior": export.by_chain({**latent, **export.function_values(self._plan, results)}, 1),

@@ -33,6 +33,15 @@ def best_weights(log_densities: Sequence[Tensor]) -> Tensor:
     return weights.where(weights * len(best) > _NEGLIGIBLE_ROWS / len(terms), 0.0)
 
 
+def check_methods(methods: set[str], index: int) -> None:
+    """Draws that are too narrow return their training fit, and a Pareto k that looks sound."""
+    reason = "leave_one_out needs draws from the true posterior, and favours any that are narrower"
+    if unfit := methods & {"ensemble", "swag", "point"}:
+        raise ValueError(f"{reason}; component {index} is {unfit.pop()!r}. Stack on held-out rows.")
+    if rough := methods - {"mcmc", "samples"}:
+        warn(f"{reason}; component {index} is {rough.pop()!r}. Prefer held-out rows.")
+
+
 def leave_one_out(prediction: Prediction, y: Any, index: int) -> Tensor:
     """Each training row's log density without it, by Pareto-smoothed importance sampling."""
     terms = prediction._draw_log_probs(y).double().cpu()

@@ -234,3 +234,40 @@ def loader_of(x, y):
 def test_misuse_is_named(use, message):
     with pytest.raises((ValueError, TypeError), match=message):
         use(BNN(mlp(3, 1)), *regression_data())
+
+
+@pytest.mark.parametrize("size", [1, 2])
+def test_a_fit_continues_on_a_rebuilt_model_and_from_a_mixture(size):
+    (x, y), rebuilt = regression_data(), BNN(normalised_net(), only=["3.*"])
+    first, second = (
+        Ensemble(BNN(normalised_net(), only=["3.*"]), size).fit(x, y, num_steps=5, **QUIET)
+        for _ in range(2)
+    )
+    for init, count in ((first, size), (pyrobnn.Mixture([first, second]), 2 * size)):
+        again = Ensemble(rebuilt, count, init=init).fit(x, y, num_steps=0, **QUIET)
+        torch.testing.assert_close(again.predict(x).means, init.predict(x).means)
+
+
+def test_chains_start_at_the_member_whose_statistics_they_get():
+    model, (x, y) = BNN(normalised_net()), regression_data()
+    posterior = Ensemble(model, 3).fit(x, y, num_steps=20, **QUIET)
+
+    def starts(model):
+        mcmc = pyrobnn.MCMC(kernels.SGLD(model, 1e-12), 1, 0, num_chains=3, init=posterior, **QUIET)
+        return mcmc.run(x, y).last_state["0.weight"]
+
+    first = posterior.sample(3)["0.weight"][0]
+    assert ((starts(model) - first).flatten(1).norm(dim=1) < 0.2 * first.norm()).all()
+    other = BNN(normalised_net())
+    other(x)
+    with pytest.warns(PyrobnnWarning, match="other values of net.module.1.running_mean"):
+        starts(other)
+
+
+def test_a_pretrained_prior_keeps_its_network_as_the_start():
+    net = mlp(3, 20, 1)
+    members = Ensemble(BNN(net, priors.Pretrained()), 3).fit(
+        *regression_data(), num_steps=0, **QUIET
+    )
+    gaps = (members.sample(3)["0.weight"] - net[0].weight).flatten(1).norm(dim=1)
+    assert (gaps < 0.2 * net[0].weight.norm()).all()

@@ -117,7 +117,7 @@ def test_the_function_space_direction_is_the_pulled_back_score(method, monkeypat
     monkeypatch.setattr(
         function_space, "_prior_positions", lambda *a: prior.append(draw(*a)) or prior[-1]
     )
-    ensemble = Ensemble(model, 4, repulsion=f"function_{method}")
+    ensemble = Ensemble(model, 4, repulsion=Repulsion(method, "function", num_prior_draws=20))
     ensemble.fit(x, y, num_steps=0, batch_size=3, **QUIET)
     descent, rows = ensemble._descent, torch.tensor([4, 0, 2])
     found = descent.gradient(descent.positions, (), (rows,))[1]
@@ -136,6 +136,15 @@ def test_the_function_space_direction_is_the_pulled_back_score(method, monkeypat
     # The noise keeps its own prior, a half-normal with the Jacobian of its logarithm.
     expected[:, -1:] = 2 * ((residuals / scale).square() - 1).sum(1, True) - scale**2 + 1
     torch.testing.assert_close(found, -expected)
+
+
+def test_function_space_repulsion_keeps_the_prior_among_many_outputs():
+    """Least squares is 0.6 away from this posterior's mean."""
+    x, y = torch.randn(60, 30), torch.randn(60)
+    model = BNN(nn.Linear(30, 1, bias=False), dist.Normal(0, 0.1), likelihoods.Gaussian(1.0))
+    members = Ensemble(model, 10, repulsion="function_kde").fit(x, y, num_steps=300, **QUIET)
+    exact = torch.linalg.solve(x.T @ x + 100 * torch.eye(30), x.T @ y)
+    torch.testing.assert_close(members.mean["weight"][0], exact, atol=0.01, rtol=0)
 
 
 def test_only_function_space_repulsion_sees_through_a_permutation_of_units():
@@ -188,4 +197,6 @@ def drawing_once(x, y, f=BayesianNet(nn.Linear(3, 1))):  # noqa: B008
 )
 def test_function_space_refuses_a_model_whose_prior_it_would_lose(model, message):
     with pytest.raises(ValueError, match=message):
-        Ensemble(model, 3, repulsion="function_kde").fit(*regression_data(), **QUIET)
+        Ensemble(model, 3, repulsion=Repulsion(space="function", num_prior_draws=5)).fit(
+            *regression_data(), **QUIET
+        )

@@ -76,7 +76,7 @@ def test_sgd_has_its_exact_stationary_variance(rate, momentum):
 def test_the_measured_rate_stays_stable_where_gradients_have_no_noise():
     swag = SWAG(mean_model(), num_iterates=2, momentum=0)
     swag.fit(torch.full((20,), 3.0), 1e-3 * torch.randn(20), num_steps=300, **QUIET)
-    assert swag.used_rate == pytest.approx(1 / 9, rel=0.01)
+    assert swag.used_rate == pytest.approx(1 / (2 * 9), rel=0.01)
 
 
 @pytest.mark.parametrize("momentum", [0.1, None])
@@ -133,7 +133,7 @@ def test_a_rate_that_diverges_is_named():
         ([{"weight": [[1.0]]}], "two or more different"),
         ([{"weight": [[1.0]]}] * 3, "changes in place"),
         ([{"weights": [[1.0]]}], "exactly the latent sites"),
-        ([{"weight": [1.0, 2.0]}], r"got \{'weight': \(2,\)\}"),
+        ([{"weight": [1.0, 2.0]}], r"'weight' is \(2,\) there"),
         ([{"weight": [[float("nan")]]}], "NaN"),
     ],
 )
@@ -146,3 +146,12 @@ def test_a_model_with_nothing_random_is_refused():
     model = BNN(mlp(3, 1), priors.Normal(), likelihoods.Gaussian(1.0), only=[])
     with pytest.raises(ValueError, match="at least one latent site"):
         SWAG(model).fit(*regression_data())
+
+
+def test_few_rows_still_give_the_spread_of_the_posterior():
+    y = torch.randn(30)
+    y = (y - y.mean()) / y.std(correction=0)
+    swag = SWAG(mean_model(), 0, num_iterates=200, collect_every=10)
+    posterior = swag.fit(torch.ones(30, 1), y, num_steps=100, progress=False)
+    # Four standard errors of a standard deviation from some hundred independent iterates.
+    assert float(posterior.stddev["weight"]) == pytest.approx(31**-0.5, rel=0.28)

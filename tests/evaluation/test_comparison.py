@@ -5,8 +5,9 @@ import pytest
 import torch
 from scipy import stats
 
+import pyrobnn
 from pyrobnn import Prediction, evaluation
-from tests.posterior.test_mixture import slopes
+from tests.posterior.test_mixture import line, slopes
 
 
 def test_the_table_holds_each_score_and_pairs_the_rows():
@@ -71,3 +72,12 @@ def test_misuse_is_named():
         evaluation.compare({"a": slopes(1.0)}, x, x[:2])
     with pytest.raises(TypeError, match=r"Posterior or Prediction objects; got .*BNN"):
         evaluation.compare([slopes(1.0).model], x, x)
+
+
+def test_a_posterior_is_not_behind_itself():
+    x, y = torch.randn(20, 1), torch.randn(20)
+    posterior = pyrobnn.guides.AutoMeanField(line(), init_scale=1.0).posterior(x, y)
+    table = evaluation.compare({"a": posterior, "b": posterior}, x, y, num_samples=5)
+    assert table["a"] == table["b"]
+    with pytest.raises(TypeError, match=r"rmse needs a Prediction"):
+        evaluation.rmse(posterior, y)

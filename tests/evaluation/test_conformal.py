@@ -38,7 +38,8 @@ def test_the_threshold_is_the_right_order_statistic(twentieths):
     y = torch.randperm(19) + 1.0
     posterior = identity(likelihoods.Gaussian(2.0))
     conformal = Conformal(posterior, torch.zeros(19, 1), y.numpy(), mass=twentieths / 20)
-    assert [end.item() for end in conformal.interval([[5.0]])] == [5 - twentieths, 5 + twentieths]
+    ends = [end.item() for end in conformal.interval([[5.0]])]
+    assert ends == pytest.approx([5 - twentieths, 5 + twentieths], abs=1e-3)  # the room for ties
 
 
 def test_every_row_meets_the_same_draws():
@@ -72,3 +73,14 @@ def test_misuse_is_named():
         Conformal(identity(likelihoods.StudentT(1.5, 1.0)), x, x)
     with pytest.raises(TypeError, match="needs a Posterior"):
         Conformal(numbers.predict(x), x, x)
+
+
+def test_rows_that_tie_with_the_threshold_are_covered_in_a_batch_of_any_size():
+    model = BNN(mlp(3, 40, 1), likelihood=likelihoods.Poisson())
+    x, y = torch.ones(199, 3), torch.arange(199.0) % 3
+    for _ in range(8):
+        drawn = {
+            n: p + 0.1 * torch.randn(7, *p.shape) for n, p in model.net.module.named_parameters()
+        }
+        conformal = Conformal(pyrobnn.Posterior.from_samples(model, drawn), x, y)
+        assert all(covered(conformal, x[:rows], y[:3, None]).all() for rows in (1, 5))

@@ -25,7 +25,7 @@ def uncertain():
     return guide.posterior(torch.zeros(1, 3, 4), torch.zeros(1))
 
 
-@given(st.floats(-200, 200), st.floats(-7, 7), st.floats(0.3, 3))
+@given(st.floats(-200, 200), st.floats(-7, 7), st.floats(1, 3))
 def test_images_move_as_scipy_moves_them(degrees, pixels, factor):
     images = np.random.default_rng(0).random((2, 3, 5, 8))
     matrix, centre = np.array([1, 1, 1 / factor, 1 / factor]), np.array([0, 0, 2, 3.5])
@@ -88,3 +88,16 @@ def test_mutual_information_of_agreeing_and_opposed_draws(sign, information):
 def test_misuse_is_named(options, message):
     with pytest.raises(ValueError, match=message):
         shift_response(uncertain(), **{"images": torch.rand(5, 3, 4), **options})
+
+
+def test_shrinking_by_half_averages_blocks_of_four():
+    images = torch.rand(2, 8, 12)
+    expected = nn.functional.pad(nn.functional.avg_pool2d(images, 2), (3, 3, 2, 2))
+    torch.testing.assert_close(shifted(images, "scaling", 0.5), expected)
+
+
+@pytest.mark.parametrize("column", range(10, 14))
+def test_shrinking_keeps_a_thin_stroke_wherever_it_lies(column):
+    image = torch.zeros(1, 28, 28)
+    image[0, :, column] = 1
+    assert float(shifted(image, "scaling", 0.25).sum()) == pytest.approx(28 / 16)

@@ -109,7 +109,33 @@ def test_misuse_is_named():
         BNN(mlp(3, 2), likelihood=likelihoods.Evidential())(*regression_data())
     with pytest.raises(ValueError, match=r"needs inference.*only=\[\]"):
         Posterior.from_model(BNN(nn.Linear(3, 1)))
-    with pytest.raises(ValueError, match=r"no draws of \['likelihood.scale'\]"):
+    with pytest.raises(ValueError, match=r"scale would need inference"):
         Posterior.from_model(BNN(nn.Linear(3, 1), only=[])).predict(torch.zeros(1, 3))
     with pytest.raises(ValueError, match="one belief for each row"):
         likelihoods.Augmented(likelihoods.Evidential())
+
+
+def test_a_mask_hides_neither_the_penalty_nor_a_temperature():
+    kept, y = torch.tensor([True, True, False]), torch.randn(3, 3)
+    target = likelihoods.Evidential(1.0).distribution(torch.randn(3, 12))
+
+    def model(x, y=None):
+        with pyro.plate("data", 3):
+            pyro.sample("y", target.to_event(1).mask(kept), obs=y)
+
+    posterior = Posterior.from_model(model, X, y)
+    plain = target.base_dist
+    wider = dist.StudentT(plain.df, plain.loc, 2 * plain.scale)
+    for found, exact in ((posterior, plain), (posterior._tempered(4.0, (X,), {}), wider)):
+        torch.testing.assert_close(
+            found.log_likelihood(X, y)["y"][0], exact.log_prob(y).sum(1) * kept
+        )
+
+
+def test_a_temperature_stays_out_of_the_prior_predictive():
+    posterior = Posterior.from_model(
+        BNN(nn.Linear(1, 1), likelihood=likelihoods.Gaussian(1.0), only=[])
+    )
+    exported = posterior._tempered(100.0, (X,), {}).to_arviz(X, X[0])
+    draws = torch.tensor(exported["prior_predictive"]["y"].values[0])
+    assert_mean((draws - posterior.predict(X).mean) ** 2, 1.0)

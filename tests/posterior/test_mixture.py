@@ -174,3 +174,18 @@ def test_chains_can_start_from_a_mixture():
 def test_misuse_is_named(use, message):
     with pytest.raises((TypeError, ValueError), match=message):
         use()
+
+
+def test_stacking_refuses_what_it_would_get_wrong():
+    counts = slopes(1.0, model=line(likelihoods.Poisson()))
+    with pytest.raises(ValueError, match="all be real, or counts"):
+        Mixture.stacked([slopes(1.0), counts], X, torch.ones(2))
+    iterates = [{"weight": [[value]]} for value in (0.7, 0.71)]
+    narrow = pyrobnn.SWAG(line()).from_iterates(iterates, *ONE_WEIGHT.data)
+    with pytest.raises(ValueError, match="component 0 is 'swag'"):
+        Mixture.stacked([Mixture([narrow]), narrow], *ONE_WEIGHT.data, leave_one_out=True)
+
+
+def test_weights_may_go_by_name():
+    mixture = Mixture({"a": slopes(1.0), "b": slopes(2.0)}, {"b": 3, "a": 1})
+    assert mixture.weights.tolist() == [0.25, 0.75]
