@@ -151,8 +151,8 @@ class Report:
         except ImproperPriorError as reason:
             warn(f"{reason} The prior groups are left out; num_prior_samples=0 asks for that.")
             return {}
-        # The prior's draws meet the model itself, and not a posterior's linearisation of it.
-        plain = Evaluator(self._model, example, self._plan.targets, self._contents.temperatures)
+        # The prior's draws meet the model itself, and not what the posterior has made of it.
+        plain = Evaluator(self._model, example, self._plan.targets)
         blocks = prior_blocks(*context, example, count)
         latent, results = self._evaluate(blocks, count, weights, plain)
         predictive = {name: value.sample() for name, value in results.predictions.items()}
