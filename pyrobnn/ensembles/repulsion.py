@@ -28,7 +28,7 @@ class Repulsion:
 
     The kernel compares the latent sites (`space="weight"`) or the networks' outputs on the batch
     ("function"). `bandwidth` is h, by default the median squared distance over log(n + 1). `ridge`
-    is the η of SGE and SSGE. In function space, `num_prior_draws` replaces the weights' own prior by
+    is the η of SGE and SSGE. In function space, `num_prior_draws` replaces the weights' prior by
     the paper's estimate from so many networks, which fades beyond a few outputs in a batch.
     """
 

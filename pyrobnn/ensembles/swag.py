@@ -213,8 +213,8 @@ def _position_of(members: Members, iterate: Mapping[str, Any], like: Tensor) -> 
             )
             raise ValueError(
                 f"An iterate must be a dict of exactly the latent sites; {name!r} is {given} there "
-                f"and {wanted} among those. Fix any noise scale that you do not train, and wrap the "
-                "trained network to keep parameters that are not random."
+                f"and {wanted} among those. Fix any noise scale that you do not train, and wrap "
+                "the trained network to keep parameters that are not random."
             )
     position = layout.flatten(layout.unconstrain(values))
     if name := layout.first_non_finite(position):

@@ -29,8 +29,8 @@ def predictive_bands(
     """The mean and the central interval of `mass` along one input `x`, over `data` = (x, y).
 
     The inner band is that interval, shrunk towards the mean by the epistemic share of the standard
-    deviation. With a `Prediction`, `x` only places its rows. To overlay methods, give each a `color`
-    and a `label`. Other keywords go to `predict`.
+    deviation. With a `Prediction`, `x` only places its rows. To overlay methods, give each a
+    `color` and a `label`. Other keywords go to `predict`.
     """
     places = _column(x, "x")
     prediction = posterior

@@ -231,7 +231,7 @@ class Posterior:
         return only_sites(example) if any(map(is_state, example)) else self.sample(count)
 
     def _member_starts(self, count: int, keys: Collection[str]) -> dict[str, Tensor]:
-        """Draws, each with its own value of these tensors of the model's state, where it has any."""
+        """Draws, each with its own value of these tensors of the model's state, if it has one."""
         held = self._frozen.tensors
         common = {key: held[key].expand(count, *held[key].shape) for key in keys if key in held}
         draws: dict[str, Tensor] = join(torch.cat, [*self._source.blocks(count)])
