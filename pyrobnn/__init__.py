@@ -11,6 +11,7 @@ from pyrobnn import (
     preconditioners,
     priors,
     schedules,
+    selection,
 )
 from pyrobnn.diagnostics import Diagnosis
 from pyrobnn.ensembles import SWAG, Ensemble, Repulsion
@@ -60,5 +61,6 @@ __all__ = [
     "prior_predictive",
     "priors",
     "schedules",
+    "selection",
     "temperature_sweep",
 ]

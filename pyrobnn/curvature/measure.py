@@ -1,6 +1,10 @@
 """A model's curvature at one point, summed over its rows: whole, diagonal or Kronecker-factored.
 
 Dense and convolutional layers are tapped. For any other site the model runs once for each row.
+
+Where a row has several views, its gradient is no Kronecker product. The factors then give only a
+basis, in which the diagonal is measured exactly (George et al. 2018). A product of the views' means
+would be cheaper, but can vanish while the curvature does not.
 """
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -25,7 +29,7 @@ from pyrobnn.sites import Site
 _MOST_ROWS = 256
 _MOST_GRADIENTS = 2**24  # entries, of all the rows of a piece
 
-Key = tuple[str, str]  # "inputs", "outputs", "diagonal" or "full", and a site
+Key = tuple[str, str]  # "inputs", "outputs", "rotated", "diagonal" or "full", and a site
 
 
 @dataclass
@@ -65,6 +69,8 @@ class Measure:
         self.layers = {
             tap.site: tap.names for tap, at in reached.items() if may_repeat or len(at) == rows
         }
+        self.bases: dict[str, tuple[Tensor, Tensor]] = {}  # for outputs and inputs, with views
+        self._needs_bases = curvature == "kfac" and may_repeat
         self._tapped = [name for layer in self.layers.values() for name in layer]
         self.others = [name for name in names if name not in self._tapped]
         stored = sum(self.free[n].numel() for n in (names if curvature == "full" else self.others))
@@ -75,6 +81,16 @@ class Measure:
             yield from zip(*(part.split(self._rows) for part in batch), strict=True)
 
     def total(self) -> Sums:
+        if self._needs_bases and not self.bases:
+            factors = self._summed().tensors
+            for name in self.layers:
+                outputs, inputs = (
+                    torch.linalg.eigh(factors[r, name])[1] for r in ("outputs", "inputs")
+                )
+                self.bases[name] = outputs.to(self.free[name]), inputs.to(self.free[name])
+        return self._summed()
+
+    def _summed(self) -> Sums:
         total = Sums()
         for piece in self.pieces():
             part = self.of(piece)
@@ -115,15 +131,24 @@ class Measure:
             gradients = by_row(index, options) if own else {}
             for tap, slope in taps.gradients(value, grad_outputs=weight, **options).items():
                 if tap not in inputs:
-                    inputs[tap] = tap.inputs(differentiable).unflatten(0, (rows, -1))
-                slopes = tap.by_position(slope).unflatten(0, (rows, -1))
+                    inputs[tap] = self._rotated(tap, tap.inputs(differentiable), rows)
+                slopes = tap.by_position(slope).reshape(*inputs[tap].shape[:2], -1)
                 gradients |= self._add_layer(sums, tap, inputs[tap], slopes)
             self._add_gradients(sums, gradients)
-        for tap, seen in inputs.items() if self.curvature == "kfac" else ():
-            patches = _over_views(seen)[..., : tap.layer.weight[0].numel()].flatten(0, 1)
-            share = rows / (len(patches) * self._batches.count * seen.shape[1] ** 2)
+        for tap, seen in inputs.items() if self.curvature == "kfac" and not self.bases else ():
+            patches = seen[..., : tap.layer.weight[0].numel()].flatten(0, 1)
+            share = rows / (len(patches) * self._batches.count)
             sums.add(("inputs", tap.site), patches.mT @ patches * share)
         return sums
+
+    def _rotated(self, tap: Tap, inputs: Tensor, rows: int) -> Tensor:
+        """With views as further positions, and in the basis if there is one."""
+        inputs = inputs.reshape(rows, -1, inputs.shape[-1])
+        if not self.bases:
+            return inputs
+        return inputs @ torch.block_diag(
+            self.bases[tap.site][1], inputs.new_ones(len(tap.names) - 1, len(tap.names) - 1)
+        )
 
     def _taps(self, names: Collection[str], free: Mapping[str, Tensor]) -> Taps:
         return Taps(names, self.potential.layout.constrain(free), is_quiet=True)
@@ -155,19 +180,21 @@ class Measure:
         return own, gradients
 
     def _add_layer(self, sums: Sums, tap: Tap, inputs: Tensor, slopes: Tensor) -> dict[str, Tensor]:
-        """From (rows, views, positions, channels). Returns any gradients that are left to add."""
-        if self.curvature == "kfac":
-            flat = _over_views(slopes).flatten(0, 1)
+        """From (rows, positions, channels). Returns any gradients that are left to add."""
+        if self.bases:
+            slopes = slopes @ self.bases[tap.site][0]
+        elif self.curvature == "kfac":
+            flat = slopes.flatten(0, 1)
             sums.add(("outputs", tap.site), flat.mT @ flat)
             return {}
         reduce = layers.per_example_gradients if self.curvature == "full" else layers.summed_squares
-        matrix, shape = reduce(inputs.flatten(1, 2), slopes.flatten(1, 2)), tap.layer.weight.shape
+        matrix, shape = reduce(inputs, slopes), tap.layer.weight.shape
         parts = matrix[..., : shape[1:].numel()].unflatten(-1, shape[1:]), matrix[..., -1]
         named = dict(zip(tap.names, parts, strict=False))
         if self.curvature == "full":
             return named
         for name, part in named.items():
-            sums.add(("diagonal", name), part)
+            sums.add(("rotated" if self.bases else "diagonal", name), part)
         return {}
 
     def _add_gradients(self, sums: Sums, gradients: Mapping[str, Tensor]) -> None:
@@ -183,8 +210,3 @@ class Measure:
 
 def _observed(found: Mapping[str, Site]) -> list[Site]:
     return [site for site in found.values() if sites.is_data(site)]
-
-
-def _over_views(values: Tensor) -> Tensor:
-    """The product of the views' means stands for their mean product (Immer et al. 2022)."""
-    return values.sum(1) if values.shape[1] > 1 else values[:, 0]

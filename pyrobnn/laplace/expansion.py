@@ -18,7 +18,7 @@ from pyrobnn.curvature import information
 from pyrobnn.curvature.measure import Measure, Sums
 from pyrobnn.engine import layout
 from pyrobnn.engine.potential import Potential
-from pyrobnn.ensembles.members import Members
+from pyrobnn.ensembles.descent import Descent
 from pyrobnn.laplace.precision import Priors
 from pyrobnn.posterior.laplace import LaplaceDraws
 from pyrobnn.posterior.storage import Contents
@@ -86,15 +86,11 @@ def log_evidence(measure: Measure, log_joint: Any, log_determinant: Tensor) -> T
 
 
 def contents(
-    members: Members,
-    position: Tensor,
-    buffers: Sequence[Tensor],
-    source: LaplaceDraws,
-    sums: Sums,
-    settings: dict[str, Any],
+    descent: Descent, source: LaplaceDraws, sums: Sums, settings: dict[str, Any]
 ) -> Contents:
     """`settings` gains what tells one training set's targets from another's."""
     count, total, squares = sums.targets.tolist()
     targets = {"num_targets": int(count), "target_sum": total, "target_squares": squares}
-    found = members.contents(members.values(position, buffers), "laplace", source)
+    members = descent.members
+    found = members.contents(members.values(descent.positions, descent.buffers), "laplace", source)
     return replace(found, settings=settings | targets)

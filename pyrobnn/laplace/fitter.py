@@ -25,6 +25,7 @@ from pyrobnn.errors import warn
 from pyrobnn.laplace import expansion
 from pyrobnn.laplace.precision import Precision
 from pyrobnn.posterior.laplace import LaplaceDraws, LaplacePosterior
+from pyrobnn.posterior.sources import Draws
 
 Curvature = Literal["kfac", "full", "diagonal"]
 Information = Literal["ggn", "empirical"]
@@ -77,10 +78,7 @@ class Laplace(Fitter):
         constants = {name: value for name, value in mode.items() if name not in names}
         source = LaplaceDraws(precision.gaussian(priors), constants, self.linearised)
         settings = self._settings(float(evidence))
-        found = expansion.contents(
-            members, descent.positions, descent.buffers, source, sums, settings
-        )
-        return LaplacePosterior(self.model, found)
+        return LaplacePosterior(self.model, expansion.contents(descent, source, sums, settings))
 
     def _start(self, members: Members, progress: bool) -> Descent:
         start = members.start(self.init, 1, False, self.compile)
@@ -118,10 +116,10 @@ class Laplace(Fitter):
             )
         return names
 
-    def _measure(self, descent: Descent, names: Sequence[str], training: Any = ()) -> Measure:
+    def _measure(self, descent: Descent, names: Sequence[str], own: Draws | None = None) -> Measure:
         members, is_empirical = descent.members, self.information == "empirical"
         free = members.potential.layout.split(descent.positions[0, : members.site_count])
-        model = _model_of(descent, training)
+        model = _model_of(descent, own)
         return Measure(members.potential, model, free, names, self.curvature, is_empirical)
 
     def _check(self, descent: Descent, names: Sequence[str]) -> None:
@@ -167,11 +165,11 @@ def _settle_all_but_weights(descent: Descent) -> None:
     descent.positions = members.layout.flatten(free | own).detach()[None]
 
 
-def _model_of(descent: Descent, training: Any = ()) -> Model:
+def _model_of(descent: Descent, own: Draws | None = None) -> Model:
     """With the learned parameters and running statistics that training has reached."""
     values = descent.members.values(descent.positions, descent.buffers)
-    own = {name: value[0] for name, value in values.items() if is_state(name)}
-    return descent.members.frozen.with_own(own, training)
+    reached = {name: value[0] for name, value in values.items() if is_state(name)}
+    return descent.members.frozen.with_own(reached | (own or {}))
 
 
 def _weights(potential: Potential) -> list[str]:

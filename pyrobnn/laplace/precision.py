@@ -29,12 +29,16 @@ class Precision:
         self._spectra: dict[str, Tensor] = {}
         self._bases: dict[str, tuple[Tensor, Tensor]] = {}
         for weight, names in measure.layers.items() if measure.curvature == "kfac" else ():
-            (s, outputs), (a, inputs) = (
-                _eigen(sums[role, weight]) for role in ("outputs", "inputs")
-            )
-            sides = (a, inputs), (s.new_ones(1), s.new_ones(1, 1))
-            for name, (values, vectors) in zip(names, sides, strict=False):
-                self._spectra[name], self._bases[name] = s.outer(values), (outputs, vectors)
+            if measure.bases:
+                outputs, inputs = measure.bases[weight]
+                spectra = [sums["rotated", name].reshape(len(outputs), -1) for name in names]
+            else:
+                (s, outputs), (a, inputs) = (_eigen(sums[r, weight]) for r in ("outputs", "inputs"))
+                spectra = [s.outer(a), s[:, None]]
+            for name, spectrum, side in zip(
+                names, spectra, (inputs, inputs.new_ones(1, 1)), strict=False
+            ):
+                self._spectra[name], self._bases[name] = spectrum, (outputs, side)
         self._rest = self._layout.only([n for n in measure.names if n not in self._bases])
         for name in self._rest.shapes if self._matrix is None else ():
             zeros = torch.zeros_like(self._free[name], dtype=torch.float64)
@@ -83,7 +87,7 @@ class Precision:
 
 def _eigen(matrix: Tensor) -> tuple[Tensor, Tensor]:
     values, vectors = torch.linalg.eigh(matrix)
-    return values.clamp(min=0), vectors.detach()
+    return values.clamp(min=0), vectors
 
 
 def _not_concave(name: str) -> ValueError:

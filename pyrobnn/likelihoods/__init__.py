@@ -6,6 +6,7 @@ from pyrobnn.likelihoods.continuous import Gaussian, StudentT
 from pyrobnn.likelihoods.discrete import Bernoulli, Categorical, NegativeBinomial, Poisson
 from pyrobnn.likelihoods.evidential import Evidential
 from pyrobnn.likelihoods.heteroscedastic import HeteroscedasticCategorical, HeteroscedasticGaussian
+from pyrobnn.likelihoods.invariant import Invariant
 
 __all__ = [
     "Augmented",
@@ -15,6 +16,7 @@ __all__ = [
     "Gaussian",
     "HeteroscedasticCategorical",
     "HeteroscedasticGaussian",
+    "Invariant",
     "Likelihood",
     "NegativeBinomial",
     "Poisson",

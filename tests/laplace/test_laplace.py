@@ -278,6 +278,13 @@ def test_views_of_a_row_count_as_one_row():
     for curvature in ("full", "diagonal"):
         posterior = at_weights(BNN(net, priors.Normal(1.0), likelihood), x, y, curvature=curvature)
         assert_agrees(posterior, exact, x, curvature)
+    # KFAC measures the true diagonal in another basis, so each tensor keeps its total curvature.
+    posterior = at_weights(BNN(net, priors.Normal(1.0), likelihood), x, y, curvature="kfac")
+    totals = [float((part._scale**-2 - 1).sum()) for part in posterior._source.gaussian.parts]
+    assert totals == pytest.approx(
+        [float(d.sum()) for d in exact.curvature.diagonal().split(exact.sizes)]
+    )
+    assert posterior.log_evidence < exact.log_evidence("full")
 
 
 def test_data_as_people_hold_them_give_one_answer():

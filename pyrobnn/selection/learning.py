@@ -1,0 +1,226 @@
+"""Empirical Bayes by the Laplace evidence (MacKay 1992; Immer et al. 2021, 2022).
+
+Weights descend the posterior under the present prior. Now and then the curvature is measured, and
+the precisions, the noise and any invariances move up the evidence with the weights held fixed.
+"""
+
+import copy
+import glob
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import pyro.distributions as dist
+import torch
+from torch import Tensor
+
+from pyrobnn import checks, likelihoods, optimize, priors, sites
+from pyrobnn.engine.batch_sources import Batch
+from pyrobnn.engine.program import CompileMode
+from pyrobnn.ensembles.batches import epochs_of
+from pyrobnn.ensembles.descent import Descent
+from pyrobnn.ensembles.members import Members
+from pyrobnn.laplace import expansion
+from pyrobnn.laplace.fitter import Curvature, Information, Laplace
+from pyrobnn.models import BNN
+from pyrobnn.models.parameters import table
+from pyrobnn.posterior.laplace import LaplaceDraws, LaplacePosterior
+from pyrobnn.selection.surface import Change, Surface
+
+# The most that a log precision moves: in one update of many, and for weights that stay as they are.
+_ONLINE_LIMIT, _FINAL_LIMIT = 2.0, 20.0
+_SMALLEST_RANGE = 0.01  # at zero the evidence is stationary, by symmetry
+
+
+@dataclass(frozen=True, repr=False)
+class Selection:
+    """The state with the best evidence. `model` has its prior, weights and any invariances."""
+
+    model: BNN
+    posterior: LaplacePosterior
+    precisions: dict[str, float]  # of each weight tensor's prior; a mean, where entries differ
+    noise: Tensor | None  # each output's standard deviation, if it was learned
+    history: list[float]  # the log evidence at each update
+
+    @property
+    def log_evidence(self) -> float:
+        return self.posterior.log_evidence
+
+    @property
+    def prior(self) -> dict[str, Any]:
+        """For `BNN(net, prior=...)`."""
+        return {glob.escape(name): prior for name, prior in self.model.net.priors.items()}
+
+    @property
+    def ranges(self) -> dict[str, float]:
+        """Those of an `Invariant` likelihood."""
+        return dict(getattr(self.model.likelihood, "ranges", {}))
+
+    def __repr__(self) -> str:
+        rows = {f"precision of {name}": value for name, value in self.precisions.items()}
+        noises = [] if self.noise is None else self.noise.flatten().tolist()
+        rows |= {f"noise of output {index}": value for index, value in enumerate(noises)}
+        rows |= {f"range of {name}": value for name, value in self.ranges.items()}
+        lines = ([name, f"{value:.3g}"] for name, value in rows.items())
+        return table([["log evidence", f"{self.log_evidence:.1f}"], *lines])
+
+
+def learn_prior(
+    model: BNN,
+    *data: Any,
+    num_updates: int = 20,
+    curvature: Curvature = "kfac",
+    information: Information = "ggn",
+    subset: str | Sequence[str] | None = None,
+    compile: CompileMode = "auto",
+    **options: Any,
+) -> Selection:
+    """Train a copy of `model`, and choose its hyperparameters from the training `data` alone.
+
+    They are the precision of each tensor's Gaussian prior, a Gaussian noise that is not fixed,
+    and the ranges of an `Invariant` likelihood. `num_updates` of them are spread over the training.
+    `options` are those of `Laplace.fit`; with `num_steps=0` the weights stay as they are.
+    """
+    if not isinstance(model, BNN):
+        raise TypeError(f"learn_prior needs a pyrobnn.BNN; got {type(model).__name__}.")
+    learner = _Learner(
+        copy.deepcopy(model), curvature, information=information, subset=subset, compile=compile
+    )
+    learner.prepare(model, checks.count("num_updates", num_updates))
+    learner.fit(*data, **options)
+    return learner.best
+
+
+class _Scaled(priors.Prior):
+    """A Gaussian prior, `factor` times as wide. Laplace refuses any other by name."""
+
+    def __init__(self, prior: priors.Prior, factor: Any) -> None:
+        self.prior, self.factor = prior, factor
+
+    def distribution(self, parameter: priors.Parameter) -> Any:
+        given = self.prior.distribution(parameter)
+        base = sites.base_distribution(given)
+        if not isinstance(base, torch.distributions.Normal):
+            return given
+        return dist.Normal(base.loc, base.scale * self.factor)
+
+    def start(self, parameter: priors.Parameter) -> Tensor:
+        return self.prior.start(parameter)
+
+
+class _Gaussian(priors.Prior):
+    def __init__(self, loc: Tensor, scale: Tensor) -> None:
+        self._loc, self._scale = loc, scale
+
+    def distribution(self, parameter: priors.Parameter) -> Any:
+        return dist.Normal(parameter.constant(self._loc), parameter.constant(self._scale))
+
+
+class _Learner(Laplace):
+    model: Any
+    best: Selection
+
+    def prepare(self, original: BNN, num_updates: int) -> None:
+        net = self.model.net
+        self._original, self._num_updates = original, num_updates
+        # Tensors that change in place are inputs of the compiled step.
+        self._factors = {n: net.module.get_parameter(n).new_ones(()) for n in net.priors}
+        net.priors = {name: _Scaled(p, self._factors[name]) for name, p in net.priors.items()}
+        likelihood = getattr(self.model.likelihood, "base", self.model.likelihood)
+        unknown = likelihood.priors if type(likelihood) is likelihoods.Gaussian else ()
+        self._noise_site = next((f"likelihood.{name}" for name in unknown), None)
+        self._history: list[float] = []
+
+    def _train(self, members: Members, steps: int, rate: float, progress: bool) -> LaplacePosterior:
+        names = [name for name in self._random_sites(members.potential) if name != self._noise_site]
+        descent = self._descent = self._start(members, progress)
+        self._check(descent, names)
+        self._hold_noise(descent)
+        widths = getattr(self.model.likelihood, "half_widths", None)
+        self._ranges_key = None if widths is None else members.frozen.key_of[id(widths)]
+        if self._ranges_key:
+            self._ranges = members.frozen.tensors[self._ranges_key].clone().requires_grad_()
+            self._ascent = torch.optim.Rprop(
+                [self._ranges], 0.1, step_sizes=(1e-4, 0.3), maximize=True
+            )
+        if not steps:
+            for _ in range(self._num_updates if self._ranges_key else 1):
+                self._update(descent, names, _FINAL_LIMIT)
+            return self.best.posterior
+        due = {math.ceil(steps * (i + 1) / self._num_updates) for i in range(self._num_updates)}
+        sizes, batches = optimize.adam_sizes(steps, rate), epochs_of(members.potential.batches, 1)
+        for done in descent.steps(optimize.adam, 2, sizes, batches):
+            if done in due:
+                self._update(descent, names, _ONLINE_LIMIT)
+        return self.best.posterior
+
+    def _hold_noise(self, descent: Descent) -> None:
+        """The training loss would fit it to the residuals, with no regard for overfitting."""
+        if self._noise_site is None:
+            return
+        self._gains, plain = torch.ones_like(descent.positions), descent.gradient
+        descent.members.layout.split(self._gains)[self._noise_site].zero_()
+
+        def gradient(positions: Tensor, buffers: Sequence[Tensor], batch: Batch) -> Any:
+            losses, slope, buffers = plain(positions, buffers, batch)
+            return losses, slope * self._gains, buffers
+
+        descent.gradient = gradient
+
+    def _update(self, descent: Descent, names: Sequence[str], limit: float) -> None:
+        weights = [name for name in names if name in self._factors]
+        is_empirical = self.information == "empirical"
+        surface = Surface(self._measure(descent, names), weights, self._noise_site, is_empirical)
+        change = surface.best(limit)
+        if self._ranges_key:
+            live = self._measure(descent, names, {self._ranges_key: self._ranges})
+            self._ranges.grad = surface.slope(change, live, self._ranges)
+        for name, log_factor in zip(weights, change.precisions.tolist(), strict=True):
+            self._factors[name].mul_(math.exp(-log_factor / 2))
+        if self._noise_site:
+            descent.positions = descent.positions.clone()
+            free = descent.members.layout.split(descent.positions)[self._noise_site]
+            power = 1 if self._noise_site.endswith("scale") else -2
+            free += power * change.noise.reshape(free.shape).to(free)
+            # Adam would take a thousand steps to forget the old size of the gradients.
+            self._gains /= float((-2 * change.noise).exp().mean())
+        self._history.append(float(surface.log_evidence(change)))
+        if self._history[-1] >= max(self._history):
+            self.best = self._selection(descent, surface, change)
+        if self._ranges_key:
+            self._move_ranges(descent.members.frozen.tensors[self._ranges_key])
+
+    @torch.no_grad()
+    def _move_ranges(self, in_use: Tensor) -> None:
+        self._ascent.step()
+        in_use.copy_(self._ranges.clamp_(_SMALLEST_RANGE, math.pi))
+
+    def _selection(self, descent: Descent, surface: Surface, change: Change) -> Selection:
+        members, precisions = descent.members, surface.priors(change)
+        values = {n: v[0] for n, v in members.values(descent.positions, descent.buffers).items()}
+        constants = {n: values[n] for n in members.potential.layout.shapes if n not in precisions}
+        source = LaplaceDraws(
+            surface.precision.gaussian(precisions, surface.gain(change)), constants, True
+        )
+        settings = self._settings(self._history[-1])
+        contents = expansion.contents(descent, source, surface.sums, settings)
+        model = copy.deepcopy(self._original)
+        reached = contents.state.modules[0].tensors | {
+            f"net.module.{n}": values[n] for n in self._factors
+        }
+        for name, tensor in (*model.named_parameters(), *model.named_buffers()):
+            tensor.detach().copy_(reached[name])
+        for name in precisions.keys() & self._factors.keys():
+            model.net.priors[name] = self._learned(name, surface, precisions[name])
+        noise = values[self._noise_site].clone() if self._noise_site else None
+        if noise is not None and str(self._noise_site).endswith("precision"):
+            noise = noise.rsqrt()
+        means = {n: float(value.mean()) for n, value in precisions.items() if n in self._factors}
+        return Selection(model, LaplacePosterior(model, contents), means, noise, self._history)
+
+    def _learned(self, name: str, surface: Surface, precision: Tensor) -> priors.Prior:
+        normal = sites.base_distribution(surface.measure.sites[name]["fn"])
+        if not normal.loc.any() and not precision.dim():
+            return priors.Normal(float(precision.rsqrt()))
+        return _Gaussian(normal.loc.detach().clone(), precision.rsqrt())

@@ -1,0 +1,78 @@
+"""Models of the same targets, in order of their evidence."""
+
+import math
+from collections.abc import Hashable, Iterator, Mapping
+from typing import Any
+
+import torch
+
+from pyrobnn.errors import warn
+from pyrobnn.models.parameters import table
+from pyrobnn.posterior.laplace import LaplacePosterior
+
+_OF_TARGETS = ("num_targets", "target_sum", "target_squares")
+_OF_METHOD = ("curvature", "information", "subset")
+
+
+class Ranking(Mapping[Hashable, float]):
+    """From name to log evidence, the best first. `fits` holds what was ranked."""
+
+    def __init__(self, fits: Mapping[Any, Any]) -> None:
+        self.fits = dict(sorted(fits.items(), key=lambda item: -item[1].log_evidence))
+
+    def __getitem__(self, name: Hashable) -> float:
+        return float(self.fits[name].log_evidence)
+
+    def __iter__(self) -> Iterator[Hashable]:
+        return iter(self.fits)
+
+    def __len__(self) -> int:
+        return len(self.fits)
+
+    @property
+    def best(self) -> Hashable:
+        return next(iter(self))
+
+    @property
+    def probabilities(self) -> dict[Hashable, float]:
+        """Of each model, if one of them is true and all were equally likely."""
+        shares = torch.tensor(list(self.values()), dtype=torch.float64).softmax(0)
+        return dict(zip(self, shares.tolist(), strict=True))
+
+    def __repr__(self) -> str:
+        rows = (
+            [str(name), f"{self[name]:.1f}", f"{self[self.best] - self[name]:.1f}", f"{share:.3g}"]
+            for name, share in self.probabilities.items()
+        )
+        return table([["", "log evidence", "behind best", "probability"], *rows])
+
+
+def rank(fits: Mapping[Any, Any]) -> Ranking:
+    """Order a dict of the results of `Laplace.fit` or of `learn_prior`."""
+    posteriors = (
+        {n: getattr(fit, "posterior", fit) for n, fit in fits.items()}
+        if isinstance(fits, Mapping)
+        else {}
+    )
+    if not posteriors or not all(isinstance(p, LaplacePosterior) for p in posteriors.values()):
+        raise TypeError(
+            "rank needs a dict of results of Laplace.fit or learn_prior. For other posteriors use "
+            "evaluation.compare."
+        )
+    (name, first), *others = ((n, p._contents.settings) for n, p in posteriors.items())
+    for other, settings in others:
+        pairs = ((first[key], settings[key]) for key in _OF_TARGETS)
+        slack = 1e-5 * math.sqrt(first["num_targets"] * first["target_squares"])
+        if first["num_targets"] != settings["num_targets"] or not all(
+            math.isclose(a, b, rel_tol=1e-5, abs_tol=slack) for a, b in pairs
+        ):
+            raise ValueError(
+                f"{name!r} and {other!r} were fitted to different targets, or in different units, "
+                "so their evidences do not compare."
+            )
+        if unlike := [key for key in _OF_METHOD if first[key] != settings[key]]:
+            warn(
+                f"{name!r} and {other!r} differ in {' and '.join(unlike)}, which moves the "
+                "evidence more than most changes of model do."
+            )
+    return Ranking(fits)
