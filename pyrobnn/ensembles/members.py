@@ -9,7 +9,7 @@ import torch
 from pyro.distributions import constraints
 from torch import Tensor, nn
 
-from pyrobnn import priors, sites
+from pyrobnn import sites
 from pyrobnn.calls import Call, Model
 from pyrobnn.engine.batch_sources import Batch
 from pyrobnn.engine.batching import Mapper
@@ -175,7 +175,7 @@ class Members:
 
 def _is_pretrained(layer: nn.Module) -> bool:
     chosen = layer.priors.values() if isinstance(layer, BayesianNet) else ()
-    return any(isinstance(prior, priors.Pretrained | priors.FromPosterior) for prior in chosen)
+    return any(prior.is_trained for prior in chosen)
 
 
 def _may_move_buffers(layer: nn.Module) -> bool:

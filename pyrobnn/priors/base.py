@@ -71,6 +71,8 @@ class Parameter:
 class Prior(ABC):
     """A prior over parameters. Subclasses define `distribution`."""
 
+    is_trained = False  # whether `start` is a trained network, which an ensemble must not shuffle
+
     @abstractmethod
     def distribution(self, parameter: Parameter) -> Distribution:
         """A distribution that broadcasts to the parameter's shape; no `to_event` is needed."""

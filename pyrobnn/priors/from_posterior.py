@@ -18,6 +18,8 @@ class FromPosterior(Prior):
     need `approximate=True`, which keeps only each entry's mean and standard deviation.
     """
 
+    is_trained = True
+
     def __init__(self, posterior: Any, *, approximate: bool = False) -> None:
         if not hasattr(posterior, "_single"):
             raise TypeError(

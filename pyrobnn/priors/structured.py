@@ -41,6 +41,8 @@ class Pretrained(Prior):
     tenth of the default prior's.
     """
 
+    is_trained = True
+
     def __init__(
         self, scale: float | None = None, *, weights: nn.Module | Mapping[str, Tensor] | None = None
     ) -> None:

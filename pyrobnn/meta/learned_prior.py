@@ -1,0 +1,138 @@
+"""An equal mixture of diagonal Gaussians over a network's weights, and the log of its noise."""
+
+import copy
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import pyro.distributions as dist
+import torch
+from torch import Tensor
+
+from pyrobnn import likelihoods
+from pyrobnn.distributions.gaussian_mixture import GaussianMixture, component_log_probs
+from pyrobnn.engine.program import CompileMode
+from pyrobnn.ensembles import Ensemble
+from pyrobnn.likelihoods.base import WithPositiveSettings
+from pyrobnn.models import BNN
+from pyrobnn.posterior import Mixture, storage
+from pyrobnn.posterior.sources import grouped, ungrouped
+from pyrobnn.priors import Parameter, Prior
+from pyrobnn.randomness import seeded
+
+FORMAT, FORMAT_VERSION = "pyrobnn.prior", 1
+OF_LIKELIHOOD = "likelihood."
+
+
+class LearnedPrior(Prior):
+    """What `PACOH.fit` returns. `locs` and `scales` map each site to (components, *shape)."""
+
+    is_trained = True
+
+    def __init__(self, locs: Mapping[str, Tensor], scales: Mapping[str, Tensor]) -> None:
+        self.locs, self.scales = (
+            {name: value.detach().clone() for name, value in table.items()}
+            for table in (locs, scales)
+        )
+        self._count = len(next(iter(locs.values())))
+
+    def __repr__(self) -> str:
+        return f"LearnedPrior({self._count} component{'s' * (self._count > 1)})"
+
+    @property
+    def components(self) -> list["LearnedPrior"]:
+        """Each a plain Gaussian prior."""
+        tables = self.locs, self.scales
+        return [
+            LearnedPrior(*({n: v[i : i + 1] for n, v in table.items()} for table in tables))
+            for i in range(self._count)
+        ]
+
+    def start(self, parameter: Parameter) -> Tensor:
+        return self._of(parameter.site, parameter)[0][0]
+
+    def distribution(self, parameter: Parameter) -> Any:
+        if (found := tuple(self._stored(parameter.site)[0].shape[1:])) != parameter.shape:
+            raise ValueError(
+                f"The prior was learned for shape {found} at {parameter.site!r}, where this "
+                f"network has {tuple(parameter.shape)}."
+            )
+        locs, scales = self._of(parameter.site, parameter)
+        if self._count == 1:
+            return dist.Normal(locs[0], scales[0])
+        # One component holds for the whole network, so earlier tensors tell which it is.
+        logits = locs.new_zeros(self._count)
+        for site, value in parameter.earlier.items():
+            if site in self.locs:
+                logits = logits + component_log_probs(value, *self._of(site, parameter))
+        return GaussianMixture(logits, locs, scales)
+
+    def site(self, name: str) -> Any:
+        """For a site such as "likelihood.scale": the log-normal with the mixture's log moments."""
+        if not name.startswith(OF_LIKELIHOOD):
+            raise ValueError(f"site is for the likelihood's unknowns; got {name!r}.")
+        locs, scales = self._stored(name)
+        variance = scales.square().mean(0) + locs.var(0, correction=0)
+        return dist.LogNormal(locs.mean(0), variance.sqrt())
+
+    def apply(self, model: BNN) -> BNN:
+        """A copy of `model` with this prior on its weights and on its likelihood's unknowns."""
+        twin = copy.deepcopy(require_bnn(model))
+        twin.net.priors = dict.fromkeys(twin.net.priors, self)
+        own = twin.likelihood
+        own = own.base if isinstance(own, likelihoods.Augmented) else own
+        for name in own.latents(torch.zeros(())):
+            assert isinstance(own, WithPositiveSettings)
+            own.priors[name] = self.site(OF_LIKELIHOOD + name)
+        return twin
+
+    def adapt(
+        self,
+        model: BNN,
+        *data: Any,
+        size: int = 5,
+        compile: CompileMode = "auto",
+        seed: int | None = None,
+        **options: Any,
+    ) -> Mixture:
+        """A new task's posterior: `size` networks by SVGD under each component, pooled equally.
+
+        `options` go to `Ensemble.fit`.
+        """
+        kind: dict[str, Any] = {"repulsion": "svgd", "init": "prior", "compile": compile}
+        with seeded(seed):
+            ensembles = (Ensemble(part.apply(model), size, **kind) for part in self.components)
+            return Mixture([ensemble.fit(*data, **options) for ensemble in ensembles])
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a safetensors file, atomically, for `load_prior`."""
+        tensors = grouped({"loc": self.locs, "scale": self.scales})
+        storage.write_file(path, FORMAT, FORMAT_VERSION, tensors, {"sites": list(self.locs)})
+
+    def _stored(self, site: str) -> tuple[Tensor, Tensor]:
+        if site not in self.locs:
+            raise ValueError(f"The prior has no site {site!r}; it was learned for {[*self.locs]}.")
+        return self.locs[site], self.scales[site]
+
+    def _of(self, site: str, like: Parameter) -> tuple[Tensor, ...]:
+        return tuple(map(like.constant, self._stored(site)))
+
+
+def load_prior(path: str | os.PathLike[str]) -> LearnedPrior:
+    def build(header: Any, tensors: Mapping[str, Tensor]) -> LearnedPrior:
+        tables = (ungrouped(tensors, role) for role in ("loc", "scale"))
+        return LearnedPrior(*({name: table[name] for name in header["sites"]} for table in tables))
+
+    return storage.read_file(path, FORMAT, FORMAT_VERSION, build)
+
+
+def require_bnn(model: Any) -> BNN:
+    if not isinstance(model, BNN):
+        raise TypeError(f"A prior is learned for a pyrobnn.BNN; got {type(model).__name__}.")
+    own = getattr(model.likelihood, "base", model.likelihood)
+    if own.latents(torch.zeros(())) and not isinstance(own, WithPositiveSettings):
+        raise ValueError(
+            f"No prior can be learned for the unknowns of {type(own).__name__}; fix them, or use a "
+            "likelihood from pyrobnn.likelihoods."
+        )
+    return model

@@ -1,0 +1,186 @@
+"""PACOH-NN (Rothfuss et al. 2021): SVGD over Gaussian priors P, with the target
+
+    hyperprior(P) × Π Z_i(P)^κ,   Z_i = E_P exp(β × the mean log-likelihood of task i)
+
+Each Z_i is estimated from a few draws of P, which biases its logarithm low.
+"""
+
+import math
+from collections.abc import Iterable, Sequence
+from functools import partial
+from typing import Any
+
+import pyro
+import pyro.distributions as dist
+import torch
+from torch import Tensor
+
+from pyrobnn import checks, data, ownership, sites
+from pyrobnn.calls import Call
+from pyrobnn.engine.batching import Mapper
+from pyrobnn.engine.potential import Potential
+from pyrobnn.engine.program import CompileMode, Route, check_mode
+from pyrobnn.engine.structure import inspect_model, prepare
+from pyrobnn.ensembles import Ensemble
+from pyrobnn.errors import warn
+from pyrobnn.meta.learned_prior import OF_LIKELIHOOD, LearnedPrior, require_bnn
+from pyrobnn.models import BNN
+from pyrobnn.posterior.plan import run_at
+from pyrobnn.randomness import seeded
+
+
+class PACOH:
+    """Learns `num_priors` diagonal Gaussian priors for `model`, from `num_samples` draws of each.
+
+    The hyperprior puts each mean under the model's own Gaussian prior, and each standard deviation
+    at `relative_scale` times that prior's, give or take `scale_spread` in its logarithm. `beta` is
+    by default a task's number of rows, and `kappa` is 1 / (β + 1), as in the PAC-Bayes bound.
+    """
+
+    def __init__(
+        self,
+        model: BNN,
+        num_priors: int = 3,
+        *,
+        num_samples: int = 10,
+        beta: float | None = None,
+        kappa: float | None = None,
+        relative_scale: float = 0.3,
+        scale_spread: float = 1.0,
+        compile: CompileMode = "auto",
+    ) -> None:
+        self.model, self.compile = require_bnn(model), check_mode(compile)
+        self.num_priors = checks.count("num_priors", num_priors)
+        self.num_samples = checks.count("num_samples", num_samples)
+        self.beta = None if beta is None else checks.positive("beta", beta)
+        self.kappa = None if kappa is None else checks.positive("kappa", kappa)
+        self.relative_scale = checks.positive("relative_scale", relative_scale)
+        self.scale_spread = checks.positive("scale_spread", scale_spread, or_zero=True)
+        self._ensemble: Ensemble | None = None
+
+    def fit(
+        self,
+        tasks: Iterable[Sequence[Any]],
+        *,
+        num_steps: int = 2000,
+        tasks_per_step: int = 4,
+        learning_rate: float = 0.02,
+        progress: bool = True,
+        seed: int | None = None,
+    ) -> LearnedPrior:
+        """`tasks` are pairs (x, y), of any lengths, standardised all together."""
+        with seeded(seed):
+            calls = _checked(self.model, tasks)
+            lengths = [len(call.args[1]) for call in calls]
+            kappa = self.kappa or 1 / ((self.beta or sum(lengths) / len(lengths)) + 1)
+            hyper = _HyperModel(self, calls[0], kappa)
+            self._ensemble = Ensemble(
+                hyper, self.num_priors, repulsion="svgd", compile=self.compile
+            )
+            particles = self._ensemble.fit(
+                *_padded(calls, self.beta),
+                num_steps=num_steps,
+                batch_size=checks.count("tasks_per_step", tasks_per_step),
+                learning_rate=learning_rate,
+                progress=progress,
+            )
+        flat = hyper.prior(particles.sample(self.num_priors)["prior"])
+        return LearnedPrior(*map(hyper.layout.split, flat))
+
+    @property
+    def losses(self) -> Tensor:
+        """Minus each prior's log target, as each step estimated it: (steps, priors)."""
+        return self._started().losses
+
+    @property
+    def route(self) -> Route:
+        return self._started().route
+
+    def _started(self) -> Ensemble:
+        if self._ensemble is None:
+            raise ValueError("This PACOH has not been fitted; call fit first.")
+        return self._ensemble
+
+
+class _HyperModel:
+    """A Pyro model whose rows are tasks, and whose one site is a prior in standard units."""
+
+    def __init__(self, settings: PACOH, example: Call, kappa: float) -> None:
+        potential = Potential(settings.model, example, "PACOH", None)
+        if names := potential.structure.param_names:
+            held = ", ".join(map(ownership.local_name, names))
+            warn(f"PACOH learns priors of random weights alone. Held fixed: {held}.")
+        self.layout, self._frozen, self._example = potential.layout, potential.frozen, example
+        self._count, self._kappa, self._mapper = settings.num_samples, kappa, Mapper()
+        self._relative_scale, self._spread = settings.relative_scale, settings.scale_spread
+        moments = {n: _centre_and_width(s) for n, s in potential.structure.latents.items()}
+        self._centre, self._width = (
+            self.layout.flatten({name: pair[i] for name, pair in moments.items()}) for i in (0, 1)
+        )
+
+    def prior(self, standard: Tensor) -> tuple[Tensor, Tensor]:
+        shift, stretch = standard.unbind(-2)
+        scale = self._relative_scale * self._width * (self._spread * stretch).exp()
+        return self._centre + self._width * shift, scale
+
+    def __call__(self, weights: Tensor, *tensors: Tensor) -> None:
+        zeros = self._centre.new_zeros(2, self.layout.size)
+        loc, scale = self.prior(pyro.sample("prior", dist.Normal(zeros, 1.0).to_event(2)))
+        noise = torch.randn(self._count, len(loc), dtype=loc.dtype, device=loc.device)
+        call = self._example.with_tensors(tensor.flatten(0, 1) for tensor in tensors)
+        terms = self._mapper(partial(self._log_likelihoods, call), loc + scale * noise)
+        by_task = (terms.unflatten(1, weights.shape) * weights).sum(-1)
+        with pyro.plate(sites.DATA_PLATE, len(weights)):
+            pyro.factor("tasks", self._kappa * (by_task.logsumexp(0) - math.log(self._count)))
+
+    def _log_likelihoods(self, call: Call, position: Tensor) -> Tensor:
+        values = self.layout.constrain(self.layout.split(position))
+        site = run_at(self._frozen, call, values)[0]["y"]
+        terms: Tensor = site["fn"].log_prob(site["value"])
+        return terms
+
+
+def _centre_and_width(site: sites.Site) -> tuple[Tensor, Tensor]:
+    value, prior = site["value"].detach(), sites.base_distribution(site["fn"])
+    if site["name"].startswith(OF_LIKELIHOOD):
+        return value.log(), torch.ones_like(value)
+    if not isinstance(prior, torch.distributions.Normal):
+        raise ValueError(
+            f"PACOH takes its hyperprior from the model's Gaussian priors, and {site['name']!r} "
+            f"has {type(prior).__name__}."
+        )
+    return prior.loc.detach().expand_as(value), prior.scale.detach().expand_as(value)
+
+
+def _checked(model: BNN, tasks: Iterable[Sequence[Any]]) -> list[Call]:
+    calls = []
+    for index, task in enumerate(tasks):
+        if not isinstance(task, tuple | list) or len(task) != 2:
+            raise TypeError(f"tasks must be a list of pairs (x, y); item {index} is not one.")
+        try:
+            call = prepare(model, Call.of(model, task, {}))
+            target = inspect_model(model, call).observed["y"]
+        except (ValueError, RuntimeError) as error:
+            error.args = (f"In task {index}: {error}",)
+            raise
+        calls.append(Call((call.args[0], target["value"]), {}, call.names))
+    if not calls:
+        raise ValueError("PACOH was given no tasks.")
+    shapes = [[tuple(t.shape[1:]) for t in call.flatten().tensors] for call in calls]
+    if odd := [index for index, found in enumerate(shapes) if found != shapes[0]]:
+        raise ValueError(
+            f"Rows have shapes {shapes[0]} in task 0, and {shapes[odd[0]]} in {odd[0]}."
+        )
+    return calls
+
+
+def _padded(calls: Sequence[Call], beta: float | None) -> list[Tensor]:
+    """Each row's weight, and the data, as (tasks, rows, ...). Padding has no weight."""
+    rows = torch.arange(max(len(call.args[1]) for call in calls), device=calls[0].args[1].device)
+    padded = []
+    for call in calls:
+        count = len(call.args[1])
+        weights = (rows < count).double() * (beta or count) / count
+        padded.append([weights, *(tensor[rows % count] for tensor in call.flatten().tensors)])
+    stacked: list[Tensor] = data.join(torch.stack, padded)
+    return stacked
