@@ -11,11 +11,15 @@ import numpy as np
 RESULTS = Path("output/benchmarks")
 
 
-def load(name: str) -> Any:
+def data_file(name: str) -> Path:
     folder = os.environ.get("PYROBNN_DATA")
     if not folder:
         raise SystemExit("Set PYROBNN_DATA to the data folder; see docs/results.md.")
-    return np.load(Path(folder) / name)
+    return Path(folder) / name
+
+
+def load(name: str) -> Any:
+    return np.load(data_file(name))
 
 
 def remembered(name: str, measure: Callable[[], Any]) -> Any:

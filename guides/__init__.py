@@ -1,5 +1,6 @@
 """Autoguides. Each is a Pyro `AutoGuide` with a `posterior()`. See docs/guides.md."""
 
+from pyrobnn.guides.attention import AutoAttention
 from pyrobnn.guides.dropout import AutoDropConnect, AutoDropout
 from pyrobnn.guides.het_sngp import AutoHetSNGP
 from pyrobnn.guides.inducing_point import AutoInducingPoint
@@ -8,6 +9,7 @@ from pyrobnn.guides.mean_field import AutoMeanField
 from pyrobnn.guides.variational_dropout import AutoVariationalDropout
 
 __all__ = [
+    "AutoAttention",
     "AutoDropConnect",
     "AutoDropout",
     "AutoHetSNGP",

@@ -48,6 +48,9 @@ class Guide(AutoGuide):
         """Coherent draws of all sites, as a snapshot."""
         raise TypeError(f"{type(self).__name__} must define draw_source().")
 
+    def check_sites(self, structure: Structure) -> None:
+        structure.require_continuous(type(self).__name__)
+
     def initialise(self, structure: Structure) -> None:
         """Create the parameters, with `add_parameter`, once the model's sites are known."""
 
@@ -79,10 +82,9 @@ class Guide(AutoGuide):
             yield name, site, _entered([plates[frame.name] for frame in site["cond_indep_stack"]])
 
     def _setup_prototype(self, *args: Any, **kwargs: Any) -> None:
-        name = type(self).__name__
         call = prepare(self.model, Call.padded(self.model, args, kwargs))
         structure = inspect_model(self.model, call, self._start)
-        structure.require_continuous(name)
+        self.check_sites(structure)
         frames = {
             f.name: f for site in structure.latents.values() for f in site["cond_indep_stack"]
         }

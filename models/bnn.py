@@ -17,6 +17,7 @@ from pyrobnn.likelihoods.heteroscedastic import Heteroscedastic
 from pyrobnn.models.bayesian_net import BayesianNet
 from pyrobnn.models.parameters import Row, Summary
 from pyrobnn.models.sngp import SNGP
+from pyrobnn.models.transformer import Transformer, rows_plate
 from pyrobnn.ownership import owned_param
 from pyrobnn.priors.assignment import PriorLike
 
@@ -57,6 +58,10 @@ class BNN(PyroModule):
         self.num_data = None if num_data is None else checks.count("num_data", num_data)
         self._has_default_prior = prior is None
         self._has_checked_scale = False
+        layers = self.net.module.modules()
+        self._has_random_attention = any(isinstance(m, Transformer) and m.attention for m in layers)
+        if self._has_random_attention and isinstance(given, likelihoods.Augmented):
+            raise ValueError("Random attention belongs to a row, so it cannot have several views.")
 
     @property
     def likelihood(self) -> Likelihood:
@@ -83,17 +88,23 @@ class BNN(PyroModule):
         x = (tensor_format.tensor if data.is_nested_numbers(x) else tensor_format.convert)(x, "x")
         y = None if y is None else tensor_format.tensor(y, "y")
         rows = self._check(x, y)
-        output, draws = self._output_of_views(x, rows)
+        plate = self._plate(rows, y) if self._has_random_attention else None
+        with checks.assigned(rows_plate, plate):
+            output, draws = self._output_of_views(x, rows)
         for net in self.net.sngps.values():  # one that is wrapped shows by its width
             if net.output_width == output.shape[-1]:
                 _match_noise_head(net, self.likelihood)
         distribution = self._distribution(output, len(draws))
         if y is not None:
             y = _as_observation(y, distribution, output)
-        size = rows if y is None or self.num_data is None else self.num_data
-        subsample = None if size == rows else torch.arange(rows, device=output.device)
-        with pyro.plate(sites.DATA_PLATE, size, subsample=subsample, dim=-1):
+        with plate or self._plate(rows, y):
             return pyro.sample("y", distribution, obs=y)
+
+    def _plate(self, rows: int, y: Tensor | None) -> Any:
+        if y is None or self.num_data in (None, rows):
+            return pyro.plate(sites.DATA_PLATE, rows, dim=-1)
+        subsample = torch.arange(rows, device=y.device)
+        return pyro.plate(sites.DATA_PLATE, self.num_data, subsample=subsample, dim=-1)
 
     def _check(self, x: Any, y: Tensor | None) -> int:
         data.check_values(x, "x")

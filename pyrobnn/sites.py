@@ -23,6 +23,7 @@ START = "pyrobnn_start"  # set by a model: the value that inference should start
 IS_WEIGHT = "pyrobnn_is_weight"  # set by `BayesianNet`, which can apply layer rules
 LAYER_RULE = "pyrobnn_layer_rule"  # set by a guide that samples activations
 CENTRE = "pyrobnn_centre"  # set by a posterior: the weight at which to linearise its network
+SCORES = "pyrobnn_scores"  # set by a layer of random attention: what its guide is centred on
 IS_HEAD = "pyrobnn_is_head"  # set by `BayesianNet` on the output weights of an SNGP
 INPUT_AXIS = "pyrobnn_input_axis"  # set by `BayesianNet`: the axis of a weight's inputs
 # Set by a guide whose KL is that of another distribution than the one it draws from. It holds

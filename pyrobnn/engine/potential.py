@@ -99,7 +99,7 @@ class Potential:
             self.structure = inspect_model(model, self.call)
         if missing := set(declared_targets(model)) - set(self.structure.observed):
             raise ValueError(f"{method} was given no observations for {sorted(missing)}.")
-        if needs_latents or self.structure.latents:
+        if needs_latents or self.structure.latents or self.structure.attention:
             self.structure.require_continuous(method)
         for name, site in self.structure.latents.items():
             if isinstance(sites.base_distribution(site["fn"]), LogUniform):

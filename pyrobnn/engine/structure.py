@@ -91,6 +91,9 @@ class Structure:
     subsamples: dict[str, Site]  # by the name of their plate
     param_names: tuple[str, ...]
     trace: Any
+    attention: dict[
+        str, Site
+    ]  # latent too, but with a value for each row that only its guide knows
 
     @property
     def outline(self) -> Outline:
@@ -115,6 +118,11 @@ class Structure:
 
     def require_continuous(self, method: str) -> None:
         """Refuse latent sites that have no fixed map to the real line."""
+        if self.attention:
+            raise ValueError(
+                f"{method} cannot infer the random attention at {list(self.attention)}. Use "
+                "guides.AutoAttention, or a Transformer with attention=None."
+            )
         if not self.latents:
             raise ValueError(
                 f"{method} needs a model with at least one latent site; this has none."
@@ -152,12 +160,14 @@ def inspect_model(model: Model, call: Call, start: Start = default_start) -> Str
         call(model)
     trace = tracer.trace
     samples = dict(sites.sample_sites(trace))
+    attention = {n: samples.pop(n) for n, s in list(samples.items()) if sites.SCORES in s["infer"]}
     return Structure(
         {n: s for n, s in samples.items() if not s["is_observed"] and n not in targets},
         {n: s for n, s in samples.items() if sites.is_data(s)},
         {n: s for n, s in trace.nodes.items() if site_is_subsample(s)},
         tuple(n for n, s in trace.nodes.items() if s["type"] == "param"),
         trace,
+        attention,
     )
 
 

@@ -15,7 +15,8 @@ from pyrobnn import checks, data, priors
 from pyrobnn.distributions.correlated_filters import pixel_distances
 from pyrobnn.models.parameters import describe, table
 
-FAMILIES = ("normal", "laplace", "student_t", "correlated")
+FAMILIES = ("normal", "laplace", "student_t", "logistic", "cauchy", "correlated")
+_LIKE_STUDENT_T = {"logistic": priors.Logistic, "cauchy": priors.Cauchy}
 
 _FEWEST_WEIGHTS, _MOST_WEIGHTS = 8, 50_000
 _DF_RANGE, _LENGTHSCALE_RANGE = (0.5, 1000.0), (0.05, 100.0)
@@ -43,22 +44,24 @@ class WeightFit:
 
     @property
     def family(self) -> str:
-        """The best by the Bayesian information criterion."""
+        """The best by the Bayesian information criterion. Student-t stands for its relatives."""
         count = min(self.values.numel(), _MOST_WEIGHTS)
         penalties = dict.fromkeys(("student_t", "correlated"), math.log(count) / (2 * count))
-        return max(self.log_likelihood, key=lambda f: self.log_likelihood[f] - penalties.get(f, 0))
+        rivals = (name for name in self.log_likelihood if name not in _LIKE_STUDENT_T)
+        return max(rivals, key=lambda f: self.log_likelihood[f] - penalties.get(f, 0))
 
     def quantiles(self, family: str = "normal") -> tuple[np.ndarray, np.ndarray]:
         """The fitted family's quantiles and the weights' own, most densely in the tails."""
         from scipy import special, stats
 
-        prior = self.priors[checks.one_of("family", family, FAMILIES[:3])]
+        prior = self.priors[checks.one_of("family", family, FAMILIES[:-1])]
         ordered = np.sort(self.values.numpy(), axis=None)
         extent = math.log(2 * len(ordered))
         ranks = np.unique(
             (special.expit(np.linspace(-extent, extent, _QQ_POINTS)) * len(ordered)).astype(int)
         )
         standard = {"normal": stats.norm, "laplace": stats.laplace, "student_t": stats.t(self.df)}
+        standard |= {name: getattr(stats, name) for name in _LIKE_STUDENT_T}
         return prior.scale * standard[family].ppf((ranks + 0.5) / len(ordered)), ordered[ranks]
 
 
@@ -169,6 +172,10 @@ def _fit(name: str, values: Tensor, is_filter: bool) -> WeightFit:
         "laplace": -math.log(2 * spread) - 1,
         "student_t": float(stats.t.logpdf(flat, df, 0, scale * deviation).mean()),
     }
+    for family, prior in _LIKE_STUDENT_T.items():
+        law = getattr(stats, family)
+        width = deviation * float(law.fit(_representatives(flat / deviation), floc=0)[-1])
+        fitted[family], scores[family] = prior(width), float(law.logpdf(flat, 0, width).mean())
     if not is_filter:
         return WeightFit(values, fitted, scores, None)
     slices = values.flatten(3).flatten(0, 2)
@@ -184,12 +191,16 @@ def _gaussian_score(deviation: float) -> float:
     return -0.5 * math.log(2 * math.pi * math.e * deviation**2)
 
 
+def _representatives(values: np.ndarray) -> np.ndarray:
+    """Evenly spaced order statistics stand for a large tensor, tails included."""
+    count = min(len(values), _MOST_WEIGHTS)
+    return np.sort(values)[((np.arange(count) + 0.5) * len(values) / count).astype(int)]
+
+
 def _student_t(standardised: np.ndarray) -> tuple[float, float]:
     from scipy import optimize, stats
 
-    # Evenly spaced order statistics stand for a large tensor, tails included.
-    count = min(len(standardised), _MOST_WEIGHTS)
-    kept = np.sort(standardised)[((np.arange(count) + 0.5) * len(standardised) / count).astype(int)]
+    kept = _representatives(standardised)
     found = optimize.minimize(
         lambda logs: -stats.t.logpdf(kept, np.exp(logs[0]), 0, np.exp(logs[1])).mean(),
         [math.log(5), math.log(0.7)],

@@ -1,6 +1,6 @@
 """What every inference method returns, and what it predicts."""
 
-from pyrobnn.posterior import layer_sources  # noqa: F401 (registers its kinds for `load`)
+from pyrobnn.posterior import attention, layer_sources  # noqa: F401 (they register kinds for `load`)
 from pyrobnn.posterior.loading import load
 from pyrobnn.posterior.mixture import Mixture
 from pyrobnn.posterior.posterior import Posterior, prior_predictive

@@ -78,3 +78,17 @@ def test_what_cannot_be_fitted_is_named():
     ]:
         with pytest.raises((ValueError, TypeError), match=message):
             analyse_weights(given)
+
+
+@pytest.mark.parametrize(
+    ("kind", "family"), [(priors.Logistic, "logistic"), (priors.Cauchy, "cauchy")]
+)
+def test_the_other_variational_families_recover_their_scale(kind, family):
+    x = torch.ones(1, 100)
+    net = drawn_from(kind(0.3), nn.Linear(100, 50), x)
+    analysis = analyse_weights(net)
+    prior = sites_of(BNN(net, analysis.prior(family)), x)["weight"]["fn"]
+    # A Cauchy scale, the noisier of the two, has the relative standard error √(2 / count).
+    assert float(prior.base_dist.scale[0, 0]) == pytest.approx(0.3, rel=4 * (2 / 5000) ** 0.5)
+    density = float(prior.log_prob(net.weight.detach())) / 5000
+    assert analysis["weight"].log_likelihood[family] == pytest.approx(density, abs=1e-4)

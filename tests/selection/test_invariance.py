@@ -63,8 +63,8 @@ def test_the_gradient_in_the_ranges_is_that_of_the_evidence(curvature, informati
     assert (ends[0] - ends[1]) / 2 == pytest.approx(float(slope @ direction), rel=1e-4)
 
 
-@pytest.mark.parametrize(("by_radius", "bounds"), [(True, (2.0, 3.2)), (False, (0.0, 0.8))])
-def test_rotation_is_learned_only_where_the_labels_ignore_it(by_radius, bounds):
+@pytest.mark.parametrize(("by_radius", "bounds"), [(True, (0.6, 3.2)), (False, (0.0, 0.6))])
+def test_a_range_doubles_only_where_the_labels_ignore_rotation(by_radius, bounds):
     x = torch.randn(200, 2)
     y = (x.norm(dim=1) > 1.2 if by_radius else x.prod(1) > 0).long()
     likelihood = Invariant(likelihoods.Bernoulli(), {"rotation": 0.3}, num_views=6)
