@@ -1,4 +1,4 @@
-"""Standard and fitted priors for each variational family, and random attention, in a transformer."""
+"""A transformer with standard and fitted priors in each family, and with random attention."""
 
 import copy
 import sys

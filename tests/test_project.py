@@ -79,6 +79,9 @@ EXAMPLES = {
         number_after("accuracy", out) > 0.93 and number_after("digits", out) > 0.8
     ),
     "hand_written": lambda out: number_after("sds", out) < 4,
+    "bandit": lambda out: (
+        number_after("learned prior", out) < number_after("default prior", out) / 2
+    ),
     "two_moons": only_gaussian_processes_doubt_far_away,
     "compare_priors": lambda out: re.search(r"^Cauchy +0 ", out, re.MULTILINE),
 }

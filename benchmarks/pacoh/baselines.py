@@ -6,6 +6,7 @@ network is one flat vector, which ends with the log of a regression's noise.
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import pyro.distributions as dist
@@ -63,7 +64,7 @@ def minimise(loss: Callable[[], Tensor], leaves: Sequence[Tensor], steps: int = 
 
 
 def maml(problem: Problem, particles: int = 1, step: float = 0.05) -> Predictor:
-    """One step of SVGD on three fifths of a task's rows, judged on the rest. One particle is MAML."""
+    """A step of SVGD on 3 / 5 of a task's rows, judged on the rest. One particle is MAML."""
     flat, svgd = Flat(problem), Repulsion("svgd")
     starts = torch.stack([flat.fresh() for _ in range(particles)])
 
@@ -88,7 +89,8 @@ def maml(problem: Problem, particles: int = 1, step: float = 0.05) -> Predictor:
 
 
 def mlap(problem: Problem, jitter: float = 1e-3, hyperprior: float = 2e3) -> Predictor:
-    """McAllester's bound, over a Gaussian prior and a mean-field posterior for each task."""
+    """McAllester's bound, over a Gaussian prior and a mean-field posterior for up to 40 tasks."""
+    problem = replace(problem, tasks=problem.tasks[:: math.ceil(len(problem.tasks) / 40)])
     flat, count = Flat(problem), len(problem.tasks)
     start = flat.fresh()
     prior = torch.stack([start, torch.full_like(start, -3.0)])  # means, and log scales

@@ -22,9 +22,9 @@ class Problem:
     network: Callable[[], nn.Module]
     unit: float | None  # of a regression's target
 
-    def model(self) -> pyrobnn.BNN:
+    def model(self, prior: Any = None, only: Any = None) -> pyrobnn.BNN:
         likelihood: Any = likelihoods.Gaussian() if self.unit else likelihoods.Categorical()
-        return pyrobnn.BNN(self.network(), likelihood=likelihood)
+        return pyrobnn.BNN(self.network(), prior, likelihood, only=only)
 
 
 def _regression(tasks: list[Task], new: list[tuple[Task, Task]]) -> Problem:
@@ -53,10 +53,17 @@ def sinusoid(rows: int) -> Task:
     return x, (0.5 + 0.2 * slope) * x[:, 0] + wave + 5 + 0.1 * level + 0.1 * torch.randn(rows)
 
 
-def sinusoids(validate: bool, count: int = 20) -> Problem:
+def sinusoids(validate: bool) -> Problem:
     torch.manual_seed(1 if validate else 0)
     new = [_cut(sinusoid(105), 5) for _ in range(6 if validate else 16)]
-    return _regression([sinusoid(5) for _ in range(count)], new)
+    return _regression([sinusoid(5) for _ in range(20)], new)
+
+
+def many_sinusoids(count: int) -> Problem:
+    """Its new tasks are its own, with further rows to score."""
+    torch.manual_seed(2)
+    both = [_cut(sinusoid(105), 5) for _ in range(count)]
+    return _regression([seen for seen, _ in both], both)
 
 
 def sensors(validate: bool) -> Problem:
@@ -91,10 +98,12 @@ def omniglot(validate: bool) -> Problem:
 
     def network() -> nn.Module:
         layers = [[nn.Conv2d(n, 12, 3, padding=1), nn.MaxPool2d(2), nn.ReLU()] for n in (1, 12)]
-        return nn.Sequential(*layers[0], *layers[1], nn.Flatten(), nn.Linear(108, 2))
+        return nn.Sequential(
+            *layers[0], *layers[1], nn.Flatten(), nn.Linear(108, 16), nn.Linear(16, 2)
+        )
 
-    held = [_cut(task(alphabet, 20), 10) for alphabet in new]
-    return Problem([task(alphabet, 5) for alphabet in old for _ in range(30)], held, network, None)
+    held = [_cut(task(alphabet, 20), 10) for alphabet in new for _ in range(2)]
+    return Problem([task(alphabet, 5) for alphabet in old for _ in range(100)], held, network, None)
 
 
 PROBLEMS = {"sinusoids": sinusoids, "sensors": sensors, "omniglot": omniglot}

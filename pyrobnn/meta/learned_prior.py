@@ -2,14 +2,14 @@
 
 import copy
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import pyro.distributions as dist
 import torch
 from torch import Tensor
 
-from pyrobnn import likelihoods
+from pyrobnn import checks, likelihoods
 from pyrobnn.distributions.gaussian_mixture import GaussianMixture, component_log_probs
 from pyrobnn.engine.program import CompileMode
 from pyrobnn.ensembles import Ensemble
@@ -25,14 +25,22 @@ OF_LIKELIHOOD = "likelihood."
 
 
 class LearnedPrior(Prior):
-    """What `PACOH.fit` returns. `locs` and `scales` map each site to (components, *shape)."""
+    """What `PACOH.fit` returns. `locs` and `scales` map each site to (components, *shape).
+
+    `shared` has the model's parameters that are not random, which belong to the prior too.
+    """
 
     is_trained = True
 
-    def __init__(self, locs: Mapping[str, Tensor], scales: Mapping[str, Tensor]) -> None:
-        self.locs, self.scales = (
+    def __init__(
+        self,
+        locs: Mapping[str, Tensor],
+        scales: Mapping[str, Tensor],
+        shared: Mapping[str, Tensor] | None = None,
+    ) -> None:
+        self.locs, self.scales, self.shared = (
             {name: value.detach().clone() for name, value in table.items()}
-            for table in (locs, scales)
+            for table in (locs, scales, shared or {})
         )
         self._count = len(next(iter(locs.values())))
 
@@ -44,9 +52,21 @@ class LearnedPrior(Prior):
         """Each a plain Gaussian prior."""
         tables = self.locs, self.scales
         return [
-            LearnedPrior(*({n: v[i : i + 1] for n, v in table.items()} for table in tables))
+            LearnedPrior(
+                *({n: v[i : i + 1] for n, v in table.items()} for table in tables), self.shared
+            )
             for i in range(self._count)
         ]
+
+    def check_network(self, fixed: Mapping[str, Tensor]) -> None:
+        learned = {name: self.shared.get(f"net.module.{name}") for name in fixed}
+        if other := [
+            n for n, v in learned.items() if v is not None and not v.to(fixed[n]).equal(fixed[n])
+        ]:
+            raise ValueError(
+                f"The prior was learned together with {', '.join(other)}, which this network "
+                "lacks. Use prior.apply(model)."
+            )
 
     def start(self, parameter: Parameter) -> Tensor:
         return self._of(parameter.site, parameter)[0][0]
@@ -76,8 +96,18 @@ class LearnedPrior(Prior):
         return dist.LogNormal(locs.mean(0), variance.sqrt())
 
     def apply(self, model: BNN) -> BNN:
-        """A copy of `model` with this prior on its weights and on its likelihood's unknowns."""
+        """A copy of `model` with this prior on its weights and on its likelihood's unknowns.
+
+        The `shared` parameters are set, and frozen.
+        """
         twin = copy.deepcopy(require_bnn(model))
+        present = dict(twin.named_parameters())
+        for name, value in self.shared.items():
+            if name not in present or present[name].shape != value.shape:
+                raise ValueError(
+                    f"The prior holds {name!r}, {tuple(value.shape)}; this model does not."
+                )
+            present[name].requires_grad_(False).copy_(value)
         twin.net.priors = dict.fromkeys(twin.net.priors, self)
         own = twin.likelihood
         own = own.base if isinstance(own, likelihoods.Augmented) else own
@@ -91,23 +121,39 @@ class LearnedPrior(Prior):
         model: BNN,
         *data: Any,
         size: int = 5,
+        prior_weight: float = 1.0,
         compile: CompileMode = "auto",
         seed: int | None = None,
         **options: Any,
     ) -> Mixture:
         """A new task's posterior: `size` networks by SVGD under each component, pooled equally.
 
-        `options` go to `Ensemble.fit`.
+        They start at draws of it, and `prior_weight` then multiplies its precisions. `options` go
+        to `Ensemble.fit`.
         """
-        kind: dict[str, Any] = {"repulsion": "svgd", "init": "prior", "compile": compile}
+        widening, fits = checks.positive("prior_weight", prior_weight) ** -0.5, []
+        weights = require_bnn(model).net.random_sites
         with seeded(seed):
-            ensembles = (Ensemble(part.apply(model), size, **kind) for part in self.components)
-            return Mixture([ensemble.fit(*data, **options) for ensemble in ensembles])
+            for part in self.components:
+                wider = LearnedPrior(
+                    part.locs, {n: widening * s for n, s in part.scales.items()}, part.shared
+                )
+                starts = part._draws(weights, checks.count("size", size))
+                ensemble = Ensemble(
+                    wider.apply(model), size, repulsion="svgd", init=starts, compile=compile
+                )
+                fits.append(ensemble.fit(*data, **options))
+        return Mixture(fits)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a safetensors file, atomically, for `load_prior`."""
-        tensors = grouped({"loc": self.locs, "scale": self.scales})
+        tensors = grouped({"loc": self.locs, "scale": self.scales, "shared": self.shared})
         storage.write_file(path, FORMAT, FORMAT_VERSION, tensors, {"sites": list(self.locs)})
+
+    def _draws(self, sites: Sequence[str], count: int) -> dict[str, Tensor]:
+        """From the first component."""
+        normals = {name: dist.Normal(*(t[0] for t in self._stored(name))) for name in sites}
+        return {name: normal.sample((count,)) for name, normal in normals.items()}
 
     def _stored(self, site: str) -> tuple[Tensor, Tensor]:
         if site not in self.locs:
@@ -121,7 +167,8 @@ class LearnedPrior(Prior):
 def load_prior(path: str | os.PathLike[str]) -> LearnedPrior:
     def build(header: Any, tensors: Mapping[str, Tensor]) -> LearnedPrior:
         tables = (ungrouped(tensors, role) for role in ("loc", "scale"))
-        return LearnedPrior(*({name: table[name] for name in header["sites"]} for table in tables))
+        locs, scales = ({name: table[name] for name in header["sites"]} for table in tables)
+        return LearnedPrior(locs, scales, ungrouped(tensors, "shared"))
 
     return storage.read_file(path, FORMAT, FORMAT_VERSION, build)
 

@@ -1,12 +1,13 @@
 """PACOH-NN (Rothfuss et al. 2021): SVGD over Gaussian priors P, with the target
 
-    hyperprior(P) × Π Z_i(P)^κ,   Z_i = E_P exp(β × the mean log-likelihood of task i)
+    hyperprior(P) × Π Z_i(P)^(1 / ((β + 1) w)),   Z_i = E_P exp(β × task i's mean log-lik.)
 
-Each Z_i is estimated from a few draws of P, which biases its logarithm low.
+The weight w is 1 in the PAC-Bayes bound. Each Z_i is estimated from a few draws of P, which biases
+its logarithm low.
 """
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -15,18 +16,19 @@ import pyro.distributions as dist
 import torch
 from torch import Tensor
 
-from pyrobnn import checks, data, ownership, sites
+from pyrobnn import checks, data, sites
 from pyrobnn.calls import Call
 from pyrobnn.engine.batching import Mapper
 from pyrobnn.engine.potential import Potential
 from pyrobnn.engine.program import CompileMode, Route, check_mode
 from pyrobnn.engine.structure import inspect_model, prepare
 from pyrobnn.ensembles import Ensemble
-from pyrobnn.errors import warn
 from pyrobnn.meta.learned_prior import OF_LIKELIHOOD, LearnedPrior, require_bnn
 from pyrobnn.models import BNN
 from pyrobnn.posterior.plan import run_at
 from pyrobnn.randomness import seeded
+
+_SHARED_UNIT = 0.05  # so that one learning rate suits standard units and bare weights
 
 
 class PACOH:
@@ -34,7 +36,8 @@ class PACOH:
 
     The hyperprior puts each mean under the model's own Gaussian prior, and each standard deviation
     at `relative_scale` times that prior's, give or take `scale_spread` in its logarithm. `beta` is
-    by default a task's number of rows, and `kappa` is 1 / (β + 1), as in the PAC-Bayes bound.
+    by default a task's number of rows. At a `hyperprior_weight` of 1, a few particles of a network
+    learn little from tens of tasks. Parameters that are not random get one value for all tasks.
     """
 
     def __init__(
@@ -44,8 +47,8 @@ class PACOH:
         *,
         num_samples: int = 10,
         beta: float | None = None,
-        kappa: float | None = None,
-        relative_scale: float = 0.3,
+        hyperprior_weight: float = 0.005,
+        relative_scale: float = 0.1,
         scale_spread: float = 1.0,
         compile: CompileMode = "auto",
     ) -> None:
@@ -53,7 +56,7 @@ class PACOH:
         self.num_priors = checks.count("num_priors", num_priors)
         self.num_samples = checks.count("num_samples", num_samples)
         self.beta = None if beta is None else checks.positive("beta", beta)
-        self.kappa = None if kappa is None else checks.positive("kappa", kappa)
+        self.hyperprior_weight = checks.positive("hyperprior_weight", hyperprior_weight)
         self.relative_scale = checks.positive("relative_scale", relative_scale)
         self.scale_spread = checks.positive("scale_spread", scale_spread, or_zero=True)
         self._ensemble: Ensemble | None = None
@@ -62,17 +65,17 @@ class PACOH:
         self,
         tasks: Iterable[Sequence[Any]],
         *,
-        num_steps: int = 2000,
+        num_steps: int = 4000,
         tasks_per_step: int = 4,
-        learning_rate: float = 0.02,
+        learning_rate: float = 0.05,
         progress: bool = True,
         seed: int | None = None,
     ) -> LearnedPrior:
         """`tasks` are pairs (x, y), of any lengths, standardised all together."""
-        with seeded(seed):
+        with seeded(seed), pyro.get_param_store().scope():
             calls = _checked(self.model, tasks)
             lengths = [len(call.args[1]) for call in calls]
-            kappa = self.kappa or 1 / ((self.beta or sum(lengths) / len(lengths)) + 1)
+            kappa = 1 / ((self.beta or sum(lengths) / len(lengths)) + 1) / self.hyperprior_weight
             hyper = _HyperModel(self, calls[0], kappa)
             self._ensemble = Ensemble(
                 hyper, self.num_priors, repulsion="svgd", compile=self.compile
@@ -85,7 +88,8 @@ class PACOH:
                 progress=progress,
             )
         flat = hyper.prior(particles.sample(self.num_priors)["prior"])
-        return LearnedPrior(*map(hyper.layout.split, flat))
+        locs, scales = map(hyper.layout.split, flat)
+        return LearnedPrior(locs, scales, hyper.shared(particles._contents.state.params))
 
     @property
     def losses(self) -> Tensor:
@@ -107,9 +111,9 @@ class _HyperModel:
 
     def __init__(self, settings: PACOH, example: Call, kappa: float) -> None:
         potential = Potential(settings.model, example, "PACOH", None)
-        if names := potential.structure.param_names:
-            held = ", ".join(map(ownership.local_name, names))
-            warn(f"PACOH learns priors of random weights alone. Held fixed: {held}.")
+        model, held = settings.model, potential.frozen
+        own = {n: p for n, p in model.named_parameters() if p.requires_grad}
+        self._keys = {name: held.key_of[id(parameter)] for name, parameter in own.items()}
         self.layout, self._frozen, self._example = potential.layout, potential.frozen, example
         self._count, self._kappa, self._mapper = settings.num_samples, kappa, Mapper()
         self._relative_scale, self._spread = settings.relative_scale, settings.scale_spread
@@ -123,19 +127,27 @@ class _HyperModel:
         scale = self._relative_scale * self._width * (self._spread * stretch).exp()
         return self._centre + self._width * shift, scale
 
+    def shared(self, moves: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """The parameters that are not random, by name, after these moves from the model's own."""
+        starts = self._frozen.tensors
+        return {n: starts[key] + _SHARED_UNIT * moves[n] for n, key in self._keys.items()}
+
     def __call__(self, weights: Tensor, *tensors: Tensor) -> None:
         zeros = self._centre.new_zeros(2, self.layout.size)
         loc, scale = self.prior(pyro.sample("prior", dist.Normal(zeros, 1.0).to_event(2)))
         noise = torch.randn(self._count, len(loc), dtype=loc.dtype, device=loc.device)
         call = self._example.with_tensors(tensor.flatten(0, 1) for tensor in tensors)
-        terms = self._mapper(partial(self._log_likelihoods, call), loc + scale * noise)
+        starts = self._frozen.tensors
+        moves = {n: pyro.param(n, torch.zeros_like(starts[key])) for n, key in self._keys.items()}
+        state = {self._keys[name]: value for name, value in self.shared(moves).items()}
+        terms = self._mapper(partial(self._log_likelihoods, call, state), loc + scale * noise)
         by_task = (terms.unflatten(1, weights.shape) * weights).sum(-1)
         with pyro.plate(sites.DATA_PLATE, len(weights)):
             pyro.factor("tasks", self._kappa * (by_task.logsumexp(0) - math.log(self._count)))
 
-    def _log_likelihoods(self, call: Call, position: Tensor) -> Tensor:
+    def _log_likelihoods(self, call: Call, state: dict[str, Tensor], position: Tensor) -> Tensor:
         values = self.layout.constrain(self.layout.split(position))
-        site = run_at(self._frozen, call, values)[0]["y"]
+        site = run_at(self._frozen, call, values | state)[0]["y"]
         terms: Tensor = site["fn"].log_prob(site["value"])
         return terms
 

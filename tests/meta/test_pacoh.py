@@ -8,7 +8,7 @@ from safetensors.torch import load_file
 from torch import nn
 
 import pyrobnn
-from pyrobnn import BNN, PyrobnnWarning, evaluation, guides, kernels, likelihoods, meta, priors
+from pyrobnn import BNN, evaluation, guides, kernels, likelihoods, meta, priors
 from pyrobnn.meta import PACOH, LearnedPrior
 from tests.problems import assert_mean, mlp, regression_data, sites_of
 
@@ -27,20 +27,22 @@ def means_of(values, lengths):
 
 @pytest.mark.parametrize(
     ("lengths", "beta", "kappa", "per_step"),
-    [((3,) * 4, None, None, 4), ((1, 5, 2, 4), 2.0, 1.0, 2)],
+    [((3,) * 4, None, 1 / 4, 4), ((1, 5, 2, 4), 2.0, 1.0, 2)],
 )
 def test_the_priors_follow_the_exact_hyperposterior(lengths, beta, kappa, per_step):
     """With θ ~ N(φ, s²) and φ ~ N(0, 1), task i tells of φ with the variance s² + 1 / β."""
     values = (1.0, 2.0, 0.5, 1.5)
-    options = {"beta": beta, "kappa": kappa, "relative_scale": 0.7, "scale_spread": 0}
-    prior = PACOH(constant(), 30, num_samples=200, **options).fit(
+    options = {"beta": beta, "relative_scale": 0.7, "scale_spread": 0}
+    prior = PACOH(
+        constant(), 30, num_samples=200, hyperprior_weight=1 / ((beta or 3) + 1) / kappa, **options
+    ).fit(
         means_of(values, lengths),
         num_steps=500,
         tasks_per_step=per_step,
         learning_rate=0.1,
         **QUIET,
     )
-    weight = (kappa or 1 / 4) / (0.7**2 + 1 / (beta or 3))
+    weight = kappa / (0.7**2 + 1 / (beta or 3))
     precision, found = 1 + weight * 4, prior.locs["weight"].flatten()
     assert float(found.mean()) == pytest.approx(weight * sum(values) / precision, abs=0.03)
     # SVGD with 30 particles in two dimensions is a little too narrow.
@@ -51,7 +53,7 @@ def test_the_priors_follow_the_exact_hyperposterior(lengths, beta, kappa, per_st
 def test_many_tasks_give_the_distribution_that_they_came_from():
     values = 2 + 0.8 * torch.randn(300)
     tasks = [(torch.ones(4, 1), value + torch.randn(4)) for value in values]
-    prior = PACOH(constant(), 1, num_samples=300, kappa=1.0).fit(
+    prior = PACOH(constant(), 1, num_samples=300, hyperprior_weight=0.2, relative_scale=0.3).fit(
         tasks, num_steps=400, tasks_per_step=30, learning_rate=0.1, **QUIET
     )
     means = torch.stack([y.mean() for _, y in tasks])
@@ -155,7 +157,19 @@ def test_models_that_do_not_suit_are_named():
     tasks = [regression_data(4)]
     with pytest.raises(ValueError, match=r"'0\.weight' has Cauchy"):
         PACOH(BNN(mlp(3, 1), priors.Cauchy())).fit(tasks)
-    with pytest.warns(PyrobnnWarning, match=r"Held fixed: 0\.bias"):
-        PACOH(BNN(mlp(3, 1), only="0.weight")).fit(tasks, num_steps=0, **QUIET)
     with pytest.raises(ValueError, match=r"learned for shape \(1, 1\)"):
         BNN(nn.Linear(3, 1), two_components())(tasks[0][0])
+
+
+def test_parameters_that_are_not_random_get_the_value_that_suits_all_tasks(tmp_path):
+    """Tasks differ in their level, and share a slope."""
+    x = torch.tensor([[-1.0], [1.0]])
+    tasks, net = [(x, level + 0.7 * x[:, 0]) for level in torch.randn(8)], nn.Linear(1, 1)
+    model = BNN(net, likelihood=likelihoods.Gaussian(0.5), only="bias")
+    PACOH(model, 2).fit(tasks, num_steps=300, learning_rate=0.5, **QUIET).save(tmp_path / "p")
+    prior = meta.load_prior(tmp_path / "p")
+    means = prior.adapt(model, x, torch.zeros(2), num_steps=20, **QUIET).predict(x).means
+    torch.testing.assert_close(means.diff() / 2, torch.full((10, 1), 0.7), atol=1e-3, rtol=0)
+    assert not list(pyro.get_param_store())
+    with pytest.raises(ValueError, match=r"prior\.apply"):
+        BNN(net, prior, only="bias")
