@@ -16,7 +16,7 @@ from benchmarks.common import header, remembered, row, with_error
 from benchmarks.ranking.methods import METHODS, ONLY_FOR_REGRESSION
 from benchmarks.ranking.tasks import TASKS, distance, reference, summary
 
-SEEDS = 3
+SEEDS = 2
 PLACES = ("near", "far")
 
 
