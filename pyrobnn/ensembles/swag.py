@@ -217,6 +217,6 @@ def _position_of(members: Members, iterate: Mapping[str, Any], like: Tensor) -> 
                 "the trained network to keep parameters that are not random."
             )
     position = layout.flatten(layout.unconstrain(values))
-    if name := layout.first_non_finite(position):
-        raise ValueError(f"An iterate has a value of {name!r} that is NaN or outside its support.")
+    if bad := layout.first_non_finite(position):
+        raise ValueError(f"An iterate has a value of {bad!r} that is NaN or outside its support.")
     return position
