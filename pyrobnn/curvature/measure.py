@@ -64,7 +64,7 @@ class Measure:
         taps = self._taps([n for n in names if n not in potential.layout.bijections], self.free)
         self.sites = self.run(first, taps)
         rows, may_repeat = len(first[0]), has_views(potential.frozen.model)
-        reached = taps.gradients(sum(map(sites.log_density, _observed(self.sites))))
+        reached = taps.gradients(_log_likelihood(_observed(self.sites)))
         # Each weight that is tapped, and its sites with the bias.
         self.layers = {
             tap.site: tap.names for tap, at in reached.items() if may_repeat or len(at) == rows
@@ -122,7 +122,7 @@ class Measure:
         rows, taps = len(batch[0]), self._taps(self._tapped, self.free)
         observed = _observed(self.run(batch, taps))
         targets = torch.cat([site["value"].detach().double().flatten() for site in observed])
-        sums = Sums(sum(map(sites.log_density, observed)))
+        sums = Sums(_log_likelihood(observed))
         sums.targets = torch.stack([(targets**power).sum() for power in range(3)])
         own, by_row = self._each_row(batch)
         inputs: dict[Tap, Tensor] = {}
@@ -210,3 +210,7 @@ class Measure:
 
 def _observed(found: Mapping[str, Site]) -> list[Site]:
     return [site for site in found.values() if sites.is_data(site)]
+
+
+def _log_likelihood(observed: Sequence[Site]) -> Tensor:
+    return torch.stack([sites.log_density(site) for site in observed]).sum()

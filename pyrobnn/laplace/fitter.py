@@ -134,7 +134,6 @@ class Laplace(Fitter):
                 f"KFAC needs a weight that one dense or convolutional layer of a BayesianNet uses "
                 f"once, with rows first, so the curvature of {', '.join(missed)} is diagonal."
             )
-        return measure
 
 
 def _settle_all_but_weights(descent: Descent) -> None:

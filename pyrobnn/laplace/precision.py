@@ -82,7 +82,7 @@ class Precision:
         if failed:
             places = self._rest.split(torch.arange(1, len(root) + 1))
             raise _not_concave(next(n for n, at in places.items() if int(failed) in at))
-        return root  # type: ignore[no-any-return]
+        return root
 
 
 def _eigen(matrix: Tensor) -> tuple[Tensor, Tensor]:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from pyrobnn import checks, likelihoods
 from pyrobnn.distributions.gaussian_mixture import GaussianMixture, component_log_probs
+from pyrobnn.engine.batching import select
 from pyrobnn.engine.program import CompileMode
 from pyrobnn.ensembles import Ensemble
 from pyrobnn.likelihoods.base import WithPositiveSettings
@@ -50,12 +51,9 @@ class LearnedPrior(Prior):
     @property
     def components(self) -> list["LearnedPrior"]:
         """Each a plain Gaussian prior."""
-        tables = self.locs, self.scales
         return [
-            LearnedPrior(
-                *({n: v[i : i + 1] for n, v in table.items()} for table in tables), self.shared
-            )
-            for i in range(self._count)
+            LearnedPrior(select(self.locs, part), select(self.scales, part), self.shared)
+            for part in (slice(index, index + 1) for index in range(self._count))
         ]
 
     def check_network(self, fixed: Mapping[str, Tensor]) -> None:

@@ -104,7 +104,7 @@ class LaplaceDraws(Parametric):
 
 
 class _AtMode(Messenger):
-    def __init__(self, constants: Draws, centres: Draws) -> None:
+    def __init__(self, constants: Mapping[str, Tensor], centres: Draws) -> None:
         super().__init__()
         self._constants, self._centres = constants, centres
 
