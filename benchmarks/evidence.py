@@ -69,7 +69,7 @@ def by_evidence(kind: str, train: Data, test: Data, **method: str) -> dict[str, 
     rows, epochs, updates = SIZES[kind]
     model = classifier(kind, train[0], priors.Normal(1.0))
     found = selection.learn_prior(
-        model, *train, epochs=epochs, num_updates=updates, **method, **OPTIONS
+        model, *train, epochs=epochs, num_updates=updates, burn_in=0, **method, **OPTIONS
     )
     with torch.no_grad():
         at_mode = dist.Categorical(logits=found.model.net.module(test[0])[None])

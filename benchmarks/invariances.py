@@ -35,15 +35,15 @@ def learn(degrees: float, is_invariant: bool) -> dict[str, Any]:
         likelihood = likelihoods.Invariant(likelihood, num_views=VIEWS)
     model = pyrobnn.BNN(nn.Sequential(nn.Flatten(), *models.MLP(196, 100, 10)), None, likelihood)
     found = selection.learn_prior(
-        model, *train, epochs=EPOCHS, batch_size=100, num_updates=UPDATES, progress=False
+        model, *train, epochs=EPOCHS, batch_size=100, num_updates=UPDATES, burn_in=0, progress=False
     )
     scores = evaluation.scores(found.posterior.predict(test[0], num_samples=100), test[1])
-    return {"ranges": found.ranges, "evidence": found.log_evidence / ROWS, **scores}
+    return {"ranges": found.ranges, **scores}
 
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
-    header("True range", "Learned", "Largest other range", "Evidence per row", "Accuracy")
+    header("True range", "Learned", "Largest other range", "Accuracy")
     for angle in (0, 90, 180):
         plain, learned = (
             remembered(f"invariances/{angle}-{kind}", partial(learn, angle, kind))
@@ -54,6 +54,5 @@ if __name__ == "__main__":
             f"{angle}°",
             f"{math.degrees(learned['ranges']['rotation']):.0f}°",
             f"{learned['ranges'][other]:.2f} ({other})",
-            f"{learned['evidence']:.2f} ({plain['evidence']:.2f})",
             f"{learned['accuracy']:.1%} ({plain['accuracy']:.1%})",
         )

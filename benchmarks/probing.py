@@ -40,7 +40,7 @@ def measure() -> dict[str, Any]:
         "noise": torch.randn(len(words), 768),
     }
     tables = {name: table[:rows] for name, table in features.items()}
-    options = {"epochs": 60, "batch_size": 512, "num_updates": 12, "progress": False}
+    options = {"epochs": 60, "batch_size": 512, "num_updates": 12, "burn_in": 0, "progress": False}
     ranking = selection.probe(tables, tags[:rows], **options)
     results = []
     for (name, hidden), fit in ranking.fits.items():

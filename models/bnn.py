@@ -100,6 +100,13 @@ class BNN(PyroModule):
         with plate or self._plate(rows, y):
             return pyro.sample("y", distribution, obs=y)
 
+    def check_inputs(self, x: Any) -> None:
+        """What only the network can check, for methods that then run it without checks."""
+        net = self.net.module
+        if isinstance(net, Transformer) and not isinstance(self.likelihood, likelihoods.Augmented):
+            args, keywords = _as_arguments(x)
+            net.checked_mask(*args, **keywords)
+
     def _plate(self, rows: int, y: Tensor | None) -> Any:
         if y is None or self.num_data in (None, rows):
             return pyro.plate(sites.DATA_PLATE, rows, dim=-1)
@@ -170,9 +177,8 @@ class BNN(PyroModule):
 
     def _output(self, x: Any, rows: int) -> tuple[Tensor, torch.Size]:
         """The network's output with shape (draws..., rows, ..., outputs)."""
-        inputs = () if isinstance(x, Mapping) else tuple(x) if isinstance(x, tuple | list) else (x,)
         try:
-            output, draws = self.net.output_and_draws(inputs, x if isinstance(x, Mapping) else {})
+            output, draws = self.net.output_and_draws(*_as_arguments(x))
         except (RuntimeError, IndexError) as error:
             given = [f"{n}: {tuple(t.shape)} {t.dtype}" for n, t in data.named_tensors(x, "x")]
             error.args = (f"{error}\nThe network's input had shape {'; '.join(given)}.",)
@@ -216,6 +222,12 @@ class BNN(PyroModule):
                 f"shape {tuple(output.shape)}; it needs one entry for each row."
             )
         return distribution.to_event(len(batch) - draw_dims - 1)
+
+
+def _as_arguments(x: Any) -> tuple[tuple[Any, ...], Mapping[str, Any]]:
+    if isinstance(x, Mapping):
+        return (), x
+    return (tuple(x) if isinstance(x, tuple | list) else (x,)), {}
 
 
 def _match_noise_head(net: SNGP, likelihood: Likelihood) -> None:

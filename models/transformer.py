@@ -91,7 +91,7 @@ class Transformer(nn.Module):
         return f"Transformer({self.attention or 'plain'} attention)"
 
     def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
-        real = self._checked_mask(x, mask)
+        real = self.checked_mask(x, mask)
         given = x.long() if isinstance(self.embed, nn.Embedding) else x.to(self.embed.weight.dtype)
         states = self.embed(given) + self.positions.weight[: x.shape[1]]
         pairs = real[:, None, :, None] & real[:, None, None, :]
@@ -103,7 +103,7 @@ class Transformer(nn.Module):
         outputs: Tensor = self.head(states)
         return outputs if self.pool else outputs * real
 
-    def _checked_mask(self, x: Tensor, mask: Tensor | None) -> Tensor:
+    def checked_mask(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
         limit, of_tokens = len(self.positions.weight), isinstance(self.embed, nn.Embedding)
         if x.dim() != (2 if of_tokens else 3) or x.shape[1] > limit:
             raise ValueError(

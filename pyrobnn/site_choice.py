@@ -1,10 +1,14 @@
 """Picking latent sites, by pattern or by their place in a network."""
 
 from collections.abc import Sequence
+from typing import Any
+
+from torch import nn
 
 from pyrobnn import sites
 from pyrobnn.engine.layout import Layout
 from pyrobnn.engine.potential import Potential
+from pyrobnn.engine.structure import inspect_model
 from pyrobnn.priors.assignment import select
 
 
@@ -20,3 +24,21 @@ def last_layer(potential: Potential) -> list[str]:
     weights = [name for name, site in latents.items() if site["infer"].get(sites.IS_WEIGHT)]
     layers = {name: name.rpartition(".")[0] for name in weights}
     return [n for n in weights if layers[n] == layers[weights[-1]] and n in potential.layout.shapes]
+
+
+def output_layer(potential: Potential) -> list[str]:
+    """The sites of the random layer that runs last, wherever it is defined."""
+    ran: list[nn.Module] = []
+    with nn.modules.module.register_module_forward_pre_hook(lambda layer, _: ran.append(layer)):
+        inspect_model(potential.frozen.model, potential.example_call)
+    turns = {layer: turn for turn, layer in enumerate(ran)}
+    nets: list[Any] = [
+        m for top in potential.frozen.modules for m in top.modules() if hasattr(m, "random_sites")
+    ]
+    layers = {
+        net.site_name(name): net.module.get_submodule(name.rpartition(".")[0])
+        for net in nets
+        for name in net.priors
+    }
+    last = max(reversed(layers.values()), key=lambda layer: turns.get(layer, -1), default=None)
+    return [name for name, layer in layers.items() if layer is last]

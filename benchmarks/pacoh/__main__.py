@@ -6,7 +6,6 @@ Name problems, or "overfitting", to measure only those.
 import sys
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import torch
 

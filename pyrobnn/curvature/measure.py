@@ -28,6 +28,7 @@ from pyrobnn.sites import Site
 
 _MOST_ROWS = 256
 _MOST_GRADIENTS = 2**24  # entries, of all the rows of a piece
+EACH_ROW_ONCE = "Laplace needs each row once: use a DataLoader without drop_last or replacement."
 
 Key = tuple[str, str]  # "inputs", "outputs", "rotated", "diagonal" or "full", and a site
 
@@ -38,7 +39,7 @@ class Sums:
 
     log_likelihood: Any = 0.0
     tensors: dict[Key, Any] = field(default_factory=dict)
-    targets: Any = 0.0  # their number, sum and sum of squares
+    targets: Any = 0.0  # their number, and sums that tell them from others
 
     def add(self, key: Key, value: Tensor) -> None:
         self.tensors[key] = self.tensors[key] + value if key in self.tensors else value
@@ -60,21 +61,38 @@ class Measure:
         self.potential, self._batches, self._model = potential, potential.batches, model
         self.free, self.names, self.curvature = dict(free), list(names), curvature
         self._is_empirical, self._mapper = is_empirical, Mapper()
-        first = tuple(part[:_MOST_ROWS] for part in next(self._batches.one_pass()))
-        taps = self._taps([n for n in names if n not in potential.layout.bijections], self.free)
-        self.sites = self.run(first, taps)
-        rows, may_repeat = len(first[0]), has_views(potential.frozen.model)
-        reached = taps.gradients(_log_likelihood(_observed(self.sites)))
+        first, may_repeat = next(self._batches.one_pass()), has_views(potential.frozen.model)
+        four = [part[torch.arange(4) % len(part)] for part in first]
+        batches = [tuple(part[rows] for part in four) for rows in (slice(4), slice(2), slice(2, 4))]
+        # At one size alone, a sequence's length could pass for the number of rows.
+        runs, reached = zip(*(self._probe(batch, may_repeat) for batch in batches), strict=True)
+        self.sites: dict[str, Site] = runs[0]
         # Each weight that is tapped, and its sites with the bias.
-        self.layers = {
-            tap.site: tap.names for tap, at in reached.items() if may_repeat or len(at) == rows
-        }
+        self.layers = {name: layer for name, layer in reached[0].items() if name in reached[1]}
+        whole, *halves = (_log_likelihood(_observed(run)) for run in runs)
+        if (
+            not torch.isclose(whole, halves[0] + halves[1], 1e-3, 1e-3, True)
+            and not potential.is_random
+        ):
+            raise ValueError(
+                "Laplace needs independent rows, but a row's likelihood changes with its batch, as "
+                "under batch normalisation without running statistics."
+            )
         self.bases: dict[str, tuple[Tensor, Tensor]] = {}  # for outputs and inputs, with views
         self._needs_bases = curvature == "kfac" and may_repeat
         self._tapped = [name for layer in self.layers.values() for name in layer]
         self.others = [name for name in names if name not in self._tapped]
         stored = sum(self.free[n].numel() for n in (names if curvature == "full" else self.others))
         self._rows = max(min(_MOST_ROWS, _MOST_GRADIENTS // max(stored, 1)), 1)
+
+    def _probe(self, batch: Batch, may_repeat: bool) -> tuple[dict[str, Site], dict[str, Any]]:
+        bounded = self.potential.layout.bijections
+        taps = self._taps([name for name in self.names if name not in bounded], self.free)
+        found = self.run(batch, taps)
+        slopes = taps.gradients(_log_likelihood(_observed(found))).items()
+        return found, {
+            t.site: t.names for t, at in slopes if may_repeat or len(at) == len(batch[0])
+        }
 
     def pieces(self) -> Iterator[Batch]:
         for batch in self._batches.one_pass():
@@ -91,9 +109,9 @@ class Measure:
         return self._summed()
 
     def _summed(self) -> Sums:
-        total = Sums()
+        total, rows = Sums(), 0
         for piece in self.pieces():
-            part = self.of(piece)
+            part, rows = self.of(piece), rows + len(piece[0])
             total.log_likelihood += part.log_likelihood.detach().double()
             total.targets += part.targets
             for key, value in part.tensors.items():
@@ -101,6 +119,8 @@ class Measure:
                     total.tensors[key] += value
                 else:
                     total.tensors[key] = value.double()
+        if rows != self._batches.count:
+            raise ValueError(f"A pass gave {rows} of {self._batches.count} rows. {EACH_ROW_ONCE}")
         return total
 
     def run(self, batch: Batch, taps: Taps | None = None) -> dict[str, Site]:
@@ -123,7 +143,8 @@ class Measure:
         observed = _observed(self.run(batch, taps))
         targets = torch.cat([site["value"].detach().double().flatten() for site in observed])
         sums = Sums(_log_likelihood(observed))
-        sums.targets = torch.stack([(targets**power).sum() for power in range(3)])
+        marks = targets**0, targets**2, targets, targets.abs(), (3 * targets).sin()
+        sums.targets = torch.stack(marks).sum(1)
         own, by_row = self._each_row(batch)
         inputs: dict[Tap, Tensor] = {}
         options = {"retain_graph": True, "create_graph": differentiable}
@@ -204,7 +225,7 @@ class Measure:
         elif gradients:
             like = next(iter(gradients.values()))
             zeros = {n: like.new_zeros(len(like), *self.free[n].shape) for n in self.names}
-            flat = self.potential.layout.only(self.names).flatten(zeros | dict(gradients))
+            flat = self.potential.layout.only(self.names).flatten(zeros | dict(gradients)).double()
             sums.add(("full", ""), flat.mT @ flat)
 
 

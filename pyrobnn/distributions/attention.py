@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.distributions import kl_divergence, register_kl
 
-_SMALLEST_CONCENTRATION = 0.01  # below it, Gamma draws underflow in float32
+_SMALLEST_CONCENTRATION = 0.1  # at 0.01, four in ten Gamma draws underflow in float32
 
 
 def masked_softmax(scores: Tensor, mask: Tensor) -> Tensor:

@@ -36,7 +36,7 @@ class Descent:
         self.members, self.gradient, self._progress = members, gradient, progress
         self.positions, self.buffers = start
         self.losses: list[Tensor] = []
-        self._name = type(fitter).__name__
+        self._name = fitter._name
         roots = members.potential.roots
         self.program = Program(self._name, roots, fitter.compile, blocks_handlers=True)
 
@@ -94,6 +94,7 @@ class Fitter(ABC):
             )
         self.model, self.init, self.compile = model, init, check_mode(compile)
         self._descent: Descent | None = None
+        self._name = type(self).__name__  # in messages and progress bars
 
     def fit(
         self,
@@ -150,7 +151,7 @@ class Fitter(ABC):
                 raise ValueError("A DataLoader makes its own batches; leave batch_size out.")
         batching = self._batching(Batching(batch_size, args, plate), holds_loader(data))
         call, state = Call.of(self.model, data, kwargs), learned_state(self.model, self.init)
-        return Members(self.model, call, type(self).__name__, batching, state)
+        return Members(self.model, call, self._name, batching, state)
 
     @abstractmethod
     def _batching(self, asked: Batching, has_loader: bool) -> Batching: ...

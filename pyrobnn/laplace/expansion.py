@@ -52,7 +52,8 @@ def _check_independent(site: Site, latents: dict[str, Site]) -> None:
         raise ValueError(
             f"Laplace cannot use the hierarchical prior of {site['name']!r}, which depends on "
             f"{parents}: the joint mode says little of it. Use priors.Normal, and let "
-            "selection.learn_prior choose its scale."
+            "selection.learn_prior choose its scale; of a learned mixture, use one of its "
+            "components."
         )
 
 
@@ -89,8 +90,8 @@ def contents(
     descent: Descent, source: LaplaceDraws, sums: Sums, settings: dict[str, Any]
 ) -> Contents:
     """`settings` gains what tells one training set's targets from another's."""
-    count, total, squares = sums.targets.tolist()
-    targets = {"num_targets": int(count), "target_sum": total, "target_squares": squares}
+    count, squares, *marks = sums.targets.tolist()
+    targets = {"num_targets": int(count), "target_squares": squares, "target_sums": marks}
     members = descent.members
     found = members.contents(members.values(descent.positions, descent.buffers), "laplace", source)
     return replace(found, settings=settings | targets)

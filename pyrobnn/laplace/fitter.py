@@ -14,9 +14,11 @@ import torch
 
 from pyrobnn import checks, site_choice, sites
 from pyrobnn.calls import Model
-from pyrobnn.curvature.measure import Measure
+from pyrobnn.curvature.measure import EACH_ROW_ONCE, Measure
+from pyrobnn.curvature.taps import has_views
 from pyrobnn.engine.frozen import is_state
-from pyrobnn.engine.potential import Batching, Potential
+from pyrobnn.engine.minibatch import row_sampler
+from pyrobnn.engine.potential import Batching, Potential, holds_loader
 from pyrobnn.engine.program import CompileMode
 from pyrobnn.ensembles.batches import epochs_of
 from pyrobnn.ensembles.descent import Descent, Fitter, plain_gradient
@@ -61,11 +63,23 @@ class Laplace(Fitter):
     def _batching(self, asked: Batching, has_loader: bool) -> Batching:
         return replace(asked, size=asked.size or ALL_ROWS, even_if_whole=True)
 
+    def _members(self, data: Sequence[Any], *rest: Any) -> Members:
+        if holds_loader(data):
+            batches = data[0].batch_sampler
+            is_short = (
+                getattr(batches, "drop_last", False) and len(batches.sampler) % batches.batch_size
+            )
+            if is_short or getattr(row_sampler(data[0]), "replacement", False):
+                raise ValueError(EACH_ROW_ONCE)
+        return super()._members(data, *rest)
+
+    @torch.enable_grad()
     def _train(self, members: Members, steps: int, rate: float, progress: bool) -> LaplacePosterior:
         names = self._random_sites(members.potential)
         descent = self._descent = self._start(members, progress)
         self._check(descent, names)
-        descent.adam(epochs_of(members.potential.batches, 1), steps, rate)
+        if steps:
+            descent.adam(epochs_of(members.potential.batches, 1), steps, rate)
         _settle_all_but_weights(descent)
         measure = self._measure(descent, names)
         sums = measure.total()
@@ -77,23 +91,29 @@ class Laplace(Fitter):
         mode = members.potential.layout.constrain(measure.free)
         constants = {name: value for name, value in mode.items() if name not in names}
         source = LaplaceDraws(precision.gaussian(priors), constants, self.linearised)
-        settings = self._settings(float(evidence))
+        settings = self._settings(members, float(evidence))
         return LaplacePosterior(self.model, expansion.contents(descent, source, sums, settings))
 
     def _start(self, members: Members, progress: bool) -> Descent:
         start = members.start(self.init, 1, False, self.compile)
         return Descent(self, members, start, plain_gradient(members), progress)
 
-    def _settings(self, evidence: float) -> dict[str, Any]:
-        names = ("curvature", "information", "subset")
-        return {"log_evidence": evidence} | {name: str(getattr(self, name)) for name in names}
+    def _settings(self, members: Members, evidence: float) -> dict[str, Any]:
+        is_rotated = self.curvature == "kfac" and has_views(self.model)
+        return {
+            "log_evidence": evidence,
+            "curvature": "kfac with views" if is_rotated else self.curvature,
+            "information": self.information,
+            "subset": str(self.subset),
+            "learned_parameters": members.layout.size - members.site_count,
+        }
 
     def _random_sites(self, potential: Potential) -> list[str]:
         potential.structure.require_continuous("Laplace")
         names, weights = list(potential.layout.shapes), _weights(potential)
         if self.subset is not None:
             chosen = (
-                site_choice.last_layer(potential)
+                site_choice.output_layer(potential)
                 if self.subset == "last_layer"
                 else site_choice.matching(self.subset, potential.layout, "subset")
             )
@@ -124,7 +144,7 @@ class Laplace(Fitter):
 
     def _check(self, descent: Descent, names: Sequence[str]) -> None:
         if self.curvature != "kfac":
-            return None
+            return
         measure = self._measure(descent, names)
         expansion.prior_terms(measure, names)
         # Beside Kronecker factors, a diagonal suits gains, offsets and noise scales.

@@ -96,9 +96,11 @@ class LearnedPrior(Prior):
     def apply(self, model: BNN) -> BNN:
         """A copy of `model` with this prior on its weights and on its likelihood's unknowns.
 
-        The `shared` parameters are set, and frozen.
+        The `shared` parameters are set and frozen, and it is in evaluation mode, as PACOH ran it.
         """
-        twin = copy.deepcopy(require_bnn(model))
+        twin = copy.deepcopy(require_bnn(model)).eval()
+        for site in twin.net.random_sites:
+            self._stored(site)
         present = dict(twin.named_parameters())
         for name, value in self.shared.items():
             if name not in present or present[name].shape != value.shape:

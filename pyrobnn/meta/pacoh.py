@@ -19,6 +19,7 @@ from torch import Tensor
 from pyrobnn import checks, data, sites
 from pyrobnn.calls import Call
 from pyrobnn.engine.batching import Mapper
+from pyrobnn.engine.layout import Layout
 from pyrobnn.engine.potential import Potential
 from pyrobnn.engine.program import CompileMode, Route, check_mode
 from pyrobnn.engine.structure import inspect_model, prepare
@@ -80,6 +81,7 @@ class PACOH:
             self._ensemble = Ensemble(
                 hyper, self.num_priors, repulsion="svgd", compile=self.compile
             )
+            self._ensemble._name = "PACOH"
             particles = self._ensemble.fit(
                 *_padded(calls, self.beta),
                 num_steps=num_steps,
@@ -114,7 +116,10 @@ class _HyperModel:
         model, held = settings.model, potential.frozen
         own = {n: p for n, p in model.named_parameters() if p.requires_grad}
         self._keys = {name: held.key_of[id(parameter)] for name, parameter in own.items()}
-        self.layout, self._frozen, self._example = potential.layout, potential.frozen, example
+        self._frozen, self._example, shapes = potential.frozen, example, potential.layout.shapes
+        # A log-normal replaces the noise's own prior, whatever bounds that has.
+        logged = {n: dist.constraints.positive for n in shapes if n.startswith(OF_LIKELIHOOD)}
+        self.layout = Layout(shapes, potential.layout.supports | logged)
         self._count, self._kappa, self._mapper = settings.num_samples, kappa, Mapper()
         self._relative_scale, self._spread = settings.relative_scale, settings.scale_spread
         moments = {n: _centre_and_width(s) for n, s in potential.structure.latents.items()}

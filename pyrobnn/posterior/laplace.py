@@ -124,6 +124,7 @@ class LaplacePosterior(Posterior):
         """The estimate of log p(targets | inputs), for the whole training set."""
         return float(self._contents.settings["log_evidence"])
 
+    @torch.inference_mode(False)
     def output_moments(self, *inputs: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
         """The linearised network's exact mean (rows, K) and covariance (rows, K, K)."""
         source, call = self._source, self._call(inputs, kwargs)

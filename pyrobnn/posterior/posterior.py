@@ -249,7 +249,10 @@ class Posterior:
         return self
 
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
-        return prepare(self.model, Call.padded(self.model, args, kwargs), self._format)
+        call = prepare(self.model, Call.padded(self.model, args, kwargs), self._format)
+        if declared_targets(self.model) and hasattr(self.model, "check_inputs"):
+            self.model.check_inputs(next(iter(call.args), call.kwargs.get("x")))
+        return call
 
     def _count(self, requested: int | None, default: int) -> int:
         size = self._source.size

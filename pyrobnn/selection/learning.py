@@ -70,6 +70,7 @@ def learn_prior(
     model: BNN,
     *data: Any,
     num_updates: int = 20,
+    burn_in: float = 0.25,
     curvature: Curvature = "kfac",
     information: Information = "ggn",
     subset: str | Sequence[str] | None = None,
@@ -79,15 +80,20 @@ def learn_prior(
     """Train a copy of `model`, and choose its hyperparameters from the training `data` alone.
 
     They are the precision of each tensor's Gaussian prior, a Gaussian noise that is not fixed,
-    and the ranges of an `Invariant` likelihood. `num_updates` of them are spread over the training.
-    `options` are those of `Laplace.fit`; with `num_steps=0` the weights stay as they are.
+    and the ranges of an `Invariant` likelihood. `num_updates` of them are spread over the training,
+    after its first share `burn_in`. `options` are those of `Laplace.fit`; `num_steps=0` keeps the
+    weights.
     """
     if not isinstance(model, BNN):
         raise TypeError(f"learn_prior needs a pyrobnn.BNN; got {type(model).__name__}.")
     learner = _Learner(
         copy.deepcopy(model), curvature, information=information, subset=subset, compile=compile
     )
-    learner.prepare(model, checks.count("num_updates", num_updates))
+    learner.prepare(
+        model,
+        checks.count("num_updates", num_updates),
+        burn_in and checks.fraction("burn_in", burn_in),
+    )
     learner.fit(*data, **options)
     return learner.best
 
@@ -121,7 +127,8 @@ class _Learner(Laplace):
     model: Any
     best: Selection
 
-    def prepare(self, original: BNN, num_updates: int) -> None:
+    def prepare(self, original: BNN, num_updates: int, burn_in: float) -> None:
+        self._name, self._burn_in = "learn_prior", burn_in
         net = self.model.net
         self._original, self._num_updates = original, num_updates
         # Tensors that change in place are inputs of the compiled step.
@@ -132,6 +139,7 @@ class _Learner(Laplace):
         self._noise_site = next((f"likelihood.{name}" for name in unknown), None)
         self._history: list[float] = []
 
+    @torch.enable_grad()
     def _train(self, members: Members, steps: int, rate: float, progress: bool) -> LaplacePosterior:
         names = [name for name in self._random_sites(members.potential) if name != self._noise_site]
         descent = self._descent = self._start(members, progress)
@@ -145,10 +153,12 @@ class _Learner(Laplace):
                 [self._ranges], 0.1, step_sizes=(1e-4, 0.3), maximize=True
             )
         if not steps:
-            for _ in range(self._num_updates if self._ranges_key else 1):
+            outputs = members.layout.shapes[self._noise_site].numel() if self._noise_site else 1
+            for _ in range(self._num_updates if self._ranges_key or outputs > 1 else 1):
                 self._update(descent, names, _FINAL_LIMIT)
             return self.best.posterior
-        due = {math.ceil(steps * (i + 1) / self._num_updates) for i in range(self._num_updates)}
+        span, count = steps - round(self._burn_in * steps), self._num_updates
+        due = {steps - span * later // count for later in range(count)}
         sizes, batches = optimize.adam_sizes(steps, rate), epochs_of(members.potential.batches, 1)
         for done in descent.steps(optimize.adam, 2, sizes, batches):
             if done in due:
@@ -185,6 +195,11 @@ class _Learner(Laplace):
             free += power * change.noise.reshape(free.shape).to(free)
             # Adam would take a thousand steps to forget the old size of the gradients.
             self._gains /= float((-2 * change.noise).exp().mean())
+        if len(change.noise) > 1:  # one gain cannot follow several noises
+            surface = Surface(
+                self._measure(descent, names), weights, self._noise_site, is_empirical
+            )
+            change = Change(*map(torch.zeros_like, change))
         self._history.append(float(surface.log_evidence(change)))
         if self._history[-1] >= max(self._history):
             self.best = self._selection(descent, surface, change)
@@ -194,7 +209,9 @@ class _Learner(Laplace):
     @torch.no_grad()
     def _move_ranges(self, in_use: Tensor) -> None:
         self._ascent.step()
-        in_use.copy_(self._ranges.clamp_(_SMALLEST_RANGE, math.pi))
+        most = [math.pi if name == "rotation" else math.inf for name in self.model.likelihood.names]
+        self._ranges.clamp_(min=_SMALLEST_RANGE).clamp_(max=in_use.new_tensor(most))
+        in_use.copy_(self._ranges)
 
     def _selection(self, descent: Descent, surface: Surface, change: Change) -> Selection:
         members, precisions = descent.members, surface.priors(change)
@@ -203,7 +220,7 @@ class _Learner(Laplace):
         source = LaplaceDraws(
             surface.precision.gaussian(precisions, surface.gain(change)), constants, True
         )
-        settings = self._settings(self._history[-1])
+        settings = self._settings(members, self._history[-1])
         contents = expansion.contents(descent, source, surface.sums, settings)
         model = copy.deepcopy(self._original)
         reached = contents.state.modules[0].tensors | {

@@ -43,13 +43,16 @@ def probe(
 ) -> Ranking:
     """Rank each pair of a representation, (rows, features), and a probe's tanh hidden widths.
 
-    `task` is "classification", the default for integer `y`, or "regression". `options` go to
-    `learn_prior`. The ranking's names are (representation, widths).
+    `task` is "classification", the default for integer `y`, or "regression", whose targets are
+    standardised. `options` go to `learn_prior`. The names are (representation, widths).
     """
     if not isinstance(representations, Mapping) or not representations:
         raise TypeError("probe needs a dict from name to an array of features, (rows, features).")
     targets = data.as_tensor(y, "y")
     outputs, likelihood = _head(targets, task)
+    if isinstance(likelihood, likelihoods.Gaussian):
+        spread, mean = torch.std_mean(targets.double(), 0)
+        targets = (targets - mean) / spread.where(spread > 0, 1.0)
     tables = {name: _features(name, given, len(targets)) for name, given in representations.items()}
     fits = {}
     with seeded(seed):
@@ -64,9 +67,11 @@ def probe(
 
 def _head(targets: Tensor, task: str | None) -> tuple[int, likelihoods.Likelihood]:
     data.check_values(targets, "y")
-    if task is None and targets.is_floating_point() and (targets == targets.round()).all():
+    is_whole = bool((targets.double() % 1 == 0).all())
+    has_gaps = 2 * len(targets.unique()) < targets.max() + 1
+    if task is None and is_whole and (targets.is_floating_point() or has_gaps):
         raise ValueError(
-            "y holds whole numbers as floats: say task='classification' or 'regression'."
+            "y may be classes or quantities: say task='classification' or 'regression'."
         )
     usual = "regression" if targets.is_floating_point() else "classification"
     if checks.one_of("task", task or usual, ("classification", "regression")) == "regression":
@@ -76,6 +81,7 @@ def _head(targets: Tensor, task: str | None) -> tuple[int, likelihoods.Likelihoo
 
 def _features(name: str, given: Any, rows: int) -> Tensor:
     features = data.as_tensor(given, name).detach()
+    features = features[:, None] if features.dim() == 1 else features
     if features.dim() != 2 or len(features) != rows:
         raise ValueError(
             f"{name!r} has shape {tuple(features.shape)}; it needs ({rows}, features), with one "

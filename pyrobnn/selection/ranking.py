@@ -10,8 +10,7 @@ from pyrobnn.errors import warn
 from pyrobnn.models.parameters import table
 from pyrobnn.posterior.laplace import LaplacePosterior
 
-_OF_TARGETS = ("num_targets", "target_sum", "target_squares")
-_OF_METHOD = ("curvature", "information", "subset")
+_OF_METHOD = ("curvature", "information", "subset", "learned_parameters")
 
 
 class Ranking(Mapping[Hashable, float]):
@@ -61,7 +60,9 @@ def rank(fits: Mapping[Any, Any]) -> Ranking:
         )
     (name, first), *others = ((n, p._contents.settings) for n, p in posteriors.items())
     for other, settings in others:
-        pairs = ((first[key], settings[key]) for key in _OF_TARGETS)
+        pairs = zip(
+            *([s["target_squares"], *s["target_sums"]] for s in (first, settings)), strict=True
+        )
         slack = 1e-5 * math.sqrt(first["num_targets"] * first["target_squares"])
         if first["num_targets"] != settings["num_targets"] or not all(
             math.isclose(a, b, rel_tol=1e-5, abs_tol=slack) for a, b in pairs

@@ -52,7 +52,7 @@ def test_masked_keys_leave_the_simplex_the_density_and_the_kl(kept, spread):
     spread, probs = torch.tensor([spread]).double(), values[kept].softmax(0)
     ones = torch.ones_like(probs)
     exact = {
-        "dirichlet": [dist.Dirichlet(c) for c in ((probs / spread**2).clamp(min=0.01), 0.7 * ones)],
+        "dirichlet": [dist.Dirichlet(c) for c in ((probs / spread**2).clamp(min=0.1), 0.7 * ones)],
         "gaussian": [
             dist.Normal(*p).to_event(1) for p in ((values[kept], spread), (0 * ones, 0.7))
         ],
@@ -182,3 +182,13 @@ def test_other_methods_refuse_random_attention():
 def test_bad_sequences_are_named(x, message):
     with pytest.raises(ValueError, match=message):
         classifier(None)(x, Y)
+    with pytest.raises(ValueError, match=message):
+        pyrobnn.Posterior.from_model(classifier(None)).predict(x)
+
+
+def test_the_sampled_kl_of_peaked_weights_is_the_exact_one():
+    values = torch.tensor([30.0, 0.0, 0.0]).reshape(1, 1, 1, 3)
+    scores = Scores("dirichlet", values, values >= 0)
+    own, prior = scores.posterior(torch.tensor([0.1])), scores.prior(1.0)
+    draws = own.sample((4000,))
+    assert_mean(own.log_prob(draws) - prior.log_prob(draws), kl_divergence(own, prior))

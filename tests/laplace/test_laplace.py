@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import load_file
 from torch import nn
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader, RandomSampler, TensorDataset
 
 import pyrobnn
 from pyrobnn import BNN, BayesianNet, Laplace, PyrobnnWarning, evaluation, likelihoods, priors
@@ -392,3 +392,44 @@ def test_fallbacks_are_named():
         at_weights(bare, *regression_data())
     with pytest.raises(ValueError, match="curvature of 'penalty'"):
         at_weights(bare, *regression_data(), True)
+
+
+def test_rows_that_are_missed_repeated_or_coupled_are_refused():
+    data, model = TensorDataset(*regression_data()), BNN(mlp(3, 1))
+    for options in (
+        {"shuffle": True, "drop_last": True},
+        {"sampler": RandomSampler(data, replacement=True)},
+        {"sampler": RandomSampler(data, num_samples=40)},
+    ):
+        with pytest.raises(ValueError, match="each row once"):
+            at_weights(model, DataLoader(data, batch_size=8, **options))
+    coupled = nn.Sequential(nn.BatchNorm1d(3, track_running_stats=False), nn.Linear(3, 1))
+    with pytest.raises(ValueError, match="independent rows"):
+        at_weights(BNN(coupled), *data.tensors)
+
+
+class Unusual(nn.Module):
+    """Its layers are defined last to first, and one sees sequences with time first."""
+
+    def __init__(self):
+        super().__init__()
+        self.head, self.body = nn.Linear(3, 1), nn.Linear(2, 3)
+
+    def forward(self, x):
+        return self.head(self.body(x.transpose(0, 1)).tanh().mean(0))
+
+
+@pytest.mark.parametrize(("subset", "prefix"), [(None, ""), ("last_layer", "head")])
+def test_neither_the_order_of_axes_nor_that_of_layers_nor_no_grad_misleads(subset, prefix):
+    net, x, y = Unusual().double(), torch.randn(4, 4, 2).double(), torch.randn(4).double()
+    scales = {name: 1.0 for name, _ in net.named_parameters() if name.startswith(prefix)}
+    exact = BruteForce(
+        net, x, y, lambda f, t: -((f[0] - t) ** 2 + math.log(2 * math.pi)) / 2, scales
+    )
+    with torch.no_grad():
+        model = BNN(net, priors.Normal(1.0), likelihoods.Gaussian(1.0))
+        posterior = at_weights(model, x, y, subset=subset)
+    assert_agrees(posterior, exact, x, "full")
+    with torch.inference_mode():
+        found = posterior.output_moments(x)
+    torch.testing.assert_close(found, posterior.output_moments(x))

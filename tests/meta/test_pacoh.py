@@ -173,3 +173,14 @@ def test_parameters_that_are_not_random_get_the_value_that_suits_all_tasks(tmp_p
     assert not list(pyro.get_param_store())
     with pytest.raises(ValueError, match=r"prior\.apply"):
         BNN(net, prior, only="bias")
+
+
+def test_the_noise_is_learned_on_one_scale_whatever_its_own_prior():
+    tasks = [(torch.zeros(50, 1), 0.3 * torch.randn(50)) for _ in range(4)]
+    noise = likelihoods.Gaussian(dist.Uniform(0.01, 5.0))
+    model = BNN(
+        nn.Sequential(nn.BatchNorm1d(1), nn.Linear(1, 1, bias=False)), None, noise, only="1.*"
+    )
+    prior = PACOH(model, 1).fit(tasks, num_steps=300, learning_rate=0.1, **QUIET)
+    assert float(prior.site("likelihood.scale").loc.exp()) == pytest.approx(0.3, rel=4 / 400**0.5)
+    assert not any(layer.training for layer in prior.apply(model).modules())

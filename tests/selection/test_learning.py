@@ -126,3 +126,16 @@ def test_misuse_is_named():
         learn_prior(mlp(3, 1), *regression_data())
     with pytest.raises(ValueError, match="has StudentT"):
         learn_prior(BNN(mlp(3, 1), priors.StudentT()), *regression_data())
+
+
+def test_after_training_each_output_gets_its_own_error_bar():
+    x, net = torch.randn(60, 5).double(), nn.Linear(5, 2, bias=False).double()
+    y = x[:, :2] + torch.tensor([0.02, 1.0]) * torch.randn(60, 2)
+    net.weight.data = torch.linalg.lstsq(x, y).solution.T
+    found = learn_prior(BNN(net), x, y, num_steps=0, num_updates=3, curvature="full", **QUIET)
+    precision = x.T @ x / found.noise[:, None, None] ** 2 + found.precisions["weight"] * torch.eye(
+        5
+    )
+    torch.testing.assert_close(
+        found.posterior.stddev["weight"] ** 2, precision.inverse().diagonal(0, 1, 2)
+    )

@@ -71,3 +71,23 @@ def test_probing_names_its_misuse():
         selection.probe({"a": torch.zeros(3, 2)}, torch.arange(4))
     with pytest.raises(ValueError, match="task="):
         selection.probe({"a": torch.zeros(4, 2)}, torch.arange(4.0))
+
+
+def test_standardised_targets_and_uncharged_weights_do_not_pass_for_others():
+    x, y = torch.randn(30, 2), torch.rand(30)
+
+    def of(target, **options):
+        model = BNN(nn.Linear(2, 1), **options)
+        return Laplace(model).fit(x, (target - target.mean()) / target.std(), num_steps=0)
+
+    with pytest.raises(ValueError, match="different targets"):
+        selection.rank({"y": of(y), "log y": of(y.log())})
+    with pytest.warns(PyrobnnWarning, match="learned_parameters"):
+        selection.rank({"all": of(y), "some": of(y, only="weight")})
+
+
+def test_probing_ignores_the_units_of_a_regressions_target():
+    x = torch.randn(50)
+    y, options = x + 0.3 * torch.randn(50), {"seed": 0, "num_updates": 3, **SETTLE}
+    first, second = (selection.probe({"x": x}, t, [()], **options) for t in (y, 7 * y + 100))
+    assert dict(first) == pytest.approx(dict(second), abs=1e-2)
