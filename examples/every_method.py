@@ -87,7 +87,7 @@ METHODS = {
     "HetSNGP": lambda: sngp(1, likelihoods.HeteroscedasticGaussian()),
     "constant SGD": lambda: sample(kernels.ConstantSGD(bnn()), 1000, 50),
     "SWAG": lambda: descend(pyrobnn.SWAG(bnn())),
-    "SWAG, diagonal": lambda: descend(pyrobnn.SWAG(bnn(), rank=0)),
+    "Laplace": lambda: descend(pyrobnn.Laplace(bnn(), "full")),
     "evidential": lambda: descend(pyrobnn.Ensemble(evidential(), 1)),
     "weight decay": lambda: descend(pyrobnn.Ensemble(bnn(), 1)),
     "deep ensemble": lambda: descend(pyrobnn.Ensemble(bnn(), 20)),

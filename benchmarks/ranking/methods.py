@@ -30,6 +30,10 @@ def swag(rank: int) -> Method:
     return lambda task: descend(pyrobnn.SWAG(task.model(), rank), task)
 
 
+def laplace(curvature: Any) -> Method:
+    return lambda task: descend(pyrobnn.Laplace(task.model(), curvature), task)
+
+
 def evidential(task: Task) -> Posterior:
     net = nn.Sequential(task.network(None), models.EvidentialHead(HIDDEN))
     model = pyrobnn.BNN(net, likelihood=likelihoods.Evidential(), only=[])
@@ -96,6 +100,8 @@ METHODS: dict[str, Method] = {
     "repulsive, functions": ensemble(repulsion="function_kde"),
     "SWAG": swag(20),
     "SWAG, diagonal": swag(0),
+    "Laplace, KFAC": laplace("kfac"),
+    "Laplace, full": laplace("full"),
     "evidential": evidential,
     "mean-field": variational(partial(guides.AutoMeanField, estimator="local")),
     "matrix normal": variational(
