@@ -152,24 +152,24 @@ class Measure:
             gradients = by_row(index, options) if own else {}
             for tap, slope in taps.gradients(value, grad_outputs=weight, **options).items():
                 if tap not in inputs:
-                    inputs[tap] = self._rotated(tap, tap.inputs(differentiable), rows)
+                    with torch.set_grad_enabled(differentiable):
+                        inputs[tap] = self._inputs(tap, rows)
                 slopes = tap.by_position(slope).reshape(*inputs[tap].shape[:2], -1)
                 gradients |= self._add_layer(sums, tap, inputs[tap], slopes)
             self._add_gradients(sums, gradients)
         for tap, seen in inputs.items() if self.curvature == "kfac" and not self.bases else ():
-            patches = seen[..., : tap.layer.weight[0].numel()].flatten(0, 1)
-            share = rows / (len(patches) * self._batches.count)
-            sums.add(("inputs", tap.site), patches.mT @ patches * share)
+            sums.add(("inputs", tap.site), _gram(seen) / (seen.shape[1] * self._batches.count))
         return sums
 
-    def _rotated(self, tap: Tap, inputs: Tensor, rows: int) -> Tensor:
+    def _inputs(self, tap: Tap, rows: int) -> Tensor:
         """With views as further positions, and in the basis if there is one."""
-        inputs = inputs.reshape(rows, -1, inputs.shape[-1])
-        if not self.bases:
-            return inputs
-        return inputs @ torch.block_diag(
-            self.bases[tap.site][1], inputs.new_ones(len(tap.names) - 1, len(tap.names) - 1)
+        patches = tap.patches()
+        patches = (patches if torch.is_grad_enabled() else patches.detach()).reshape(
+            rows, -1, patches.shape[-1]
         )
+        if self.bases:
+            return tap.with_ones(patches @ self.bases[tap.site][1])
+        return patches if self.curvature == "kfac" else tap.with_ones(patches)
 
     def _taps(self, names: Collection[str], free: Mapping[str, Tensor]) -> Taps:
         return Taps(names, self.potential.layout.constrain(free), is_quiet=True)
@@ -205,8 +205,7 @@ class Measure:
         if self.bases:
             slopes = slopes @ self.bases[tap.site][0]
         elif self.curvature == "kfac":
-            flat = slopes.flatten(0, 1)
-            sums.add(("outputs", tap.site), flat.mT @ flat)
+            sums.add(("outputs", tap.site), _gram(slopes))
             return {}
         reduce = layers.per_example_gradients if self.curvature == "full" else layers.summed_squares
         matrix, shape = reduce(inputs, slopes), tap.layer.weight.shape
@@ -227,6 +226,14 @@ class Measure:
             zeros = {n: like.new_zeros(len(like), *self.free[n].shape) for n in self.names}
             flat = self.potential.layout.only(self.names).flatten(zeros | dict(gradients)).double()
             sums.add(("full", ""), flat.mT @ flat)
+
+
+def _gram(values: Tensor) -> Tensor:
+    """Over rows and positions. With few channels, a product for each row saves a large copy."""
+    if values.shape[2] <= values.shape[1]:
+        return (values.mT @ values).sum(0)
+    flat = values.flatten(0, 1)
+    return flat.mT @ flat
 
 
 def _observed(found: Mapping[str, Site]) -> list[Site]:

@@ -5,6 +5,7 @@ from typing import Any
 
 import pyro
 import torch
+import torch.nn.functional as F
 from pyro import poutine
 from pyro.poutine.messenger import Messenger
 from torch import Tensor
@@ -42,17 +43,23 @@ class Tap(LayerRule):
         bias = self.layer.bias_rule
         return (self.site, bias.site) if isinstance(bias, Tap) else (self.site,)
 
-    def inputs(self, differentiable: bool = False) -> Tensor:
+    def inputs(self) -> Tensor:
         """(rows, positions, inputs): each patch flattened, and then a one for a tapped bias."""
-        layer, values = (
-            self.layer,
-            self.layer.input if differentiable else self.layer.input.detach(),
-        )
-        if layer.weight.dim() > 2:
-            size = layer.weight[0].numel()
-            identity = torch.eye(size, dtype=values.dtype, device=values.device)
-            values = layer(values, identity.reshape(size, *layer.weight.shape[1:]))
-        patches = self.by_position(values)
+        return self.with_ones(self.patches().detach())
+
+    def patches(self) -> Tensor:
+        layer = self.layer
+        if layer.weight.dim() == 2:
+            return self.by_position(layer.input)
+        is_plain = len(layer.options) == 4 and not isinstance(layer.options[1], str)
+        if layer.function is F.conv2d and is_plain:
+            stride, padding, dilation, _ = layer.options
+            return F.unfold(layer.input, layer.weight.shape[2:], dilation, padding, stride).mT  # type: ignore[arg-type]
+        size, like = layer.weight[0].numel(), layer.input
+        identity = torch.eye(size, dtype=like.dtype, device=like.device)
+        return self.by_position(layer(like, identity.reshape(size, *layer.weight.shape[1:])))
+
+    def with_ones(self, patches: Tensor) -> Tensor:
         if len(self.names) == 1:
             return patches
         return torch.cat([patches, torch.ones_like(patches[..., :1])], dim=-1)

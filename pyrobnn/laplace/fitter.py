@@ -8,7 +8,7 @@ network linearised at the mode, so that is the one which predicts.
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import torch
 
@@ -33,6 +33,7 @@ Curvature = Literal["kfac", "full", "diagonal"]
 Information = Literal["ggn", "empirical"]
 
 _LARGEST_FULL = 20_000
+_ROWS_TO_CHECK = 32
 
 
 class Laplace(Fitter):
@@ -59,6 +60,12 @@ class Laplace(Fitter):
         self.information = checks.one_of("information", information, ("ggn", "empirical"))
         self.linearised = checks.one_of("linearised", linearised, (False, True))
         self.subset = subset
+
+    def fit(self, *data: Any, **options: Any) -> LaplacePosterior:
+        if 0 in (options.get("num_steps"), options.get("epochs")) and not holds_loader(data):
+            # With no training, nothing needs all the rows at once.
+            options["batch_size"] = options.get("batch_size") or _ROWS_TO_CHECK
+        return cast(LaplacePosterior, super().fit(*data, **options))
 
     def _batching(self, asked: Batching, has_loader: bool) -> Batching:
         return replace(asked, size=asked.size or ALL_ROWS, even_if_whole=True)
