@@ -14,7 +14,7 @@ from torch import Tensor, fx, nn
 
 from pyrobnn.engine import index_checks, torch_private
 from pyrobnn.engine.recorder import Example, Function, Recording
-from pyrobnn.engine.rewrites import PRODUCTS, with_fast_products
+from pyrobnn.engine.rewrites import PRODUCTS, relax_views, with_fast_products
 from pyrobnn.randomness import forked_random_state
 
 aten = torch.ops.aten
@@ -45,6 +45,7 @@ class Graph:
         self._draws = _lift_noise(graph)
         self._spare_outputs = _keep_draws_alive(graph)
         graph.eliminate_dead_code(_has_effect)
+        relax_views(graph)
         self.module = fx.GraphModule(nn.Module(), graph)
         self.operations = sum(node.op == "call_function" for node in graph.nodes)
         self.elements = sum(map(_fusable_elements, graph.nodes))

@@ -1,4 +1,4 @@
-"""Matrix products in the shapes that a CPU is fast at."""
+"""Views that suit any memory layout, and matrix products in the shapes that a CPU is fast at."""
 
 from typing import Any
 
@@ -19,6 +19,14 @@ def with_fast_products(module: fx.GraphModule) -> fx.GraphModule:
     return rewritten
 
 
+def relax_views(graph: fx.Graph) -> None:
+    """A replayed convolution may lay out its result otherwise than the recorded one did."""
+    if not any(map(_needs_its_layout, graph.nodes)):
+        for node in graph.nodes:
+            if node.target in _VIEWS:
+                node.target = aten.reshape.default
+
+
 def _is_input(node: Any) -> bool:
     return bool(node.op == "placeholder")
 
@@ -37,8 +45,6 @@ class _Rewriter(fx.Transformer):
         self._is_layout_free = not any(map(_needs_its_layout, module.graph.nodes))
 
     def run_node(self, node: fx.Node) -> Any:
-        if self._is_layout_free and node.target in _VIEWS:
-            return self._call(aten.reshape.default, *self.fetch_args_kwargs_from_env(node)[0])
         if node.target not in PRODUCTS or node.kwargs or node.meta["example"].device.type != "cpu":
             return super().run_node(node)
         (*bias, left, right), _ = self.fetch_args_kwargs_from_env(node)

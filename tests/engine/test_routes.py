@@ -5,8 +5,9 @@ import subprocess
 import sys
 
 import pytest
+import torch
 
-from pyrobnn import MCMC, SVI, kernels
+from pyrobnn import BNN, MCMC, SVI, Ensemble, kernels, likelihoods, models
 from pyrobnn.engine import program
 from pyrobnn.guides import AutoMeanField
 from tests.problems import ONE_WEIGHT
@@ -82,3 +83,11 @@ def test_auto_goes_by_the_length_of_a_run_that_is_known(builds, steps, route):
 def test_a_short_chain_is_never_compiled(builds):
     mcmc = MCMC(kernels.SGLD(ONE_WEIGHT.model(), 0.01), 20, progress=False).run(*ONE_WEIGHT.data)
     assert (mcmc.route, builds) == ("eager", [])
+
+
+def test_images_with_their_channels_last_in_memory_are_recorded():
+    images, labels = torch.rand(32, 32, 32, 3).permute(0, 3, 1, 2), torch.randint(10, (32,))
+    net = models.LeNet(channels=(16, 32), hidden=4, in_channels=3, image_size=32)
+    ensemble = Ensemble(BNN(net, None, likelihoods.Categorical()), 1)
+    ensemble.fit(images, labels, num_steps=100, batch_size=16, progress=False)
+    assert ensemble.route == "graph"
