@@ -84,6 +84,7 @@ def draw_overfitting() -> None:
             ax.errorbar(TASK_COUNTS, means, errors, elinewidth=0.7, **look)
     ax.set(xscale="log", xlabel="tasks learned from", ylabel="RMSE", ylim=(0, None))
     ax.set_xticks(TASK_COUNTS, map(str, TASK_COUNTS))
+    ax.minorticks_off()
     style.legend(ax)
     ax.figure.savefig(RESULTS / "pacoh" / "meta_overfitting.png", dpi=110)
 

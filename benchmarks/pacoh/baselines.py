@@ -19,6 +19,7 @@ from pyrobnn import Prediction, Repulsion
 
 Predictor = Callable[[Task, Tensor], Prediction]
 STEPS, TASKS_PER_STEP, RATE, CONFIDENCE = 1000, 4, 3e-3, 0.1
+CLASSIFIER_STEPS = (3, 0.1)  # how many, and how long
 
 
 class Flat:
@@ -63,14 +64,17 @@ def minimise(loss: Callable[[], Tensor], leaves: Sequence[Tensor], steps: int = 
         schedule.step()
 
 
-def maml(problem: Problem, particles: int = 1, step: float = 0.05) -> Predictor:
-    """A step of SVGD on 3 / 5 of a task's rows, judged on the rest. One particle is MAML."""
+def maml(problem: Problem, particles: int = 1) -> Predictor:
+    """Steps of SVGD on 3 / 5 of a task's rows, judged on the rest. One particle is MAML."""
+    count, step = (1, 0.05) if problem.unit else CLASSIFIER_STEPS
     flat, svgd = Flat(problem), Repulsion("svgd")
     starts = torch.stack([flat.fresh() for _ in range(particles)])
 
     def adapted(points: Tensor, x: Tensor, y: Tensor) -> Tensor:
-        slopes = vmap(grad(flat.plain_loss), (0, None, None))(points, x, y)
-        return points - step * svgd.direction(points, slopes) * (particles + 1) / 2
+        for _ in range(count):
+            slopes = vmap(grad(flat.plain_loss), (0, None, None))(points, x, y)
+            points = points - step * svgd.direction(points, slopes) * (particles + 1) / 2
+        return points
 
     def of_task(x: Tensor, y: Tensor) -> Tensor:
         cut = len(x) * 3 // 5
@@ -79,6 +83,8 @@ def maml(problem: Problem, particles: int = 1, step: float = 0.05) -> Predictor:
 
     def loss() -> Tensor:
         tasks, rows = torch.randint(len(flat.x), (TASKS_PER_STEP,)), torch.randperm(flat.x.shape[1])
+        if not problem.unit:  # a class that is common before the cut would be rare after it
+            rows = rows.sort().values
         return vmap(of_task)(flat.x[tasks][:, rows], flat.y[tasks][:, rows]).mean()
 
     def predict(seen: Task, x: Tensor) -> Prediction:
