@@ -200,7 +200,8 @@ class BNN(PyroModule):
         """The targets' distribution, whose batch shape ends with the rows."""
         for name, parameter in self.likelihood.named_parameters("likelihood"):
             owned_param(self, name, parameter)
-        outputs, data_dims = output.shape[-1], output.dim() - draw_dims
+        outputs = self.likelihood.num_targets(output.shape[-1])
+        data_dims = output.dim() - draw_dims
         shape = (outputs,) if outputs > 1 else ()
         starts, latents = self.likelihood.starts(), {}
         for name, prior in self.likelihood.latents(output.new_zeros(())).items():

@@ -1,5 +1,8 @@
 """Bayesian neural networks for Pyro."""
 
+from importlib import import_module
+from types import ModuleType
+
 from pyrobnn import (
     distributions,
     evaluation,
@@ -66,3 +69,9 @@ __all__ = [
     "selection",
     "temperature_sweep",
 ]
+
+
+def __getattr__(name: str) -> ModuleType:
+    if name != "estimators":  # they need scikit-learn, so they load when they are asked for
+        raise AttributeError(f"module 'pyrobnn' has no attribute {name!r}")
+    return import_module("pyrobnn.estimators")

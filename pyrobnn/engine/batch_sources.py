@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, SequentialSampler, WeightedRandomSampler
 
 from pyrobnn.calls import Call, Model
-from pyrobnn.engine.minibatch import Rows, row_sampler, rows_in
+from pyrobnn.engine.minibatch import Rows, reshuffled, row_sampler, rows_in
 from pyrobnn.engine.snapshot import Names, Resumable
 from pyrobnn.engine.structure import convert, data_format, prepare
 from pyrobnn.errors import warn
@@ -70,7 +70,7 @@ class LoaderBatches(BatchSource):
 
     def __init__(self, model: Model, loader: DataLoader[Any], kwargs: Mapping[str, Any]) -> None:
         _check_order(loader)
-        self._model, self._loader = model, loader
+        self._model, self.loader = model, loader
         first = next((Call.of_batch(model, batch, {}) for batch in loader), None)
         if first is None:
             raise ValueError("The DataLoader gives no batches.")
@@ -96,7 +96,8 @@ class LoaderBatches(BatchSource):
         return Call(own.args, {**own.kwargs, **self._kwargs}, own.names)
 
     def one_pass(self) -> Iterator[Batch]:
-        return (self._tensors(Call.of_batch(self._model, batch, {})) for batch in self._loader)
+        batches = reshuffled(self.loader)
+        return (self._tensors(Call.of_batch(self._model, batch, {})) for batch in batches)
 
     def draw(self, shape: tuple[int, ...], generator: torch.Generator | None) -> Batch:
         count, chains = math.prod(shape), shape[-1]

@@ -1,13 +1,13 @@
 """Cutting a call's data into batches, and scaling the likelihood to the whole data set."""
 
 from collections import Counter
-from collections.abc import Sequence, Sized
+from collections.abc import Callable, Sequence, Sized
 from typing import Any
 
 import torch
 from pyro.poutine.messenger import Messenger
 from torch import Tensor
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, DistributedSampler
 
 from pyrobnn import checks, data, sites
 from pyrobnn.calls import Call, Model
@@ -140,6 +140,16 @@ def row_sampler(loader: DataLoader[Any]) -> Any:
     """What chooses a loader's rows, inside any sampler of batches."""
     outer = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
     return getattr(outer, "sampler", outer)
+
+
+def reshuffled(loader: DataLoader[Any], agree: Callable[[int], int] = int) -> DataLoader[Any]:
+    """Left alone, a `DistributedSampler` gives a process the same rows in every epoch."""
+    sampler = row_sampler(loader)
+    if isinstance(sampler, DistributedSampler):
+        if sampler.num_replicas > 1 and not sampler.shuffle:
+            raise ValueError("The DistributedSampler needs shuffle=True, to treat all rows alike.")
+        sampler.set_epoch(agree(int(torch.randint(2**31, ()))))
+    return loader
 
 
 def rows_in(loader: DataLoader[Any]) -> int | None:

@@ -2,6 +2,7 @@
 
 import copy
 import math
+import sys
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
@@ -36,6 +37,10 @@ class Batching:
     args: Sequence[str | int] | None = None
     plate: str = sites.DATA_PLATE
     even_if_whole: bool = False  # index the rows although a batch is as large as the data
+
+    @classmethod
+    def of_all_rows(cls, args: Sequence[str | int] | None, plate: str) -> "Batching":
+        return cls(sys.maxsize, args, plate, even_if_whole=True)
 
 
 def holds_loader(args: Sequence[Any]) -> bool:

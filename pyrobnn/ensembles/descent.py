@@ -17,6 +17,7 @@ from pyrobnn.ensembles.members import Members
 from pyrobnn.errors import NonFiniteError
 from pyrobnn.kernels.starts import learned_state
 from pyrobnn.posterior import Posterior
+from pyrobnn.processes import Processes
 from pyrobnn.randomness import forked_random_state, seeded
 
 _DEFAULT_STEPS = 2000
@@ -70,6 +71,13 @@ class Descent:
             self.positions, memory, self.buffers = moved, rest[:memories], rest[memories:]
             self.losses.append(losses)
             yield step + 1
+
+    def join(self, processes: Processes) -> None:
+        """Hold the members of all processes."""
+        self.positions = processes.joined(self.positions)
+        self.buffers = [processes.joined(buffer) for buffer in self.buffers]
+        if self.losses:
+            self.losses = list(processes.joined(torch.stack(self.losses), 1))
 
     def _failure(self, member: int, batch: Batch) -> NonFiniteError:
         direction = self.gradient(self.positions, self.buffers, batch)[1][member]

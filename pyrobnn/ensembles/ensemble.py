@@ -13,6 +13,7 @@ from torch import Tensor
 
 from pyrobnn import checks
 from pyrobnn.calls import Model
+from pyrobnn.engine import identity
 from pyrobnn.engine.batch_sources import Batch
 from pyrobnn.engine.potential import Batching
 from pyrobnn.engine.program import CompileMode
@@ -22,6 +23,8 @@ from pyrobnn.ensembles.function_space import function_gradient
 from pyrobnn.ensembles.members import ALL_ROWS, Members
 from pyrobnn.ensembles.repulsion import Repulsion, as_repulsion
 from pyrobnn.posterior import Posterior
+from pyrobnn.processes import Processes
+from pyrobnn.randomness import seeded
 
 
 class Ensemble(Fitter):
@@ -33,6 +36,7 @@ class Ensemble(Fitter):
     Members start as "fresh" networks, and a single one at the "network"'s own weights; `init` also
     takes what `MCMC`'s does. Each has its own running statistics and learned parameters, except
     that members which repel each other learn one set together. `compile` is as in `SVI`.
+    Under `torchrun`, `split="members"` spreads the members over the processes.
     """
 
     def __init__(
@@ -44,6 +48,7 @@ class Ensemble(Fitter):
         bootstrap: bool = False,
         init: Any = None,
         compile: CompileMode = "auto",
+        split: str | None = None,
     ) -> None:
         super().__init__(model, init, compile)
         self.size, self.repulsion = checks.count("size", size), as_repulsion(repulsion)
@@ -53,6 +58,9 @@ class Ensemble(Fitter):
                 "Repulsion spreads members over one posterior, and the bootstrap gives each a "
                 "posterior of its own. Choose one."
             )
+        self.split = checks.one_of("split", split, (None, "members"))
+        if split and self.repulsion:
+            raise ValueError("Members that repel each other must be in one process; drop split.")
         self.resamples: Tensor | None = None  # with `bootstrap`, each member's rows
 
     def posterior(self) -> Posterior:
@@ -69,21 +77,34 @@ class Ensemble(Fitter):
         return replace(asked, size=asked.size or ALL_ROWS, even_if_whole=True)
 
     def _train(self, members: Members, steps: int, rate: float, progress: bool) -> Posterior:
-        source = members.potential.batches
         if self.repulsion and not members.site_count:
             raise ValueError("Repulsion acts on latent sites, and this model has none.")
-        start = members.start(self.init, self.size, bool(self.repulsion), self.compile)
+        processes = Processes(self.split, ["members"])
+        own = processes.share("size", self.size)
+        identity.agree(processes, members.potential)
+        with seeded(processes.own_seed()), processes.together():
+            first, buffers = members.start(self.init, self.size, bool(self.repulsion), self.compile)
+            start = first[own], tuple(buffer[own] for buffer in buffers)
+            self._descend(members, start, steps, rate, progress and processes.is_first)
+        if processes.split:
+            self._started().join(processes)
+            self.resamples = None if self.resamples is None else processes.joined(self.resamples)
+        return self.posterior()
+
+    def _descend(
+        self, members: Members, start: Any, steps: int, rate: float, progress: bool
+    ) -> None:
+        source, size = members.potential.batches, len(start[0])
         batches: Iterator[Batch]
         if self.repulsion:
             gradient = _repelled(members, self.repulsion)
             batches = (tuple(part[0] for part in batch) for batch in epochs_of(source, 1))
         else:
-            self.resamples = resamples(source, self.size) if source and self.bootstrap else None
+            self.resamples = resamples(source, size) if source and self.bootstrap else None
             gradient = plain_gradient(members)
-            batches = epochs_of(source, self.size, self.resamples)
+            batches = epochs_of(source, size, self.resamples)
         self._descent = Descent(self, members, start, gradient, progress)
         self._descent.adam(batches, steps, rate)
-        return self.posterior()
 
 
 def _repelled(members: Members, repulsion: Repulsion) -> Gradient:

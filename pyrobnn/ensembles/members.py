@@ -52,7 +52,7 @@ class Members:
         frame = potential.structure.frame(batching.plate)
         is_cut_by_model = potential.structure.draws_own_subsample(batching.plate)
         if frame and frame.full_size != frame.size and not (potential.batches or is_cut_by_model):
-            whole = Batching(ALL_ROWS, batching.args, batching.plate, even_if_whole=True)
+            whole = Batching.of_all_rows(batching.args, batching.plate)
             potential = Potential(model, call, method, whole, state, needs_latents=False)
         self.potential, self.frozen = potential, potential.frozen
         self.site_count = potential.layout.size

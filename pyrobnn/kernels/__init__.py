@@ -1,6 +1,7 @@
 """MCMC kernels, for `pyrobnn.MCMC` and `pyro.infer.MCMC` alike. See docs/samplers.md."""
 
 from pyrobnn.kernels.constant_sgd import ConstantSGD
+from pyrobnn.kernels.custom import Custom, State
 from pyrobnn.kernels.ggmc import GGMC
 from pyrobnn.kernels.gibbs import Gibbs
 from pyrobnn.kernels.hmc import HMC
@@ -20,6 +21,8 @@ __all__ = [
     "SGHMC",
     "SGLD",
     "ConstantSGD",
+    "Custom",
     "Gibbs",
     "RandomWalk",
+    "State",
 ]

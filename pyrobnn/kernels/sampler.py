@@ -66,7 +66,7 @@ class Sampler(Resumable, ABC):
     ) -> None:
         self.kernel, self.potential, self.timetable = kernel, potential, timetable
         self.name, self.compile = type(kernel).__name__, compile
-        roots = [*potential.roots, getattr(kernel, "preconditioner", None)]
+        roots = [*potential.roots, *(getattr(kernel, n, None) for n in ("preconditioner", "step"))]
         self.program = Program(self.name, roots, compile, blocks_handlers=True)
         # Work beside the step is rarely worth native code.
         self._helper = Program(None, potential.roots, compile and "auto", blocks_handlers=True)

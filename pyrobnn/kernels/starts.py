@@ -45,24 +45,29 @@ def check_kind(init: Any) -> None:
         checks.one_of("init", init, (None, "network", "fresh", "prior", "map", "optimised"))
 
 
-def starting_points(potential: Potential, init: Any, chains: int, compile: CompileMode) -> Tensor:
-    """`init` is as in `pyrobnn.MCMC`."""
+def starting_points(
+    potential: Potential, init: Any, chains: int, compile: CompileMode, own: slice = slice(None)
+) -> Tensor:
+    """For the chains that are this process's `own`. `init` is as in `pyrobnn.MCMC`."""
     layout = potential.layout
     check_kind(init)
     if isinstance(init, str) and init == "optimised":
         init = Optimised()
     if isinstance(init, Optimised):
-        fresh = layout.flatten(_from_model(potential, _shuffled_start, chains))
+        fresh, own = (
+            layout.flatten(_from_model(potential, _shuffled_start, chains))[own],
+            slice(None),
+        )
         check_starts(potential, fresh)
         free = layout.split(find_mode(potential, fresh, compile, init.steps, init.learning_rate))
     elif init is None or isinstance(init, str):
-        own: dict[Any, Start] = {"prior": prior_draw, "fresh": _shuffled_start}
-        free = _from_model(potential, own.get(init, default_start), chains)
+        named: dict[Any, Start] = {"prior": prior_draw, "fresh": _shuffled_start}
+        free = _from_model(potential, named.get(init, default_start), chains)
         if init == "map":
             first = layout.flatten(free)[:1]
             check_starts(potential, first)
             free = layout.split(find_mode(potential, first, compile).expand(chains, -1))
-        elif init not in own:
+        elif init not in named:
             suggested = [
                 n for n, s in potential.structure.latents.items() if sites.START in s["infer"]
             ]
@@ -70,7 +75,7 @@ def starting_points(potential: Potential, init: Any, chains: int, compile: Compi
     else:
         free = _from_model(potential, default_start, chains)
         free.update(layout.unconstrain(_given_values(potential, init, chains, free)))
-    start = layout.flatten({name: told_apart(layout, name, v) for name, v in free.items()})
+    start = layout.flatten({name: told_apart(layout, name, v) for name, v in free.items()})[own]
     check_starts(potential, start)
     return start
 

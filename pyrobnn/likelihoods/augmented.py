@@ -77,6 +77,9 @@ class Augmented(Likelihood):
     def latents(self, like: Tensor) -> dict[str, Distribution]:
         return self.base.latents(like)
 
+    def num_targets(self, outputs: int) -> int:
+        return self.base.num_targets(outputs)
+
     def starts(self) -> dict[str, float]:
         return self.base.starts()
 

@@ -26,6 +26,10 @@ class Likelihood(nn.Module):
         """
         return {}
 
+    def num_targets(self, outputs: int) -> int:
+        """How many entries each unknown has, where that is not the network's number of outputs."""
+        return outputs
+
     def starts(self) -> dict[str, float]:
         """Where inference should start, for those unknowns where it matters."""
         return {}

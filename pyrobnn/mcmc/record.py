@@ -48,6 +48,9 @@ class Record(Resumable):
         """(chains, draws, size). Later draws do not change it."""
         return self._draws[:, : self.length]
 
+    def statistics(self) -> dict[str, Tensor]:
+        return {name: values[:, : self.length] for name, values in self.stats.items()}
+
     def flush(self) -> None:
         """Make what has been kept survive a crash, where that is possible."""
 

@@ -1,30 +1,29 @@
-"""`MCMC`: several chains of one of the library's kernels, advanced together in one process."""
+"""`MCMC`: several chains of one of the library's kernels, advanced together."""
 
 import os
-import time
 from typing import Any, Self
 
 import torch
 from torch import Tensor
-from tqdm.auto import tqdm
 
 from pyrobnn import checks
 from pyrobnn.diagnostics import ess_and_rhat
+from pyrobnn.engine import identity
 from pyrobnn.engine.program import CompileMode, Route, check_mode
-from pyrobnn.engine.snapshot import capture, restore
 from pyrobnn.engine.structure import declared_targets
-from pyrobnn.errors import warn
 from pyrobnn.kernels.base import Kernel, summarise
-from pyrobnn.kernels.sampler import Sampler
 from pyrobnn.kernels.starts import Optimised, learned_state, starting_points
+from pyrobnn.kernels.unadjusted import MinibatchKernel
 from pyrobnn.mcmc.checkpoint import Checkpoint
-from pyrobnn.mcmc.record import FileRecord, Record
+from pyrobnn.mcmc.run import Run
+from pyrobnn.mcmc.split_data import SplitPotential, split_sampler
 from pyrobnn.posterior import Posterior
 from pyrobnn.posterior.sources import StoredDraws
 from pyrobnn.posterior.storage import Contents
-from pyrobnn.randomness import RandomState
+from pyrobnn.processes import Processes
+from pyrobnn.randomness import RandomState, seeded
 
-_DRAWS_TO_CALL_STUCK = 20
+_SPLITS = ("chains", "data")
 
 
 class MCMC:
@@ -39,6 +38,9 @@ class MCMC:
 
     With a `checkpoint` folder, draws go to disk as they come, and the chains' state follows every
     `checkpoint_seconds`. A run whose folder already holds a state goes on from there.
+
+    Under `torchrun`, `split="chains"` spreads the chains over the processes, and `split="data"`
+    gives each a part of every batch of a stochastic-gradient kernel.
     """
 
     def __init__(
@@ -55,6 +57,7 @@ class MCMC:
         progress: bool = True,
         checkpoint: str | os.PathLike[str] | None = None,
         checkpoint_seconds: float = 30.0,
+        split: str | None = None,
     ) -> None:
         checks.instance("kernel", kernel)
         if not isinstance(checkpoint, str | os.PathLike | None):
@@ -76,34 +79,55 @@ class MCMC:
         self.checkpoint_seconds = checks.positive(
             "checkpoint_seconds", checkpoint_seconds, or_zero=True
         )
-        self._run: _Run | None = None
+        self.split = checks.one_of("split", split, (None, *_SPLITS))
+        if split == "data" and not isinstance(kernel, MinibatchKernel):
+            raise ValueError(
+                f"split='data' needs SGLD, SGHMC, GGMC or ConstantSGD; for {type(kernel).__name__} "
+                "use split='chains'."
+            )
+        self._run: Run | None = None
 
     def run(self, *args: Any, **kwargs: Any) -> Self:
         """Sample the model at these arguments. After an error, the draws so far are kept."""
-        kernel, random = self.kernel, RandomState(self.seed)
-        init = kernel.init if self.init is None else self.init
+        kernel, processes = self.kernel, Processes(self.split, _SPLITS)
+        is_spread = processes.split == "chains"
+        own = processes.share("num_chains", self.num_chains) if is_spread else slice(None)
+        with seeded(self.seed):
+            seed = processes.own_seed() if is_spread else self.seed
+        random, init = RandomState(seed), kernel.init if self.init is None else self.init
         names = ("kernel", "warmup_steps", "num_chains", "thinning", "seed")
         settings = {name: getattr(self, name) for name in names}
         settings["init"] = init if isinstance(init, str | Optimised | None) else "given values"
-        checkpoint = None if self.checkpoint is None else Checkpoint(self.checkpoint)
-        stored = checkpoint.read(settings) if checkpoint else None
         with random.in_use():
-            if checkpoint and stored:
-                potential = kernel.potential(args, kwargs, stored.model_state)
-                start = stored.start.to(potential.device)
-                checkpoint.check(potential, start)
+            with processes.together():
+                checkpoint = Checkpoint.of(self.checkpoint, processes)
+                stored = checkpoint.read(settings) if checkpoint else None
+                state = stored.model_state if stored else learned_state(kernel.target, init)
+                potential = kernel.potential(args, kwargs, state)
+            identity.agree(processes, potential)
+            start: Any = None
+            with processes.together():
+                if checkpoint and stored:
+                    start = stored.start.to(potential.device)
+                    checkpoint.check(potential, start)
+                elif is_spread or processes.is_first:
+                    start = starting_points(potential, init, self.num_chains, self.compile, own)
+            timing = self.warmup_steps, self.thinning
+            if processes.split == "data":
+                assert isinstance(kernel, MinibatchKernel)
+                start = processes.of_first(start).to(potential.device)
+                sampler = split_sampler(kernel, potential, processes, start, *timing, self.compile)
             else:
-                potential = kernel.potential(args, kwargs, learned_state(kernel.target, init))
-                start = starting_points(potential, init, self.num_chains, self.compile)
-            sampler = kernel.sampler(
-                potential, start, self.warmup_steps, self.thinning, self.compile
-            )
-        run = _Run(sampler, random, checkpoint)
-        if stored:
-            run.resume(stored.run)
-        elif checkpoint:
-            checkpoint.begin(settings, potential, start)
-            run.save(random.states)
+                sampler = kernel.sampler(potential, start, *timing, self.compile)
+        run = Run(sampler, random, checkpoint, processes)
+        with processes.together():
+            if stored:
+                run.resume(stored.run)
+            elif checkpoint:
+                checkpoint.begin(settings, potential, start)
+                run.save(random.states)
+        if processes.split == "data":
+            run.follow_first_process()
         self._run = run
         run.advance(self.num_samples, self.progress, self.checkpoint_seconds)
         return self
@@ -118,24 +142,26 @@ class MCMC:
     @property
     def route(self) -> Route:
         """How the last step ran: "eager" in Pyro, as a recorded "graph", or as "native" code."""
-        return self._started().sampler.program.route
+        sampler = self._started().sampler
+        if isinstance(sampler.potential, SplitPotential):
+            return sampler.potential.program.route
+        return sampler.program.route
 
     @property
     def last_state(self) -> dict[str, Tensor]:
         """Each chain's last good value of each site, in the form that `init` takes."""
         run = self._started()
-        return _copied(run.constrained(run.sampler.position))
+        return _copied(run.constrained(run.position))
 
     def get_samples(self, group_by_chain: bool = False) -> dict[str, Tensor]:
         """The draws of each site: (chains * draws, ...), or (chains, draws, ...) if grouped."""
         run = self._started()
-        draws = _copied(run.constrained(run.record.positions()))
+        draws = _copied(run.constrained(run.kept.positions()))
         return draws if group_by_chain else {name: v.flatten(0, 1) for name, v in draws.items()}
 
     def sample_stats(self) -> dict[str, Tensor]:
         """The kernel's statistics under ArviZ's names, each with shape (chains, draws)."""
-        record = self._started().record
-        return _copied({name: values[:, : record.length] for name, values in record.stats.items()})
+        return _copied(self._started().kept.statistics())
 
     def diagnostics(self) -> dict[str, Any]:
         """`n_eff` and `r_hat` of each site, and each chain's divergences, as in Pyro.
@@ -147,7 +173,7 @@ class MCMC:
             ess, rhat = ess_and_rhat(draws.double().cpu().numpy())
             report[name] = {"n_eff": torch.tensor(ess), "r_hat": torch.tensor(rhat)}
         stats = self.sample_stats()
-        for chain in range(self.num_chains):
+        for chain in range(len(self._started().position)):
             own = {name: values[chain].tolist() for name, values in stats.items()}
             for key, value in {**summarise(own), "sample_stats": own}.items():
                 report.setdefault(key, {})[f"chain {chain}"] = value
@@ -158,7 +184,7 @@ class MCMC:
         run, model = self._started(), self.kernel.target
         potential = run.sampler.potential
         contents = Contents(
-            StoredDraws(run.constrained(run.record.positions())),
+            StoredDraws(run.constrained(run.kept.positions())),
             potential.frozen.state,
             declared_targets(model) or tuple(potential.structure.observed),
             "mcmc",
@@ -167,65 +193,10 @@ class MCMC:
         )
         return Posterior(model, contents)
 
-    def _started(self) -> "_Run":
+    def _started(self) -> Run:
         if self._run is None:
             raise RuntimeError("This MCMC has not run; call run first.")
         return self._run
-
-
-class _Run:
-    def __init__(
-        self, sampler: Sampler, random: RandomState, checkpoint: Checkpoint | None
-    ) -> None:
-        self.sampler, self._random, self._checkpoint = sampler, random, checkpoint
-        like = sampler.position
-        self.record = FileRecord(like, checkpoint.draws_path) if checkpoint else Record(like)
-        self._is_whole = True
-
-    def advance(self, num_samples: int, progress: bool, checkpoint_seconds: float) -> None:
-        if not self._is_whole:
-            raise RuntimeError(
-                "This run was interrupted, so it cannot be extended; its draws so far are kept. "
-                "Call run to resume from a checkpoint, or start anew with init=mcmc.last_state."
-            )
-        sampler, warmup, saved_at = self.sampler, self.sampler.timetable.warmup, time.monotonic()
-        goal, steps = sampler.timetable.steps(num_samples), sampler.steps_taken
-        self.record.reserve(num_samples)
-        counts = {"total": goal * len(steps), "initial": sum(min(step, goal) for step in steps)}
-        bar = tqdm(disable=not progress, unit="step", desc="Warm-up", **counts)  # type: ignore[call-overload]
-        self._is_whole = False
-        with self._random.in_use(), bar:
-            for report in sampler.advance(goal, goal):
-                for draws in report.draws:
-                    self.record.keep(draws)
-                if min(sampler.steps_taken) >= warmup:
-                    bar.set_description("Sampling", refresh=False)
-                bar.update(report.transitions)
-                if self._checkpoint and time.monotonic() - saved_at >= checkpoint_seconds:
-                    self.save(self._random.present())
-                    saved_at = time.monotonic()
-        self._is_whole = True
-        self.save(self._random.states)
-        kept = self.record.positions()
-        if kept.shape[1] >= _DRAWS_TO_CALL_STUCK and (kept[:, 0] == kept[:, -1]).all(1).any():
-            warn(
-                f"A chain of {sampler.name} never moved. Try another step_size, or let it be tuned."
-            )
-
-    def save(self, random_states: dict[str, Tensor]) -> None:
-        if self._checkpoint:
-            self.record.flush()  # a state must never count draws that the disk lacks
-            parts = {"sampler": self.sampler, "record": self.record, "random": random_states}
-            self._checkpoint.write(capture(parts))
-
-    def resume(self, captured: dict[str, Any]) -> None:
-        self._random.states = captured["random"]
-        restore(self.sampler, captured["sampler"])
-        restore(self.record, captured["record"])
-
-    def constrained(self, flat: Tensor) -> dict[str, Tensor]:
-        layout = self.sampler.potential.layout
-        return layout.constrain(layout.split(flat))
 
 
 def _copied(values: dict[str, Tensor]) -> dict[str, Tensor]:

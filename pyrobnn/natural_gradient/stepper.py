@@ -75,7 +75,6 @@ class NaturalGradient(SVI):
         super().__init__(model, guide, optim, ELBO(kl_weight=kl_weight), compile=compile)
         self.lr, self.curvature_rate, self.momentum = lr, curvature_rate, momentum
         self.max_step = max_step
-        self._averages: dict[str, Tensor] = {}
         self._learned: dict[str, Tensor] = {}
         self._seen: set[Hashable] = set()
         self._settings()

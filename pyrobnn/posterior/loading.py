@@ -21,14 +21,14 @@ def load(path: str | os.PathLike[str], model: Model | Sequence[Any]) -> Posterio
 
     def build(header: Any, tensors: Any) -> Posterior:
         try:
-            return _posterior(storage.Described(tensors, header), model)
+            return rebuilt(storage.Described(tensors, header), model)
         except ValueError as error:
             raise ValueError(f"Cannot load {path}. {error}") from None
 
     return storage.read_file(path, storage.FORMAT, storage.FORMAT_VERSION, build)
 
 
-def _posterior(described: storage.Described, model: Any) -> Posterior:
+def rebuilt(described: storage.Described, model: Any) -> Posterior:
     mixture, is_list = storage.components(described), isinstance(model, list | tuple)
     if mixture is None:
         if is_list:
@@ -42,6 +42,6 @@ def _posterior(described: storage.Described, model: Any) -> Posterior:
     if len(models) != len(parts):
         raise ValueError(advice)
     try:
-        return Mixture(map(_posterior, parts, models), weights)
+        return Mixture(map(rebuilt, parts, models), weights)
     except ValueError as error:
         raise ValueError(f"{error} {advice}") from None

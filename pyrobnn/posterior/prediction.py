@@ -193,7 +193,8 @@ class Prediction:
         if self._has_cdf:
             dtype, guesses = self._format.dtype, self._some_sample
             eps = torch.finfo(dtype).eps
-            quantile = quantiles.bisect(self._cdf, level, guesses, self.is_discrete, eps).to(dtype)
+            found = quantiles.from_cdf(self._cdf, level, guesses, self.is_discrete, eps)
+            quantile = found.to(dtype)
         else:
             quantile = self._samples.kthvalue(math.ceil(level * len(self._samples)), dim=0).values
         return self._tidy(quantile[None])[0]

@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 
 _MOST_BISECTIONS = 200
+_FINEST = 1e-13  # relative; beyond it a CDF is rounding
 
 
-def bisect(
+def from_cdf(
     cdf: Callable[[Tensor], Tensor], level: float, samples: Tensor, is_discrete: bool, eps: float
 ) -> Tensor:
     """The least value at which `cdf` reaches `level`. A few `samples` say where to look."""
@@ -19,12 +20,39 @@ def bisect(
         if not (too_high | too_low).any():
             break
         lower, upper, width = lower - width * too_high, upper + width * too_low, 4 * width
+    if not is_discrete:
+        return _root(lambda value: cdf(value) - level, lower, upper, max(eps, _FINEST), width)
     for _ in range(_MOST_BISECTIONS):
-        middle = (lower + upper) / 2
-        middle = middle.floor() if is_discrete else middle
-        resolution = eps * (middle.abs() + 1e-6 * width)
-        if ((middle - lower <= resolution) | ~middle.isfinite()).all():
+        middle = ((lower + upper) / 2).floor()
+        if ((middle - lower <= eps * (middle.abs() + 1e-6 * width)) | ~middle.isfinite()).all():
             break
         reached = cdf(middle) >= level
         lower, upper = torch.where(reached, lower, middle), torch.where(reached, middle, upper)
     return upper
+
+
+def _root(
+    excess: Callable[[Tensor], Tensor], new: Tensor, far: Tensor, eps: float, width: Tensor
+) -> Tensor:
+    """Interpolate where that is safe, and bisect elsewhere (Chandrupatla 1997).
+
+    `new` and `far` bracket the root, and `old` is the end that was dropped last.
+    """
+    at_new, at_far, share = excess(new), excess(far), torch.full_like(new, 0.5)
+    for _ in range(_MOST_BISECTIONS):
+        point = new + share * (far - new)
+        found = excess(point)
+        stays = (found >= 0) == (at_new >= 0)
+        old, at_old = torch.where(stays, new, far), torch.where(stays, at_new, at_far)
+        far, at_far = torch.where(stays, far, new), torch.where(stays, at_far, at_new)
+        new, at_new = point, found
+        least = eps * (new.abs() + 1e-6 * width) / (far - new).abs()
+        if not (least < 0.5).any():
+            break
+        place, rise = (new - far) / (old - far), (at_new - at_far) / (at_old - at_far)
+        guess = at_new / (at_far - at_new) * at_old / (at_far - at_old)
+        guess += (old - new) / (far - new) * at_new / (at_old - at_new) * at_far / (at_old - at_far)
+        is_safe = (rise.square() < place) & ((1 - rise).square() < 1 - place)
+        least = least.clamp(max=0.5)
+        share = guess.where(is_safe, 0.5).clamp(least, 1 - least)
+    return torch.maximum(new, far)

@@ -30,7 +30,10 @@ _gradient = attrgetter("grad")
 
 
 class CompiledStep:
-    """Follows a step that ran in Python, which created the parameters and the optimiser's state."""
+    """Follows a step that ran in Python, which created the parameters and the optimiser's state.
+
+    Without `optim` it only leaves the gradients.
+    """
 
     def __init__(
         self,
@@ -116,7 +119,8 @@ class CompiledStep:
     def _step_real_optimizer(self, gradients: list[Tensor], step: int) -> None:
         for parameter, gradient in zip(self._parameters, gradients, strict=True):
             parameter.grad = gradient.clone(memory_format=torch.contiguous_format)
-        finite.guarded_update(self._optim, self._trained, step)
+        if self._optim is not None:
+            finite.guarded_update(self._optim, self._trained, step)
 
     def _function(self, numbers: Tensor, *tensors: Tensor) -> tuple[Tensor, ...]:
         """The loss, NaN if anything is amiss; a digest of the gradients; and, unless the update

@@ -10,8 +10,16 @@ from torch.utils.data import DataLoader
 
 from pyrobnn import checks, sites
 from pyrobnn.calls import Call, Model
-from pyrobnn.engine.minibatch import Rows, ScaleData, check_declared_rows, rows_in
+from pyrobnn.engine.minibatch import (
+    Rows,
+    ScaleData,
+    check_declared_rows,
+    reshuffled,
+    row_sampler,
+    rows_in,
+)
 from pyrobnn.engine.structure import Structure, inspect_model
+from pyrobnn.processes import checksum
 from pyrobnn.randomness import forked_random_state
 
 Batch = tuple[Call, ScaleData | None]
@@ -21,6 +29,7 @@ Batch = tuple[Call, ScaleData | None]
 class Epochs:
     batches: Callable[[], Iterator[Batch]]  # one pass
     length: int | None  # batches in a pass, if that is known
+    arrays: Call | None = None  # all the data, unless a loader gives them
 
 
 def make_epochs(
@@ -37,18 +46,26 @@ def make_epochs(
         return _from_loader(svi, data[0], kwargs, batch_args, plate)
     call = svi._converted(data, kwargs)
     call.check_values()
-    rows = None if batch_size is None else Rows(call, batch_args)
-    if rows is None or checks.count("batch_size", batch_size) >= rows.count:
+    processes = svi._processes
+    if processes.split:
+        processes.require_same("the data's checksum", checksum(*call.flatten().tensors))
+        processes.require_same("batch_size", batch_size)
+    rows = None if batch_size is None and not processes.split else Rows(call, batch_args)
+    is_whole = (
+        rows is None or batch_size is None or checks.count("batch_size", batch_size) >= rows.count
+    )
+    if rows is None or (is_whole and not processes.split):
         scale = _whole_data_scale(svi.model, call, plate)
-        return Epochs(lambda: iter([(call, scale)]), 1)
-    assert batch_size is not None
-    _check_batches(svi, rows, batch_size, rows.count, plate)
+        return Epochs(lambda: iter([(call, scale)]), 1, call)
+    size = min(batch_size or rows.count, rows.count)
+    _check_batches(svi, rows, len(processes.rows(torch.arange(size))), rows.count, plate)
 
     def batches() -> Iterator[Batch]:
-        for index in torch.randperm(rows.count).split(batch_size):
+        order = torch.arange(size) if is_whole else processes.of_first(torch.randperm(rows.count))
+        for index in map(processes.rows, order.split(size)):
             yield rows.take(index), ScaleData(plate, rows.count / len(index))
 
-    return Epochs(batches, -(-rows.count // batch_size))
+    return Epochs(batches, -(-rows.count // size), call)
 
 
 def _from_loader(
@@ -59,10 +76,13 @@ def _from_loader(
     plate: str,
 ) -> Epochs:
     count, is_checked = rows_in(loader), False
+    if svi._processes.split:
+        svi._processes.check_sampler(row_sampler(loader))
+        svi._processes.require_same("the number of rows and of batches", (count, len(loader)))
 
     def batches() -> Iterator[Batch]:
         nonlocal is_checked
-        for batch in loader:
+        for batch in reshuffled(loader, svi._processes.of_first):
             given = Call.of_batch(svi.model, batch, {})
             call = svi._converted(given.args, {**given.kwargs, **kwargs})
             rows = Rows(call, batch_args or [*call.names, *given.kwargs])

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,8 +14,9 @@ from pyrobnn import checks
 from pyrobnn.engine.reach import reachable_modules
 from pyrobnn.posterior import Posterior
 from pyrobnn.posterior.from_guides import held_out_rows
-from pyrobnn.randomness import seeded
-from pyrobnn.svi import finite
+from pyrobnn.randomness import RandomState, seeded
+from pyrobnn.svi import finite, state
+from pyrobnn.svi.checkpoints import FitCheckpoint
 from pyrobnn.svi.elbo import ELBO
 from pyrobnn.svi.epochs import Epochs
 
@@ -37,45 +39,95 @@ class History:
 Callback = Callable[[History], bool | None]
 
 
-def run_fit(
-    svi: Any,
-    source: Epochs,
-    epochs: int | None,
-    num_steps: int | None,
-    validation: Sequence[Any] | None,
-    patience: int | None,
-    callbacks: list[Callback],
-    progress: bool,
-) -> History:
-    steps = _total_steps(epochs, num_steps, source.length)
-    if validation is not None and not isinstance(validation, tuple | list):
-        raise TypeError("validation must be a tuple of the model's arguments, such as (x, y).")
-    stopper = None if patience is None else _EarlyStopping(svi, checks.count("patience", patience))
-    history = History()
-    with tqdm(total=steps, disable=not progress, unit="step", desc="SVI") as bar:
-        for _ in itertools.count() if epochs is None else range(epochs):
-            start = len(history.losses)
-            for call, scale in itertools.islice(source.batches(), steps and steps - start):
-                upcoming = steps - len(history.losses) if steps and not stopper else 0
-                if len(history.losses) - start + 1 == source.length:  # it may have its own shape
-                    upcoming //= source.length
-                history.losses.append(svi._step_on(call, scale, upcoming))
-                bar.update()
-            if len(history.losses) == start:
-                raise ValueError("The DataLoader gave no batches: it is empty, or used up.")
-            history.epoch_losses.append(sum(history.losses[start:]) / (len(history.losses) - start))
-            if validation is not None:
-                history.validation_losses.append(_validation_loss(svi, validation))
-            bar.set_postfix_str(_status(history), refresh=False)
-            requests = [_is_true(callback(history)) for callback in callbacks]
-            history.stopped_early = bool(stopper and stopper.is_out_of_patience(history)) or any(
-                requests
+class Fit:
+    def __init__(
+        self,
+        svi: Any,
+        source: Epochs,
+        validation: Sequence[Any] | None,
+        patience: int | None,
+        callbacks: list[Callback],
+        checkpoint: FitCheckpoint | None,
+    ) -> None:
+        if validation is not None and not isinstance(validation, tuple | list):
+            raise TypeError("validation must be a tuple of the model's arguments, such as (x, y).")
+        self._svi, self._source, self._validation = svi, source, validation
+        self._callbacks, self._checkpoint = callbacks, checkpoint
+        self._stopper = None if patience is None else _EarlyStopping(svi, patience)
+        self.history = History()
+        self._epoch_start = 0  # the number of the present epoch's first step
+        self._random = RandomState(0)  # as it was then
+
+    def run(self, epochs: int | None, num_steps: int | None, progress: bool) -> History:
+        steps = _total_steps(epochs, num_steps, self._source.length)
+        if self._checkpoint and (saved := self._checkpoint.resume()):
+            self._restore(saved)
+        history, done = self.history, len(self.history.losses)
+        with tqdm(total=steps, initial=done, disable=not progress, unit="step", desc="SVI") as bar:
+            while not self._is_over(epochs, steps):
+                self._train_epoch(steps, bar)
+                self._end_epoch()
+                bar.set_postfix_str(_status(history), refresh=False)
+                self._save(if_due=True)
+        self._save(if_due=False)
+        if self._stopper:
+            self._stopper.restore_best()
+        return history
+
+    def _is_over(self, epochs: int | None, steps: int | None) -> bool:
+        if epochs is None:
+            return self.history.stopped_early or self._epoch_start >= (steps or 0)
+        return self.history.stopped_early or len(self.history.epoch_losses) >= epochs
+
+    def _train_epoch(self, steps: int | None, bar: Any) -> None:
+        losses, length, batches = self.history.losses, self._source.length, self._source.batches()
+        if done := len(losses) - self._epoch_start:  # resumed: replay the epoch's shuffle
+            with self._random.in_use():
+                start = self._random.present()
+                deque(itertools.islice(batches, done), 0)
+            self._random.states = start
+        elif self._checkpoint:
+            self._random.states = self._random.present()
+        for call, scale in itertools.islice(batches, steps and max(steps - len(losses), 0)):
+            upcoming = steps - len(losses) if steps and not self._stopper else 0
+            if len(losses) - self._epoch_start + 1 == length:  # it may have its own shape
+                upcoming //= length
+            losses.append(self._svi._step_on(call, scale, upcoming))
+            bar.update()
+            self._save(if_due=True)
+
+    def _end_epoch(self) -> None:
+        history, processes = self.history, self._svi._processes
+        losses = history.losses[self._epoch_start :]
+        if not losses:
+            raise ValueError("The DataLoader gave no batches: it is empty, or used up.")
+        self._epoch_start = len(history.losses)
+        history.epoch_losses.append(sum(losses) / len(losses))
+        if self._validation is not None:
+            found = processes.gathered(_validation_loss(self._svi, self._validation))
+            history.validation_losses.append(sum(found) / len(found))
+        requests = [_is_true(callback(history)) for callback in self._callbacks]
+        requests.append(bool(self._stopper and self._stopper.is_out_of_patience(history)))
+        history.stopped_early = any(processes.gathered(any(requests)))
+
+    def _save(self, if_due: bool) -> None:
+        if self._checkpoint and (not if_due or self._checkpoint.is_due()):
+            self._checkpoint.write(
+                {
+                    "history": vars(self.history),
+                    "epoch_start": self._epoch_start,
+                    "epoch_random": self._svi._processes.of_first(self._random.states),
+                    "best": self._stopper and self._stopper.state(),
+                }
             )
-            if history.stopped_early or len(history.losses) == steps:
-                break
-    if stopper:
-        stopper.restore_best()
-    return history
+
+    def _restore(self, saved: dict[str, Any]) -> None:
+        self.history, self._epoch_start = History(**saved["history"]), saved["epoch_start"]
+        self._random.states = saved["epoch_random"]
+        # A callback that stopped the run is asked again, and a longer patience is honoured.
+        self.history.stopped_early = False
+        if self._stopper:
+            self._stopper.resume(saved["best"], self.history)
 
 
 def _total_steps(epochs: int | None, num_steps: int | None, length: int | None) -> int | None:
@@ -111,7 +163,7 @@ def _validation_loss(svi: Any, validation: Sequence[Any]) -> float:
 
 class _EarlyStopping:
     def __init__(self, svi: Any, patience: int) -> None:
-        self._svi, self._patience = svi, patience
+        self._svi, self._patience = svi, checks.count("patience", patience)
         self._modules = list(reachable_modules((svi.model, svi.guide)).values())
         self._best, self._controls = math.inf, self._present_controls()
         self._tensors: list[Tensor] = []
@@ -132,6 +184,23 @@ class _EarlyStopping:
             self._tensors = [*self._svi._parameters.values(), *finite.moving_buffers(self._modules)]
             self._copies = [tensor.detach().clone() for tensor in self._tensors]
         return epoch - history.best_epoch >= self._patience
+
+    def state(self) -> dict[str, Any]:
+        names = {id(tensor): name for name, tensor in state.tensors(self._svi).items()}
+        copies = {names[id(t)]: copy for t, copy in zip(self._tensors, self._copies, strict=True)}
+        return {"loss": self._best, "controls": self._controls, "tensors": copies}
+
+    def resume(self, saved: dict[str, Any] | None, history: History) -> None:
+        if saved is None or history.best_epoch is None:
+            return
+        live, self._best, self._controls = (
+            state.tensors(self._svi),
+            saved["loss"],
+            saved["controls"],
+        )
+        self._tensors = [live[name] for name in saved["tensors"]]
+        self._copies = list(saved["tensors"].values())
+        history.stopped_early = len(history.epoch_losses) - history.best_epoch > self._patience
 
     def restore_best(self) -> None:
         finite.restore(self._tensors, self._copies)

@@ -1,6 +1,7 @@
 """`SVI`: Pyro's step, checked, and compiled when that pays."""
 
 import math
+import os
 from collections.abc import Hashable, Iterable, Sequence
 from contextlib import nullcontext
 from typing import Any, NoReturn
@@ -20,12 +21,15 @@ from pyrobnn.engine.reach import reachable_modules
 from pyrobnn.engine.structure import convert, data_format
 from pyrobnn.errors import NonFiniteError, warn
 from pyrobnn.models import BNN
+from pyrobnn.processes import Processes
 from pyrobnn.randomness import seeded
-from pyrobnn.svi import finite
+from pyrobnn.svi import checkpoints, finite, state
+from pyrobnn.svi.checkpoints import FitCheckpoint
 from pyrobnn.svi.compiled_step import CompiledStep
 from pyrobnn.svi.elbo import ELBO
 from pyrobnn.svi.epochs import make_epochs
-from pyrobnn.svi.fit import Callback, History, run_fit
+from pyrobnn.svi.fit import Callback, Fit, History
+from pyrobnn.svi.shared_steps import SharedSteps
 from pyrobnn.svi.stock_losses import site_terms
 from pyrobnn.svi.terms import run_particle
 
@@ -38,6 +42,8 @@ class SVI(pyro.infer.SVI):
     `compile=True` builds native code at the second step, `False` always runs the Pyro program,
     and `"auto"` moves from one to the other as the run grows long enough to repay it. A step that
     turns non-finite raises `NonFiniteError` and changes nothing.
+
+    Under `torchrun`, `split="data"` gives each process a part of every batch.
     """
 
     def __init__(
@@ -49,6 +55,7 @@ class SVI(pyro.infer.SVI):
         loss_and_grads: Any = None,
         *,
         compile: CompileMode = "auto",
+        split: str | None = None,
     ) -> None:
         loss = ELBO() if loss is None else loss
         if isinstance(loss, type):
@@ -70,6 +77,9 @@ class SVI(pyro.infer.SVI):
         )
         self._format: TensorFormat | None = None
         self._unscaled_rows: set[int] = set()
+        self._averages: dict[str, Tensor] = {}  # of a subclass's own update rule
+        self._processes = Processes(split, ["data"])
+        self._shared = SharedSteps(self._processes) if self._processes.split else None
 
     @property
     def route(self) -> Route:
@@ -103,6 +113,8 @@ class SVI(pyro.infer.SVI):
         callbacks: Iterable[Callback] = (),
         progress: bool = True,
         seed: int | None = None,
+        checkpoint: str | os.PathLike[str] | None = None,
+        checkpoint_seconds: float = 30.0,
         **kwargs: Any,
     ) -> History:
         """Train on the model's arguments, or on one `DataLoader` that yields them.
@@ -112,12 +124,28 @@ class SVI(pyro.infer.SVI):
         each epoch. With `patience`, the run stops after that many epochs without a better
         validation loss (training loss, if there is none) and returns to the best parameters.
         Each callback gets the `History` after every epoch, and may return `True` to stop.
+
+        The run is saved to the file `checkpoint` every `checkpoint_seconds` and at its end. If
+        that file exists, the run goes on from there.
         """
+        seconds = checks.positive("checkpoint_seconds", checkpoint_seconds, or_zero=True)
         with seeded(seed):
             source = make_epochs(self, data, kwargs, batch_size, batch_args, data_plate)
-            return run_fit(
-                self, source, epochs, num_steps, validation, patience, list(callbacks), progress
-            )
+            saver = None if checkpoint is None else FitCheckpoint(self, source, checkpoint, seconds)
+            fit = Fit(self, source, validation, patience, list(callbacks), saver)
+            return fit.run(epochs, num_steps, progress and self._processes.is_first)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the parameters, buffers, optimiser, step count and torch's random state."""
+        checkpoints.write(self, path)
+
+    def load(self, path: str | os.PathLike[str], /, *args: Any, **kwargs: Any) -> None:
+        """Go on from what `save` wrote. Before the first step it needs a batch, as `step` does."""
+        if args or kwargs or not (self._parameters or self._names):
+            state.create_parameters(self, self._converted(args, kwargs), None)
+        elif not self._parameters:
+            raise ValueError("This SVI has no parameters yet. Pass a batch: svi.load(path, x, y).")
+        checkpoints.restore(self, checkpoints.read(self, path), path)
 
     def _converted(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
         names = self._names[: len(args)]
@@ -132,6 +160,12 @@ class SVI(pyro.infer.SVI):
         return convert(self.model, call, self._format)
 
     def _step_on(self, call: Call, scale: ScaleData | None = None, upcoming: int = 0) -> float:
+        if self._shared:
+            return self._shared.step(self, call, scale, upcoming)
+        return self._own_step(call, scale, upcoming)
+
+    def _own_step(self, call: Call, scale: ScaleData | None, upcoming: int) -> float:
+        """Where processes share the step, this leaves the gradients and updates nothing."""
         flat = call.flatten()
         key = flat.key, scale and (scale.plate, scale.scale)
         signature = key, flat.signature
@@ -153,6 +187,12 @@ class SVI(pyro.infer.SVI):
     def _step_number(self) -> int:
         return self.objective.step if isinstance(self.objective, ELBO) else self.steps_taken
 
+    @_step_number.setter
+    def _step_number(self, step: int) -> None:
+        """What schedules read; Pyro's losses have none."""
+        if isinstance(self.objective, ELBO):
+            self.objective.step = step
+
     def _is_current(self, compiled: CompiledStep) -> bool:
         parts = (self.model, self.guide, self.optim, self.loss_and_grads)
         if parts == self._built_for and compiled.is_current():
@@ -160,9 +200,12 @@ class SVI(pyro.infer.SVI):
         if parts[3] != self._built_for[3]:
             self.objective = self.loss_and_grads
         self._built_for = parts
+        self._forget_compiled()
+        return False
+
+    def _forget_compiled(self) -> None:
         self._compiled.clear()
         self._program.forget([self.model, self.guide])
-        return False
 
     def _prepare_next_step(self, signature: Hashable, call: Call, scale: ScaleData | None) -> None:
         if signature not in self._compiled and len(self._compiled) >= _MOST_SIGNATURES:
@@ -171,7 +214,7 @@ class SVI(pyro.infer.SVI):
         self._compiled[signature] = CompiledStep(
             self.model,
             self.guide,
-            self.optim,
+            None if self._shared else self.optim,
             self.objective,
             call,
             scale,
@@ -187,11 +230,11 @@ class SVI(pyro.infer.SVI):
             with scale or nullcontext():
                 loss, parameters = self._loss_and_gradients(call, step)
             self._trained = {name: p for name, p in parameters.items() if p.grad is not None}
-            finite.guarded_update(self.optim, parameters, step)
+            if not self._shared:
+                finite.guarded_update(self.optim, parameters, step)
         except Exception:
             finite.restore(buffers, originals)
-            if isinstance(self.objective, ELBO):
-                self.objective.step = step
+            self._step_number = step
             raise
         self._parameters = parameters
         return loss

@@ -1,0 +1,123 @@
+"""What the regressor and the classifier share: the table, the network, fitting and pickling."""
+
+import copy
+from collections.abc import Callable, Iterator
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+import torch
+from sklearn.base import BaseEstimator
+from sklearn.utils import check_random_state
+from sklearn.utils.validation import check_is_fitted, validate_data
+
+from pyrobnn import checks, models
+from pyrobnn.estimators import columns, networks, targets
+from pyrobnn.estimators.networks import Network
+from pyrobnn.estimators.recipes import SAMPLERS, Method, Recipe
+from pyrobnn.likelihoods import Likelihood
+from pyrobnn.posterior import Posterior, Prediction, loading, storage
+from pyrobnn.randomness import seeded
+
+Targets = list[tuple[str, pd.Series]]
+
+_ROWS_AT_ONCE = 4096
+
+
+class BNNEstimator(BaseEstimator):
+    network: Network
+    prior: Any
+    method: Method
+    effort: float
+    random_state: Any
+    verbose: bool
+    posterior_: Posterior
+
+    def fit(self, X: Any, y: Any) -> Self:
+        """Fit a table with a row for each example to one target, or to a table of them."""
+        fitted = copy.copy(self)  # so that a fit which fails leaves an earlier one whole
+        fitted._fit(X, y)
+        vars(self).clear()
+        vars(self).update(vars(fitted))
+        return self
+
+    def encode(self, X: Any) -> np.ndarray:
+        """The table as the network sees it, which is what `posterior_` takes as its input."""
+        check_is_fitted(self)
+        table = columns.as_table(X)
+        validate_data(self, table, reset=False, skip_check_array=True)
+        return self._encoder(table)
+
+    def predict_dist(self, X: Any) -> Prediction:
+        """The whole predictive distribution, in the target's units or over `classes_`."""
+        return self._prediction(self.encode(X))
+
+    def _fit(self, X: Any, y: Any) -> None:
+        effort, table = checks.positive("effort", self.effort), columns.as_table(X)
+        validate_data(self, table, skip_check_array=True)
+        observed = self._learn_targets(targets.columns_of(y, len(table), type(self).__name__))
+        self._encoder = columns.Encoder(table)
+        self.column_kinds_ = dict(zip(table.columns, self._encoder.kinds, strict=True))
+        inputs = self._encoder(table)
+        recipe = Recipe(len(inputs), inputs.shape[1], effort, self.verbose)
+        method, widths = recipe.resolved(self.method), self._output_widths()
+        network = recipe.hidden_widths if self.network is None else self.network
+        self._seed = int(check_random_state(self.random_state).randint(2**31 - 1))
+        with seeded(self._seed), torch.enable_grad():
+            net = networks.build(network, recipe.columns, widths[0], method in SAMPLERS)
+            likelihood = self._likelihood(networks.output_width(net, recipe.columns, widths))
+            model = models.BNN(net, self.prior, likelihood)
+            model._has_checked_scale = True  # what is still large after encoding is an outlier
+            like = model.net.tensor_format
+            posterior = recipe.fit(
+                method, model, like.tensor(inputs, "X"), like.tensor(observed, "y")
+            )
+        # In float64 a row's prediction does not depend on its batch, and suits any units.
+        self.posterior_ = loading.rebuilt(posterior._described(), model.double())
+
+    def _learn_targets(self, found: Targets) -> np.ndarray:
+        """What the model observes."""
+        raise TypeError
+
+    def _output_widths(self) -> list[int]:
+        """Those that the network may have, the preferred one first."""
+        raise TypeError
+
+    def _likelihood(self, width: int) -> Likelihood:
+        raise TypeError
+
+    def _prediction(self, inputs: np.ndarray) -> Prediction:
+        return self.posterior_.predict(inputs, seed=self._seed, compile=False)
+
+    def _by_blocks(self, X: Any, read: Callable[[Prediction], Any]) -> Iterator[np.ndarray]:
+        """Each array that `read` gives. A prediction holds every draw of every row in it."""
+        inputs = self.encode(X)
+        blocks = np.split(inputs, range(_ROWS_AT_ONCE, len(inputs), _ROWS_AT_ONCE))
+        parts = [read(self._prediction(block)) for block in blocks]
+        return (torch.cat(column).cpu().numpy() for column in zip(*parts, strict=True))
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return hasattr(self, "posterior_")
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = tags.target_tags.multi_output = True
+        return tags
+
+    def __copy__(self) -> Self:
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self))
+        return twin
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A posterior goes as what its file would hold, without its caches."""
+        state = dict(super().__getstate__())
+        if posterior := state.get("posterior_"):
+            state["posterior_"] = posterior.model, *posterior._described()
+        return state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "posterior_" in state:
+            model, *described = state["posterior_"]
+            state = state | {"posterior_": loading.rebuilt(storage.Described(*described), model)}
+        super().__setstate__(state)

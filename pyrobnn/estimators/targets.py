@@ -1,0 +1,91 @@
+"""Targets as people hold them: checked, and turned into what the model predicts."""
+
+from collections.abc import Hashable
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy import sparse, stats
+from sklearn.utils.multiclass import check_classification_targets
+
+_TRUSTED_RANGE = 10.0  # in robust standard deviations
+_FARTHEST = 1e6  # in standard deviations; its square must fit in float32
+_LEAST_NOISE = 1e-3
+_MOST_GRADES, _ROWS_PER_GRADE = 20, 5
+_NOISE_PER_GRADE = 0.4  # a bell of this width peaks at one over the gap between grades
+
+
+def columns_of(y: Any, rows: int, estimator: str) -> list[tuple[str, pd.Series]]:
+    """Each target, with what an error calls it."""
+    if y is None:
+        raise ValueError(f"{estimator} requires y to be passed, but the target y is None.")
+    if not isinstance(y, pd.Series | pd.DataFrame):
+        y = y.toarray() if sparse.issparse(y) else y
+        is_mixed = isinstance(y, list | tuple)  # NumPy would turn NaN among strings into "nan"
+        y = np.asanyarray(y, dtype=object if is_mixed else None)
+        if y.ndim not in (1, 2):
+            raise ValueError(f"y must have a row for each row of X; it has shape {y.shape}.")
+    table = pd.DataFrame(y).infer_objects()
+    if len(table) != rows or not table.shape[1]:
+        raise ValueError(f"X has {rows} rows, but y has shape {table.shape}.")
+    found = [(_called(name, table.shape[1]), column) for name, column in table.items()]
+    for name, column in found:
+        if (missing := column.isna().to_numpy()).any():
+            raise ValueError(
+                f"{name} is missing (NaN) in {missing.sum()} row(s), first in row "
+                f"{column.index[missing][0]}. Drop those rows."
+            )
+    return found
+
+
+def _called(name: Hashable, count: int) -> str:
+    return "The target y" if name == 0 and count == 1 else f"The target {name!r}"
+
+
+def real_values(name: str, column: pd.Series) -> np.ndarray:
+    try:
+        if column.dtype.kind in "cmM":
+            raise ValueError(f"it has type {column.dtype}")
+        values: np.ndarray = column.to_numpy(float)
+    except (TypeError, ValueError) as error:
+        raise ValueError(
+            f"{name} must hold real numbers ({error}). For labels, use BNNClassifier."
+        ) from None
+    if (bad := ~np.isfinite(values)).any():
+        raise ValueError(f"{name} is infinite or NaN in row {column.index[bad][0]}. Drop that row.")
+    return values
+
+
+def classes_and_codes(name: str, column: pd.Series) -> tuple[np.ndarray, np.ndarray]:
+    labels = np.asarray(column)
+    try:
+        if labels.dtype != object:
+            with np.errstate(invalid="ignore"):
+                check_classification_targets(labels)
+        classes, codes = np.unique(labels, return_inverse=True)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{name} must hold labels of one kind. {error}") from None
+    if len(classes) < 2:
+        raise ValueError(f"{name} has only one class, {classes[0]!r}; it needs two or more.")
+    return classes, codes
+
+
+def centre_and_spread(values: np.ndarray) -> tuple[float, float]:
+    """The mean and standard deviation, with wild values pulled in."""
+    reach = _TRUSTED_RANGE * stats.iqr(values, rng=(10, 90)) / (2 * stats.norm.ppf(0.9))
+    middle = np.median(values)
+    tamed = values.clip(middle - reach, middle + reach) if reach else values
+    return float(tamed.mean()), float(tamed.std()) if np.ptp(tamed) else 1.0
+
+
+def standardised(values: np.ndarray, centres: np.ndarray, spreads: np.ndarray) -> np.ndarray:
+    result: np.ndarray = ((values - centres) / spreads).clip(-_FARTHEST, _FARTHEST)
+    return result
+
+
+def least_noise(values: np.ndarray) -> float:
+    """Of a standardised target. One of a few grades, such as a rating, must not draw spikes."""
+    grades = np.unique(values)
+    if 1 < len(grades) <= min(_MOST_GRADES, len(values) / _ROWS_PER_GRADE):
+        return max(_NOISE_PER_GRADE * float(np.diff(grades).min()), _LEAST_NOISE)
+    return _LEAST_NOISE

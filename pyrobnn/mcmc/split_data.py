@@ -1,0 +1,62 @@
+"""Chains that all processes advance in step, each computing a part of every gradient."""
+
+import torch
+from torch import Tensor
+
+from pyrobnn.engine.batch_sources import LoaderBatches
+from pyrobnn.engine.minibatch import row_sampler
+from pyrobnn.engine.potential import Batching, Potential
+from pyrobnn.engine.program import CompileMode, Program
+from pyrobnn.kernels.sampler import Sampler
+from pyrobnn.kernels.unadjusted import MinibatchKernel
+from pyrobnn.preconditioners.kinds import Riemannian
+from pyrobnn.processes import Processes
+from pyrobnn.randomness import seeded
+
+
+class SplitPotential(Potential):
+    """Each process estimates all of U from its rows, so the prior counts once in their mean."""
+
+    def __init__(
+        self, whole: Potential, batched: Potential, processes: Processes, program: Program
+    ) -> None:
+        vars(self).update(vars(whole))
+        self.program, self._batched, self._processes = program, batched, processes
+
+    def value_and_gradient(self, positions: Tensor, *batches: Tensor) -> tuple[Tensor, Tensor]:
+        source, processes = self._batched.batches, self._processes
+        assert source is not None
+        if not batches:
+            batches = (torch.arange(source.count, device=self.device).repeat(len(positions), 1),)
+        if not isinstance(source, LoaderBatches):
+            batches = (processes.rows(batches[0]),)
+        arguments = [tensor.contiguous() for tensor in (positions, *batches)]
+        own = self._batched.value_and_gradient
+        # Augmenting other rows uses up other random numbers, and the processes must stay in step.
+        with seeded(processes.own_seed() if self.is_random else None):
+            found = (self.program.prepare(own, arguments) or own)(*arguments)
+        value, gradient = processes.averaged(found, batches[0].shape[1])
+        return value, gradient
+
+
+def split_sampler(
+    kernel: MinibatchKernel,
+    whole: Potential,
+    processes: Processes,
+    start: Tensor,
+    warmup_steps: int,
+    thinning: int,
+    compile: CompileMode,
+) -> Sampler:
+    """A message cannot be compiled, so the gradient is, and the step around it runs in Python."""
+    name, batched = type(kernel).__name__, whole
+    if isinstance(whole.batches, LoaderBatches):
+        processes.check_sampler(row_sampler(whole.batches.loader))
+        if isinstance(kernel.preconditioner, Riemannian):
+            raise ValueError("With split='data' a Riemannian preconditioner needs arrays.")
+    elif whole.batches is None:
+        batching = Batching.of_all_rows(kernel.batch_args, kernel.data_plate)
+        batched = Potential(kernel.target, whole.call, name, batching, whole.frozen.state)
+    program = Program(name, batched.roots, compile, blocks_handlers=True)
+    potential = SplitPotential(whole, batched, processes, program)
+    return kernel.sampler(potential, start, warmup_steps, thinning, False)

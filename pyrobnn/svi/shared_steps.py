@@ -1,0 +1,63 @@
+"""SVI steps in which each process has a part of the batch.
+
+Each estimates the whole loss from its own rows, so the prior counts once in their mean.
+"""
+
+from typing import Any
+
+import torch
+
+from pyrobnn import sites
+from pyrobnn.calls import Call
+from pyrobnn.engine.minibatch import Rows, ScaleData
+from pyrobnn.engine.structure import inspect_model
+from pyrobnn.processes import Processes
+from pyrobnn.randomness import forked_random_state
+from pyrobnn.svi import finite, state
+
+
+class SharedSteps:
+    def __init__(self, processes: Processes) -> None:
+        self._processes, self._has_begun, self._is_model_scaled = processes, False, False
+
+    def step(self, svi: Any, call: Call, scale: ScaleData | None, upcoming: int) -> Any:
+        processes = self._processes
+        if not self._has_begun:
+            with processes.together():
+                state.create_parameters(svi, call, scale)
+            processes.adopt(state.tensors(svi))
+            self._has_begun = True
+        counts = svi._step_number, svi.steps_taken
+        buffers = [b for b in finite.moving_buffers(svi._modules) if b.is_floating_point()]
+        originals = [buffer.clone() for buffer in buffers]
+        try:
+            with processes.together():
+                if scale is None and not self._is_model_scaled:
+                    self._check_scale(svi, call)
+                loss = svi._own_step(call, scale, upcoming)
+            parameters = list(svi._parameters.values())
+            own = [torch.zeros_like(p) if p.grad is None else p.grad for p in parameters]
+            rows = Rows(call).count if call.flatten().tensors else 1
+            *means, loss = processes.averaged([*own, *buffers, own[0].new_tensor(loss)], rows)
+            for parameter, gradient in zip(parameters, means, strict=False):
+                parameter.grad = gradient
+            finite.restore(buffers, means[len(own) :])
+            finite.guarded_update(svi.optim, svi._parameters, counts[0])
+        except Exception:
+            finite.clear_gradients(svi._parameters)
+            finite.restore(buffers, originals)
+            svi._step_number, svi.steps_taken = counts
+            raise
+        return tuple(loss.tolist()) if loss.dim() else float(loss)
+
+    def _check_scale(self, svi: Any, call: Call) -> None:
+        with forked_random_state():
+            trace = inspect_model(svi.model, call).trace
+        scales = [site["scale"] for _, site in sites.sample_sites(trace) if sites.is_data(site)]
+        self._is_model_scaled = any((torch.as_tensor(scale) != 1).any() for scale in scales)
+        if not self._is_model_scaled:
+            raise ValueError(
+                "With split='data', step takes this process's part of a batch, and the model must "
+                "scale it to the rows of all processes: BNN(..., num_data=), or a plate with a "
+                "subsample. Or pass the whole data set to fit."
+            )

@@ -1,0 +1,161 @@
+"""Work that two processes share. Alone, the same functions give the answers to compare with."""
+
+import os
+import sys
+from pathlib import Path
+
+import pyro
+import torch
+from torch import nn
+from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
+
+from pyrobnn import BNN, MCMC, SVI, Ensemble, guides, kernels, likelihoods, priors
+from pyrobnn.data import map_arrays
+from pyrobnn.svi import state
+from tests.problems import LinearGaussian, mlp, settled
+
+RANK, COUNT = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+GENERATOR = torch.Generator().manual_seed(0)
+# So few and so small that the prior is half of the precision. Odd, so that shares are unequal.
+PROBLEM = LinearGaussian(
+    0.4 * torch.randn(7, 2, generator=GENERATOR), 2 * torch.randn(7, generator=GENERATOR)
+)
+X, Y = PROBLEM.data
+QUIET = {"progress": False}
+
+
+def mean_field(model, rate=0.05, **options):
+    optim = pyro.optim.Adam({"lr": rate})
+    return SVI(model, guides.AutoMeanField(model, "weights"), optim, split="data", **options)
+
+
+def loader(batch_size):
+    rows = TensorDataset(X, Y)
+    return DataLoader(rows, batch_size, sampler=DistributedSampler(rows, COUNT, RANK))
+
+
+def svi_fits(folder):
+    found = []
+    for batch_size in (None, 3):
+        svi = mean_field(BNN(mlp(2, 3, 1)))
+        history = svi.fit(X, Y, batch_size=batch_size, num_steps=151, seed=0, **QUIET)
+        assert svi.route == "graph"
+        found.append([state.tensors(svi), torch.tensor(history.losses)])
+    return found
+
+
+def svi_steps(folder):
+    svi = mean_field(BNN(mlp(2, 3, 1), num_data=len(X)))
+    losses = [svi.step(X[RANK::COUNT], Y[RANK::COUNT]) for _ in range(20)]
+    return state.tensors(svi), torch.tensor(losses)
+
+
+def svi_resumed(folder):
+    for epochs in (2, 5):
+        svi = mean_field(BNN(mlp(2, 3, 1)))
+        svi.fit(X, Y, batch_size=4, epochs=epochs, seed=0, checkpoint=folder / "svi", **QUIET)
+    return state.tensors(svi)
+
+
+def svi_seeded_apart(folder):
+    torch.manual_seed(RANK)
+    net = nn.Sequential(nn.Linear(2, 3), nn.BatchNorm1d(3), nn.Linear(3, 1))
+    svi = mean_field(BNN(net, priors.Pretrained(), only="2.*"))
+    svi.fit(X, Y, epochs=30, validation=(X[RANK:], -Y[RANK:]), patience=2, **QUIET)
+    return state.tensors(svi)
+
+
+def svi_loader(folder):
+    torch.manual_seed(RANK)
+    svi, batches = mean_field(PROBLEM.model(), 0.02), loader(4)
+    return settled(
+        lambda: svi.fit(batches, epochs=3, **QUIET),
+        lambda: svi.guide.stored_parameter("loc.weight"),
+        steps=300,
+    )
+
+
+def shared_chains(folder):
+    model, found = BNN(mlp(2, 3, 1)), []
+    for kernel in (
+        kernels.SGLD(model, 0.001, 5),
+        kernels.SGHMC(model, 0.01),
+        kernels.GGMC(model, 0.01, 4),
+        kernels.ConstantSGD(PROBLEM.model(), batch_size=2),
+    ):
+        options = {"num_chains": 2, "seed": 0, "split": "data", **QUIET}
+        found.append(MCMC(kernel, 10, 30, **options).run(X, Y).get_samples())
+    return found
+
+
+def shared_chains_resumed(folder):
+    options = {"seed": 0, "split": "data", "checkpoint": folder / "shared", **QUIET}
+    for draws in (5, 12):
+        mcmc = MCMC(kernels.SGLD(PROBLEM.model(), 0.05, 4), draws, 5, **options).run(X, Y)
+    return mcmc.get_samples()
+
+
+def shared_chains_loader(folder):
+    torch.manual_seed(RANK)
+    kernel = kernels.SGLD(PROBLEM.model(), 0.02)
+    mcmc = MCMC(kernel, 800, 100, num_chains=8, split="data", **QUIET).run(loader(4))
+    assert mcmc.route == "graph"
+    return mcmc.get_samples(group_by_chain=True)["weight"][:, :, 0]
+
+
+def spread_chains(folder):
+    options = {"num_chains": 3, "split": "chains", "checkpoint": folder / "spread", **QUIET}
+    for draws in (50, 300):
+        mcmc = MCMC(kernels.NUTS(PROBLEM.model()), draws, 100, seed=0, **options).run(X, Y)
+    mcmc.extend(100)
+    assert len(mcmc.last_state["weight"]) == len(mcmc.diagnostics()["divergences"]) == 3
+    assert mcmc.posterior().to_arviz(X, Y).sample_stats["diverging"].shape == (3, 400)
+    return mcmc.get_samples(group_by_chain=True)["weight"][:, :, 0]
+
+
+def spread_members(folder):
+    ensemble = Ensemble(PROBLEM.model(), 5, bootstrap=True, split="members")
+    posterior = ensemble.fit(X, Y, num_steps=400, learning_rate=0.1, seed=0, **QUIET)
+    assert ensemble.losses.shape == (400, 5)
+    return posterior.sample(5)["weight"][:, 0], ensemble.resamples
+
+
+def mistakes(folder):
+    own, model = slice(RANK, None, COUNT), PROBLEM.model()
+    other_prior = BNN(nn.Linear(2, 1), priors.Normal(1.0 + RANK), likelihoods.Gaussian(1.0))
+    batched = mean_field(PROBLEM.model(num_data=len(X)))
+    shard = DataLoader(TensorDataset(X[own], Y[own]), 2, shuffle=True)
+    calls = {
+        "own rows in fit": lambda: mean_field(model).fit(X[own], Y[own]),
+        "own rows in run": lambda: MCMC(kernels.SGLD(model), 5, split="data").run(X[own], Y[own]),
+        "own loader in fit": lambda: mean_field(model).fit(shard),
+        "no num_data": lambda: mean_field(model).step(X[own], Y[own]),
+        "other priors": lambda: Ensemble(other_prior, 2, split="members").fit(X, Y),
+        "idle": lambda: MCMC(kernels.NUTS(model), 5, split="chains").run(X, Y),
+        "a good step": lambda: batched.step(X[own], Y[own]),
+        "one has NaN": lambda: batched.step(X[own], Y[own] / (1 - RANK)),
+        "the next step": lambda: batched.step(X[own], Y[own]),
+    }
+    messages = {}
+    for name, call in calls.items():
+        try:
+            call()
+        except (ValueError, RuntimeError) as error:
+            messages[name] = str(error)
+    return messages, batched.steps_taken
+
+
+AS_ALONE = [svi_fits, svi_steps, svi_resumed, shared_chains, shared_chains_resumed]
+OTHERS = [svi_seeded_apart, svi_loader, shared_chains_loader, spread_chains, spread_members]
+
+
+def result_of(work, folder):
+    pyro.clear_param_store()
+    torch.manual_seed(0)
+    return work(folder)
+
+
+if __name__ == "__main__":
+    out = Path(sys.argv[1])
+    results = {work.__name__: result_of(work, out) for work in (*AS_ALONE, *OTHERS, mistakes)}
+    torch.save(map_arrays(lambda tensor, _: tensor.detach(), results, ""), out / f"{RANK}.pt")
