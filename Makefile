@@ -2,14 +2,27 @@ PYTHON ?= python3
 PYTHON312 ?= python3.12
 BIN := .venv/bin
 
-.PHONY: test test-native lint demo test-arviz1 bench clean
+.PHONY: test test-native test-sklearn test-pretrained lint docs demo test-arviz1 bench clean
 
 test: .venv/.installed
-	$(BIN)/python -m pytest -q -n 2 --dist worksteal -m "not native"
+	$(BIN)/python -m pytest -q -n 2 --dist worksteal -m "not (native or sklearn or pretrained)"
 
 # These wait for a C++ compiler, some twenty seconds each.
 test-native: .venv/.installed
 	$(BIN)/python -m pytest -q -n 2 --dist worksteal -m native
+
+test-sklearn: .venv/.installed
+	$(BIN)/python -m pytest -q -n 2 --dist worksteal -m sklearn
+
+# These download 320 MB of weights.
+test-pretrained: .venv/.installed
+	$(BIN)/python -m pip install -q -c constraints.txt -e ".[pretrained]"
+	$(BIN)/python -m pytest -q -n 2 -m pretrained tests/test_project.py
+
+# The site goes to output/site. A broken link or name fails the build.
+docs: .venv/.installed
+	$(BIN)/python -m pip install -q -c constraints.txt -e ".[docs]"
+	$(BIN)/mkdocs build
 
 lint: .venv/.installed
 	$(BIN)/ruff check .

@@ -93,6 +93,15 @@ def test_the_example_runs_and_gets_its_answer(name, tmp_path):
     assert EXAMPLES[name](output), output
 
 
+@pytest.mark.pretrained
+@pytest.mark.parametrize("script", [["pretrained_resnet.py", "digits"], ["pretrained_text.py"]])
+def test_a_pretrained_model_keeps_its_accuracy(script, tmp_path):
+    output = run(ROOT / "examples" / script[0], *script[1:], cwd=tmp_path, PYTHONPATH=str(ROOT))
+    before, *after = map(float, re.findall(r"accuracy ([\d.]+)", output))
+    assert before > 0.7, output  # guessing gets 0.1 and 0.5
+    assert min(after) >= before - 0.02, output
+
+
 def test_a_method_of_each_family_in_the_picture_fits_its_data(tmp_path):
     names = ["MCLMC", "dropout", "noisy K-FAC", "HetSNGP", "evidential", "repulsive, functions"]
     script = ROOT / "examples" / "every_method.py"

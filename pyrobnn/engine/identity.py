@@ -10,7 +10,7 @@ from pyrobnn.engine.batch_sources import LoaderBatches
 from pyrobnn.engine.minibatch import row_sampler
 from pyrobnn.engine.potential import Potential
 from pyrobnn.processes import Processes, checksum
-from pyrobnn.randomness import seeded
+from pyrobnn.randomness import forked_random_state, seeded
 
 
 def description(potential: Potential, start: Tensor) -> dict[str, Any]:
@@ -54,6 +54,7 @@ def first_rows(potential: Potential) -> list[Tensor]:
         )
 
 
+@forked_random_state()
 def agree(processes: Processes, potential: Potential) -> None:
     """Give all processes the first one's network, and refuse other data or another density."""
     if not processes.split:

@@ -5,7 +5,7 @@ import math
 import sys
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -38,9 +38,9 @@ class Batching:
     plate: str = sites.DATA_PLATE
     even_if_whole: bool = False  # index the rows although a batch is as large as the data
 
-    @classmethod
-    def of_all_rows(cls, args: Sequence[str | int] | None, plate: str) -> "Batching":
-        return cls(sys.maxsize, args, plate, even_if_whole=True)
+    def always(self, size: int = sys.maxsize) -> "Batching":
+        """Batches even where none were asked for: of `size`, which is by default every row."""
+        return replace(self, size=self.size or size, even_if_whole=True)
 
 
 def holds_loader(args: Sequence[Any]) -> bool:

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, fx
 from torch.overrides import TorchFunctionMode
 
+from pyrobnn import checks
 from pyrobnn.engine import torch_private
 from pyrobnn.randomness import forked_random_state
 
@@ -99,6 +100,10 @@ class _RefuseValueReads(TorchFunctionMode):
             raise UntraceableError(f"it reads a tensor's value with .{func.__name__}()")
         if func in _BUILD_FROM_PYTHON and any(map(_nests_tensor, args)):
             raise UntraceableError("it builds a tensor from a list of tensors; use torch.stack")
+        if func is torch_private.is_all_true:
+            # A distribution that was built before the run, as a PyroSample's is, still validates.
+            checks.require(lambda: args[0], lambda _: "A distribution refused its arguments.")
+            return True
         return func(*args, **(kwargs or {}))
 
 

@@ -48,6 +48,7 @@ def written_arguments(operator: Any, args: Sequence[Any], kwargs: Any) -> Iterat
                 yield from value if isinstance(value, list | tuple) else [value]
 
 
+is_all_true = getattr(torch, "_is_all_true", None)
 gradient_hooks = attrgetter("_backward_hooks", "_post_accumulate_grad_hooks")
 
 

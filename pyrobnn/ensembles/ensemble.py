@@ -5,7 +5,6 @@ count equally, whatever mass their modes hold.
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -20,7 +19,7 @@ from pyrobnn.engine.program import CompileMode
 from pyrobnn.ensembles.batches import epochs_of, resamples
 from pyrobnn.ensembles.descent import Descent, Fitter, Gradient, plain_gradient
 from pyrobnn.ensembles.function_space import function_gradient
-from pyrobnn.ensembles.members import ALL_ROWS, Members
+from pyrobnn.ensembles.members import Members
 from pyrobnn.ensembles.repulsion import Repulsion, as_repulsion
 from pyrobnn.posterior import Posterior
 from pyrobnn.processes import Processes
@@ -74,7 +73,7 @@ class Ensemble(Fitter):
             return asked
         if has_loader:
             raise ValueError("The bootstrap resamples rows, so it needs arrays, not a DataLoader.")
-        return replace(asked, size=asked.size or ALL_ROWS, even_if_whole=True)
+        return asked.always()
 
     def _train(self, members: Members, steps: int, rate: float, progress: bool) -> Posterior:
         if self.repulsion and not members.site_count:

@@ -1,6 +1,5 @@
 """Copies of one model side by side, each with its own sites, learned parameters and buffers."""
 
-import sys
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
@@ -22,8 +21,6 @@ from pyrobnn.models import BayesianNet
 from pyrobnn.posterior import Posterior
 from pyrobnn.posterior.sources import Draws, NoSites, Source, StoredDraws
 from pyrobnn.posterior.storage import Contents
-
-ALL_ROWS = sys.maxsize
 
 
 class Evaluation(NamedTuple):
@@ -52,7 +49,7 @@ class Members:
         frame = potential.structure.frame(batching.plate)
         is_cut_by_model = potential.structure.draws_own_subsample(batching.plate)
         if frame and frame.full_size != frame.size and not (potential.batches or is_cut_by_model):
-            whole = Batching.of_all_rows(batching.args, batching.plate)
+            whole = Batching(None, batching.args, batching.plate).always()
             potential = Potential(model, call, method, whole, state, needs_latents=False)
         self.potential, self.frozen = potential, potential.frozen
         self.site_count = potential.layout.size

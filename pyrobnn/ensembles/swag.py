@@ -10,7 +10,6 @@ import itertools
 import math
 from collections import deque
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -104,7 +103,7 @@ class SWAG(Fitter):
 
     def _batching(self, asked: Batching, has_loader: bool) -> Batching:
         self._may_shrink_batch = asked.size is None and not has_loader
-        return replace(asked, size=asked.size or _BATCH_SIZE, even_if_whole=True)
+        return asked.always(_BATCH_SIZE)
 
     def _train(self, members: Members, steps: int, rate: float, progress: bool) -> Posterior:
         source, start = members.potential.batches, members.start(self.init, 1, True, self.compile)

@@ -5,12 +5,11 @@ from collections.abc import Sequence
 
 import pyro.distributions as dist
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.distributions import Distribution
 
 from pyrobnn.likelihoods.base import Likelihood
-
-_LARGEST_LOG_FACTOR = 10.0
 
 
 class _StudentT(dist.StudentT):
@@ -25,9 +24,10 @@ class _StudentT(dist.StudentT):
 
 
 class VaryingStudentT(Likelihood):
-    """y ~ StudentT(2 + tail, mean, floor + scale * exp(raw / 2)), for outputs (means..., raws...).
+    """y ~ StudentT(2 + tail, mean, floor + scale * (1 + elu(raw / 2))), for (means..., raws...).
 
-    Each target has its own floor, `scale` ~ HalfNormal(1) and `tail` ~ Gamma(2, 0.1).
+    Each target has its own floor, `scale` ~ HalfNormal(1) and `tail` ~ Gamma(2, 0.1). The width
+    falls exponentially but grows linearly, or a few draws would blow up the variance far from data.
     """
 
     def __init__(self, floors: Sequence[float]) -> None:
@@ -47,6 +47,5 @@ class VaryingStudentT(Likelihood):
 
     def distribution(self, output: Tensor, **latents: Tensor) -> Distribution:
         mean, raw = output.chunk(2, dim=-1)
-        factor = (raw / 2).clamp(-_LARGEST_LOG_FACTOR, _LARGEST_LOG_FACTOR).exp()
-        scale = self.floors.to(output) + latents["scale"] * factor
+        scale = self.floors.to(output) + latents["scale"] * (1 + F.elu(raw / 2))
         return _StudentT(*(part.squeeze(-1) for part in (2 + latents["tail"], mean, scale)))

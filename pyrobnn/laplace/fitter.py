@@ -7,7 +7,6 @@ network linearised at the mode, so that is the one which predicts.
 """
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any, Literal, cast
 
 import torch
@@ -22,7 +21,7 @@ from pyrobnn.engine.potential import Batching, Potential, holds_loader
 from pyrobnn.engine.program import CompileMode
 from pyrobnn.ensembles.batches import epochs_of
 from pyrobnn.ensembles.descent import Descent, Fitter, plain_gradient
-from pyrobnn.ensembles.members import ALL_ROWS, Members
+from pyrobnn.ensembles.members import Members
 from pyrobnn.errors import warn
 from pyrobnn.laplace import expansion
 from pyrobnn.laplace.precision import Precision
@@ -62,13 +61,14 @@ class Laplace(Fitter):
         self.subset = subset
 
     def fit(self, *data: Any, **options: Any) -> LaplacePosterior:
+        """Find the mode, with the options of `Ensemble.fit`, and measure the curvature there."""
         if 0 in (options.get("num_steps"), options.get("epochs")) and not holds_loader(data):
             # With no training, nothing needs all the rows at once.
             options["batch_size"] = options.get("batch_size") or _ROWS_TO_CHECK
         return cast(LaplacePosterior, super().fit(*data, **options))
 
     def _batching(self, asked: Batching, has_loader: bool) -> Batching:
-        return replace(asked, size=asked.size or ALL_ROWS, even_if_whole=True)
+        return asked.always()
 
     def _members(self, data: Sequence[Any], *rest: Any) -> Members:
         if holds_loader(data):

@@ -116,6 +116,7 @@ class MCMC:
             if processes.split == "data":
                 assert isinstance(kernel, MinibatchKernel)
                 start = processes.of_first(start).to(potential.device)
+                random.switch_to(processes.of_first(random.present()))
                 sampler = split_sampler(kernel, potential, processes, start, *timing, self.compile)
             else:
                 sampler = kernel.sampler(potential, start, *timing, self.compile)

@@ -11,7 +11,7 @@ from pyrobnn.kernels.sampler import Sampler
 from pyrobnn.kernels.unadjusted import MinibatchKernel
 from pyrobnn.preconditioners.kinds import Riemannian
 from pyrobnn.processes import Processes
-from pyrobnn.randomness import seeded
+from pyrobnn.randomness import forked_random_state, seeded
 
 
 class SplitPotential(Potential):
@@ -55,8 +55,9 @@ def split_sampler(
         if isinstance(kernel.preconditioner, Riemannian):
             raise ValueError("With split='data' a Riemannian preconditioner needs arrays.")
     elif whole.batches is None:
-        batching = Batching.of_all_rows(kernel.batch_args, kernel.data_plate)
-        batched = Potential(kernel.target, whole.call, name, batching, whole.frozen.state)
+        batching = Batching(None, kernel.batch_args, kernel.data_plate).always()
+        with forked_random_state():  # so that a seed gives the draws of one process
+            batched = Potential(kernel.target, whole.call, name, batching, whole.frozen.state)
     program = Program(name, batched.roots, compile, blocks_handlers=True)
     potential = SplitPotential(whole, batched, processes, program)
     return kernel.sampler(potential, start, warmup_steps, thinning, False)

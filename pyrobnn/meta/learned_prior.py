@@ -165,6 +165,8 @@ class LearnedPrior(Prior):
 
 
 def load_prior(path: str | os.PathLike[str]) -> LearnedPrior:
+    """Open what `LearnedPrior.save` wrote."""
+
     def build(header: Any, tensors: Mapping[str, Tensor]) -> LearnedPrior:
         tables = (ungrouped(tensors, role) for role in ("loc", "scale"))
         locs, scales = ({name: table[name] for name in header["sites"]} for table in tables)

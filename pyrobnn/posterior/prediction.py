@@ -117,16 +117,19 @@ class Prediction:
 
     @property
     def mean(self) -> Tensor:
+        """Of the mixture; for classes, the probabilities."""
         return self._average(self.means)
 
     @property
     def variance(self) -> Tensor:
+        """Of the mixture, noise included."""
         if self.is_classification:
             return self.mean * (1 - self.mean)
         return self.epistemic + self.aleatoric
 
     @property
     def stddev(self) -> Tensor:
+        """The root of `variance`."""
         return self.variance.sqrt()
 
     @property

@@ -32,6 +32,7 @@ from pyrobnn.engine.optimizers import fuse
 from pyrobnn.guides import AutoMeanField
 from pyrobnn.ownership import local_name
 from tests.guides import catalogue
+from tests.kernels.test_custom import crank_nicolson
 from tests.networks import NETWORKS
 from tests.problems import mlp, regression_data
 
@@ -86,6 +87,7 @@ OTHER_KERNELS = {
     "MCLMC": lambda model: kernels.MCLMC(model, 0.01, temperature=0.5),
     "ConstantSGD": lambda model: kernels.ConstantSGD(model, 1e-7, 4),
     "Gibbs": lambda model: kernels.Gibbs(kernels.SGLD(model, 1e-6, 4)),
+    "Custom": lambda model: kernels.Custom(model, crank_nicolson),
 }
 OPTIMIZERS = {
     "Adam": ({}, True),
@@ -107,9 +109,10 @@ def test_every_prior_likelihood_guide_and_kernel_is_under_contract():
     assert set(LIKELIHOODS) == set(likelihoods.__all__) - {
         "Likelihood",
         "Augmented",
+        "Invariant",
         "HeteroscedasticCategorical",
     }
-    assert {*KERNELS, *OTHER_KERNELS} == set(kernels.__all__)
+    assert {*KERNELS, *OTHER_KERNELS} == set(kernels.__all__) - {"State"}
 
 
 def problem(prior="Normal", likelihood="Gaussian"):
@@ -213,6 +216,18 @@ class TestRecordedGraphs:
     @pytest.mark.parametrize("kernel", OTHER_KERNELS)
     def test_every_other_kernel(self, kernel):
         assert_same(mcmc_run, kernel)
+
+    def test_a_distribution_built_before_the_run(self):
+        def build():
+            prior = dist.Normal(torch.zeros(3), 1).to_event(1)  # it validates, as a PyroSample's
+
+            def model(x, y):
+                pyro.sample("y", dist.Normal(x @ pyro.sample("w", prior), 1).to_event(1), obs=y)
+
+            return model, regression_data()
+
+        assert_same(svi_run, build, steps=3)
+        assert_same(mcmc_run, "NUTS", build)
 
     @pytest.mark.parametrize("average", ["losses", "probabilities", "logits"])
     def test_random_views(self, average):

@@ -18,6 +18,7 @@ every_guide = pytest.mark.parametrize("name", GUIDES)
 
 def test_every_guide_is_in_the_catalogue():
     classes = {getattr(make, "func", make) for make in GUIDES.values()}
+    classes.add(guides.AutoAttention)  # it needs a transformer; see test_attention.py
     assert {kind.__name__ for kind in classes} == set(guides.__all__)
     assert all(issubclass(kind, autoguide.AutoGuide) for kind in classes)
 

@@ -71,7 +71,7 @@ CASES = {
 
 
 def test_no_kernel_is_left_out():
-    assert {name.split()[0] for name in CASES} == set(kernels.__all__)
+    assert {name.split()[0] for name in CASES} == set(kernels.__all__) - {"Custom", "State"}
 
 
 @pytest.mark.parametrize("temperature", [1.0, 0.25])

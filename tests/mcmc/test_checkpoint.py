@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader, Dataset, TensorDataset
 from pyrobnn import BNN, MCMC, kernels, likelihoods, load, priors, schedules
 from pyrobnn.engine import program
 from pyrobnn.mcmc.checkpoint import Checkpoint
+from tests.kernels.test_custom import crank_nicolson
 
 FILES = Path(__file__).parents[1] / "files" / "checkpoints-v1"
 X = (torch.arange(24.0).reshape(12, 2) % 7 - 3) / 4
@@ -46,6 +47,7 @@ KERNELS = {
         build(priors.Normal()), None, 2, 1e-3, covariance="diagonal"
     ),
     "Gibbs": lambda: kernels.Gibbs(kernels.NUTS(build(), max_tree_depth=2), every=25),
+    "Custom": lambda: kernels.Custom(build(), crank_nicolson),
 }
 pytestmark = pytest.mark.filterwarnings("ignore:ConstantSGD's step would be unstable")
 
@@ -77,7 +79,9 @@ def keeping_copies(monkeypatch, folder):
 
 
 def test_no_kernel_is_left_out():
-    assert set(KERNELS) == set(kernels.__all__) == {path.name for path in FILES.iterdir()}
+    assert (
+        set(KERNELS) == set(kernels.__all__) - {"State"} == {path.name for path in FILES.iterdir()}
+    )
 
 
 @pytest.mark.parametrize("name", KERNELS)

@@ -133,6 +133,7 @@ def test_a_recorded_step_equals_the_step_in_python(method):
     torch.testing.assert_close(run(method, True), run(method, False), atol=1e-4, rtol=1e-3)
 
 
+@pytest.mark.native
 def test_native_code_equals_the_step_in_python():
     torch.testing.assert_close(run(VOGN, True), run(VOGN, False), atol=1e-4, rtol=1e-3)
 

@@ -26,7 +26,9 @@ QUIET = {"progress": False}
 
 def mean_field(model, rate=0.05, **options):
     optim = pyro.optim.Adam({"lr": rate})
-    return SVI(model, guides.AutoMeanField(model, "weights"), optim, split="data", **options)
+    guide = guides.AutoMeanField(model, "weights")
+    guide(X, Y)  # else one process and two would set it up with other random numbers
+    return SVI(model, guide, optim, split="data", **options)
 
 
 def loader(batch_size):
