@@ -11,7 +11,6 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as distributed
 from torch import Tensor
-from torch.utils.data import DistributedSampler
 
 from pyrobnn import checks
 
@@ -99,14 +98,6 @@ class Processes:
         for rank, failure in enumerate(self.gathered(None)):
             if failure:
                 raise RuntimeError(f"Process {rank} failed. {failure}")
-
-    def check_sampler(self, sampler: Any) -> None:
-        """A loader of a part of the data would pass that part off as the whole."""
-        if not isinstance(sampler, DistributedSampler) or sampler.num_replicas != self.count:
-            raise ValueError(
-                "With split='data' a DataLoader needs sampler=DistributedSampler(dataset), of the "
-                f"whole data set and for all {self.count} processes."
-            )
 
 
 def checksum(*tensors: Tensor) -> str:

@@ -54,7 +54,7 @@ class Tap(LayerRule):
         is_plain = len(layer.options) == 4 and not isinstance(layer.options[1], str)
         if layer.function is F.conv2d and is_plain:
             stride, padding, dilation, _ = layer.options
-            return F.unfold(layer.input, layer.weight.shape[2:], dilation, padding, stride).mT  # type: ignore[arg-type]
+            return F.unfold(layer.input, layer.weight.shape[2:], dilation, padding, stride).mT
         size, like = layer.weight[0].numel(), layer.input
         identity = torch.eye(size, dtype=like.dtype, device=like.device)
         return self.by_position(layer(like, identity.reshape(size, *layer.weight.shape[1:])))

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, SequentialSampler, WeightedRandomSampler
 
 from pyrobnn.calls import Call, Model
-from pyrobnn.engine.minibatch import Rows, reshuffled, row_sampler, rows_in
+from pyrobnn.engine.minibatch import Rows, own_generators, reshuffled, row_sampler, rows_in
 from pyrobnn.engine.snapshot import Names, Resumable
 from pyrobnn.engine.structure import convert, data_format, prepare
 from pyrobnn.errors import warn
@@ -81,9 +81,7 @@ class LoaderBatches(BatchSource):
         self.size = len(batch[0])
         self.rows = Rows(self.call(batch), [name for name, _ in first.items()])
         self.count = rows_in(loader) or sum(len(piece[0]) for piece in self.one_pass())
-        owners = (loader, row_sampler(loader))
-        generators = [g for owner in owners if (g := getattr(owner, "generator", None))]
-        self._random = RandomState(generators=generators)
+        self._random = RandomState(generators=own_generators(loader))
         self._epoch_start, self._used = dict(self._random.states), 0
         self._epoch: Iterator[Batch] | None = None
         self._spare: Batch = ()

@@ -13,7 +13,8 @@ from pyrobnn import checks, data, sites
 from pyrobnn.calls import Call, Model
 from pyrobnn.engine.structure import Structure, inspect_model
 from pyrobnn.errors import warn
-from pyrobnn.randomness import forked_random_state
+from pyrobnn.processes import Processes, checksum
+from pyrobnn.randomness import forked_random_state, seeded
 from pyrobnn.sites import Site, plate_frame
 
 
@@ -140,6 +141,32 @@ def row_sampler(loader: DataLoader[Any]) -> Any:
     """What chooses a loader's rows, inside any sampler of batches."""
     outer = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
     return getattr(outer, "sampler", outer)
+
+
+def own_generators(loader: DataLoader[Any]) -> list[torch.Generator]:
+    owners = (loader, row_sampler(loader))
+    return [generator for owner in owners if (generator := getattr(owner, "generator", None))]
+
+
+def require_whole_set(processes: Processes, loader: DataLoader[Any]) -> None:
+    """A loader of a part of the data would pass that part off as the whole."""
+    sampler, rows = row_sampler(loader), loader.dataset
+    if not isinstance(sampler, DistributedSampler) or sampler.num_replicas != processes.count:
+        raise ValueError(
+            "With split='data' a DataLoader needs sampler=DistributedSampler(dataset), of the "
+            f"whole data set and for all {processes.count} processes."
+        )
+    count = len(rows)  # type: ignore[arg-type]
+    processes.require_same("the number of rows and of batches", (count, len(loader)))
+
+    def digest() -> str:
+        with seeded(0):
+            some = [rows[index] for index in (0, count // 2, count - 1)]
+            batch = loader.collate_fn(some) if loader.batch_sampler else some
+        return checksum(*(tensor for _, tensor in data.named_tensors(batch, "")))
+
+    if all(processes.gathered(digest() == digest())):  # or else NumPy or Python augments them
+        processes.require_same("the checksum of some rows of the loader's data set", digest())
 
 
 def reshuffled(loader: DataLoader[Any], agree: Callable[[int], int] = int) -> DataLoader[Any]:

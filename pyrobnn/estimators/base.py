@@ -37,8 +37,7 @@ class BNNEstimator(BaseEstimator):
         """Fit a table with a row for each example to one target, or to a table of them."""
         fitted = copy.copy(self)  # so that a fit which fails leaves an earlier one whole
         fitted._fit(X, y)
-        vars(self).clear()
-        vars(self).update(vars(fitted))
+        self.__dict__ = fitted.__dict__
         return self
 
     def encode(self, X: Any) -> np.ndarray:
@@ -46,6 +45,7 @@ class BNNEstimator(BaseEstimator):
         check_is_fitted(self)
         table = columns.as_table(X)
         validate_data(self, table, reset=False, skip_check_array=True)
+        self._encoder.check(table)
         return self._encoder(table)
 
     def predict_dist(self, X: Any) -> Prediction:
@@ -60,31 +60,31 @@ class BNNEstimator(BaseEstimator):
         self.column_kinds_ = dict(zip(table.columns, self._encoder.kinds, strict=True))
         inputs = self._encoder(table)
         recipe = Recipe(len(inputs), inputs.shape[1], effort, self.verbose)
-        method, widths = recipe.resolved(self.method), self._output_widths()
-        network = recipe.hidden_widths if self.network is None else self.network
         self._seed = int(check_random_state(self.random_state).randint(2**31 - 1))
         with seeded(self._seed), torch.enable_grad():
-            net = networks.build(network, recipe.columns, widths[0], method in SAMPLERS)
-            likelihood = self._likelihood(networks.output_width(net, recipe.columns, widths))
-            model = models.BNN(net, self.prior, likelihood)
-            model._has_checked_scale = True  # what is still large after encoding is an outlier
-            like = model.net.tensor_format
-            posterior = recipe.fit(
-                method, model, like.tensor(inputs, "X"), like.tensor(observed, "y")
-            )
-        # In float64 a row's prediction does not depend on its batch, and suits any units.
-        self.posterior_ = loading.rebuilt(posterior._described(), model.double())
+            self._infer(recipe, inputs, observed)
 
     def _learn_targets(self, found: Targets) -> np.ndarray:
         """What the model observes."""
         raise TypeError
 
-    def _output_widths(self) -> list[int]:
-        """Those that the network may have, the preferred one first."""
+    def _infer(self, recipe: Recipe, inputs: np.ndarray, observed: np.ndarray) -> None:
+        """Set `posterior_`."""
         raise TypeError
 
-    def _likelihood(self, width: int) -> Likelihood:
-        raise TypeError
+    def _fitted(
+        self, recipe: Recipe, likelihood: Likelihood, outputs: int, x: np.ndarray, y: np.ndarray
+    ) -> Posterior:
+        method = recipe.resolved(self.method)
+        network = recipe.hidden_widths if self.network is None else self.network
+        net = networks.build(network, recipe.columns, outputs, method in SAMPLERS)
+        networks.output_width(net, recipe.columns, [outputs])
+        model = models.BNN(net, networks.full_prior(net, self.prior), likelihood)
+        model._has_checked_scale = True  # what is still large after encoding is an outlier
+        like = model.net.tensor_format
+        posterior = recipe.fit(method, model, like.tensor(x, "X"), like.tensor(y, "y"))
+        # In float64 a row's prediction does not depend on its batch, and suits any units.
+        return loading.rebuilt(posterior._described(), model.double())
 
     def _prediction(self, inputs: np.ndarray) -> Prediction:
         return self.posterior_.predict(inputs, seed=self._seed, compile=False)
@@ -106,7 +106,7 @@ class BNNEstimator(BaseEstimator):
 
     def __copy__(self) -> Self:
         twin = object.__new__(type(self))
-        vars(twin).update(vars(self))
+        twin.__dict__ = dict(self.__dict__)
         return twin
 
     def __getstate__(self) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from pyrobnn import checks, likelihoods
 from pyrobnn.estimators import targets
 from pyrobnn.estimators.base import BNNEstimator, Targets
 from pyrobnn.estimators.networks import Network
-from pyrobnn.estimators.recipes import Method
+from pyrobnn.estimators.recipes import Method, Recipe
 from pyrobnn.posterior import Prediction
 
 _IMPOSSIBLE = -1e9  # a logit
@@ -86,6 +86,13 @@ class BNNClassifier(ClassifierMixin, BNNEstimator):
         lower, upper = map(self._by_target, self._by_blocks(X, ends))
         return lower, upper
 
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """The accuracy; with several targets, the share of rows with every label right."""
+        if len(getattr(self, "_sizes", ())) < 2:
+            return float(super().score(X, y, sample_weight))
+        is_right = (self.predict(X) == np.asarray(y, dtype=object)).all(1)
+        return float(np.average(is_right, weights=sample_weight))
+
     def _by_target(self, probs: np.ndarray) -> Any:
         if probs.ndim == 2:
             return probs
@@ -97,12 +104,10 @@ class BNNClassifier(ClassifierMixin, BNNEstimator):
         self._sizes = [len(labels) for labels in classes]
         return codes[0] if len(found) == 1 else np.stack(codes, 1)
 
-    def _output_widths(self) -> list[int]:
-        return [sum(self._sizes)]
-
-    def _likelihood(self, width: int) -> likelihoods.Likelihood:
+    def _infer(self, recipe: Recipe, inputs: np.ndarray, observed: np.ndarray) -> None:
         is_single = len(self._sizes) == 1
-        return likelihoods.Categorical() if is_single else _SeveralCategoricals(self._sizes)
+        likelihood = likelihoods.Categorical() if is_single else _SeveralCategoricals(self._sizes)
+        self.posterior_ = self._fitted(recipe, likelihood, sum(self._sizes), inputs, observed)
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()

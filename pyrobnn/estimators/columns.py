@@ -25,9 +25,9 @@ _MISSING = "<missing>"
 # What pandas calls the contents of a column.
 _KINDS: dict[str, Kind] = {
     **dict.fromkeys(("floating", "integer", "mixed-integer-float", "decimal", "boolean"), "number"),
-    **dict.fromkeys(("datetime64", "datetime", "date"), "date"),
+    **dict.fromkeys(("datetime64", "datetime", "date", "period"), "date"),
     **dict.fromkeys(("timedelta64", "timedelta"), "duration"),
-    **dict.fromkeys(("categorical", "period", "interval", "time"), "category"),
+    **dict.fromkeys(("categorical", "interval", "time"), "category"),
 }
 
 
@@ -51,6 +51,8 @@ class Encoder:
         for place, column in read.items():
             if column.nunique(dropna=False) < 2:
                 self.kinds[place] = "unused"
+        self._names = list(table.columns)
+        self._known = [set(_labels(kind, table.iloc[:, n])) for n, kind in enumerate(self.kinds)]
         used = [place for place, kind in enumerate(self.kinds) if kind != "unused"]
         categories = [place for place in used if self.kinds[place] == "category"]
         numbers = [place for place in used if place not in categories]
@@ -78,6 +80,20 @@ class Encoder:
             encoded = self._transformer.transform(self._in_units(self._read(table)))
         return np.asarray(encoded, float) if encoded.shape[1] else np.zeros((len(table), 1))
 
+    def check(self, table: pd.DataFrame) -> None:
+        """Of a new table: what scikit-learn lets pass, and what would be lost in silence."""
+        names = list(table.columns)
+        if names != self._names and set(names) == set(self._names):
+            raise ValueError(f"The columns must be ordered as in fit, {self._names}; got {names}.")
+        for place, (name, column) in enumerate(table.items()):
+            kind, known = self.kinds[place], self._known[place]
+            new = [label for label in _labels(kind, column) if label not in known]
+            examples = list(dict.fromkeys(new))[:5]
+            if new and kind == "number as text":
+                warn(f"In the column {name!r}, {examples} are not numbers, and count as missing.")
+            elif len(new) > len(table) / 2 and len(known) <= _MOST_CATEGORIES:
+                warn(f"Most rows of the column {name!r} have categories new since fit: {examples}.")
+
     def _read(self, table: pd.DataFrame) -> pd.DataFrame:
         pairs = zip(self.kinds, table.items(), strict=True)
         return pd.DataFrame(dict(enumerate(_cells(kind, *named) for kind, named in pairs)))
@@ -101,7 +117,7 @@ def _kind(name: Hashable, column: pd.Series) -> Kind:
         return kind
     _require_plain(name, cells)
     others = cells[pd.to_numeric(cells, errors="coerce").isna()]
-    if len(others) <= (1 - _NUMERIC_SHARE) * len(cells) or (
+    if 1 - len(others) / len(cells) >= _NUMERIC_SHARE or (
         others.nunique() == 1 and cells.nunique() > _MOST_CATEGORIES
     ):
         marks = f", with {list(others.unique()[:5])} as missing" if len(others) else ""
@@ -113,6 +129,11 @@ def _kind(name: Hashable, column: pd.Series) -> Kind:
     if cells.is_unique and len(cells) == len(column) > 1:
         warn(f"The text column {name!r} is different in every row, so it is left out.")
         return "unused"
+    if cells.nunique() > _MOST_CATEGORIES:
+        warn(
+            f"The text column {name!r} has {cells.nunique()} values, such as {cells.iloc[0]!r}, "
+            "and only the commonest are told apart. If they are numbers or dates, parse them."
+        )
     return "category"
 
 
@@ -149,12 +170,21 @@ def _numbers(kind: Kind, column: pd.Series) -> np.ndarray:
     if found != "category" and not kind.startswith(found):
         raise ValueError(f"it holds {found}s.")
     if kind == "date":
+        column = column.map(lambda cell: getattr(cell, "start_time", cell))  # of a period
         column = pd.to_datetime(column, utc=True) - pd.Timestamp(0, tz="UTC")
     if kind in ("date", "duration"):
         column = pd.to_timedelta(column).dt.total_seconds()
     parsed = pd.to_numeric(column, errors="coerce" if kind == "number as text" else "raise")
     numbers: np.ndarray = parsed.to_numpy(float, na_value=np.nan)
     return numbers
+
+
+def _labels(kind: Kind, column: pd.Series) -> list[str]:
+    """The cells that are neither missing nor read as numbers."""
+    cells = column.dropna()
+    if kind == "number as text":
+        cells = cells[pd.to_numeric(cells, errors="coerce").isna()]
+    return list(map(_label, cells)) if kind in ("category", "number as text") else []
 
 
 def _label(cell: Any) -> str:

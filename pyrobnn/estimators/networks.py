@@ -1,7 +1,7 @@
 """The estimators' own network, and a check of the user's."""
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from numbers import Integral
 from typing import Any
 
@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from pyrobnn import models
+from pyrobnn import models, priors
 from pyrobnn.data import TensorFormat
 
 Network = nn.Module | int | Sequence[int] | Callable[[int, int], nn.Module] | None
@@ -32,10 +32,10 @@ class _RelevanceLinear(nn.Linear):
 
 def build(network: Any, inputs: int, outputs: int, with_relevance: bool) -> nn.Module:
     if isinstance(network, Integral | tuple | list):
-        first, *rest = models.MLP(inputs, network, outputs)  # type: ignore[arg-type]
+        layers: list[Any] = list(models.MLP(inputs, network, outputs))  # type: ignore[arg-type]
         if with_relevance:
-            first = _RelevanceLinear(inputs, first.weight.shape[0])  # type: ignore[index]
-        return nn.Sequential(first, *rest)
+            layers[0] = _RelevanceLinear(inputs, layers[0].out_features)
+        return nn.Sequential(*layers)
     is_factory = callable(network) and not isinstance(network, nn.Module)
     net = network(inputs, outputs) if is_factory else network
     if not isinstance(net, nn.Module):
@@ -44,6 +44,14 @@ def build(network: Any, inputs: int, outputs: int, with_relevance: bool) -> nn.M
             f"inputs and outputs to one; got {network!r}."
         )
     return net
+
+
+def full_prior(net: nn.Module, prior: Any) -> Any:
+    """A prior for weights would be wrong for the logarithm of a scale."""
+    if prior is None or not any(isinstance(layer, _RelevanceLinear) for layer in net.children()):
+        return prior
+    by_pattern = prior if isinstance(prior, Mapping) else {"*": prior}
+    return {"0.log_relevance": priors.Normal(1.0), **by_pattern}
 
 
 def output_width(net: nn.Module, inputs: int, allowed: Sequence[int]) -> int:

@@ -1,26 +1,33 @@
-"""The regressor's default noise: heavy-tailed, and as wide as the network says at each input."""
+"""The regressor's kinds of noise, and a test of whether one suits the training rows."""
 
-import math
 from collections.abc import Sequence
 
+import numpy as np
 import pyro.distributions as dist
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.distributions import Distribution
 
-from pyrobnn.likelihoods.base import Likelihood
+from pyrobnn.distributions.student_t import SharedStudentT, StudentTPair
+from pyrobnn.likelihoods import Gaussian, Likelihood
+from pyrobnn.posterior import Prediction
+
+_WILD = 10.0  # in the target's standard deviations, as is the next
+_LARGEST_BIAS = 0.05
+_LEAST_COVERAGE = 0.8  # of 90% intervals
+_STANDARD_ERRORS, _FEWEST_ROWS = 3.0, 30
 
 
-class _StudentT(dist.StudentT):
-    """Computes its normalising constant once for each `df`, and not once for each row."""
+class Constant(Gaussian):
+    outputs = 1  # of the network, for each target
 
-    def log_prob(self, value: Tensor) -> Tensor:
-        df = self.df[tuple(slice(None) if step else slice(1) for step in self.df.stride())]
-        half = df / 2
-        constant = (half + 0.5).lgamma() - half.lgamma() - (math.pi * df).log() / 2
-        distance = ((value - self.loc) / self.scale).square() / df
-        return constant - self.scale.log() - (half + 0.5) * distance.log1p()
+    def __init__(self, floors: Sequence[float]) -> None:
+        super().__init__()
+
+    def starts(self) -> dict[str, float]:
+        """A short run would not climb from the usual start to the noise of a noisy table."""
+        return {"scale": 0.5}
 
 
 class VaryingStudentT(Likelihood):
@@ -29,6 +36,8 @@ class VaryingStudentT(Likelihood):
     Each target has its own floor, `scale` ~ HalfNormal(1) and `tail` ~ Gamma(2, 0.1). The width
     falls exponentially but grows linearly, or a few draws would blow up the variance far from data.
     """
+
+    outputs = 2
 
     def __init__(self, floors: Sequence[float]) -> None:
         super().__init__()
@@ -47,5 +56,45 @@ class VaryingStudentT(Likelihood):
 
     def distribution(self, output: Tensor, **latents: Tensor) -> Distribution:
         mean, raw = output.chunk(2, dim=-1)
-        scale = self.floors.to(output) + latents["scale"] * (1 + F.elu(raw / 2))
-        return _StudentT(*(part.squeeze(-1) for part in (2 + latents["tail"], mean, scale)))
+        parameters = 2 + latents["tail"], mean, self._width(raw, latents["scale"])
+        return SharedStudentT(*(part.squeeze(-1) for part in parameters))
+
+    def _width(self, raw: Tensor, scale: Tensor) -> Tensor:
+        return self.floors.to(raw) + scale * (1 + F.elu(raw / 2))
+
+
+class VaryingPair(VaryingStudentT):
+    """A mixture of two such. The outputs are those of each in turn, then the second's log odds."""
+
+    outputs = 5
+
+    def distribution(self, output: Tensor, **latents: Tensor) -> Distribution:
+        first, raw, second, second_raw, odds = output.chunk(5, dim=-1)
+        distance = second - first
+        width, second_width = (self._width(part, latents["scale"]) for part in (raw, second_raw))
+        mean = first + odds.sigmoid() * distance
+        parameters = 2 + latents["tail"], mean, width, distance / width, second_width / width, odds
+        return StudentTPair(*(part.squeeze(-1) for part in parameters))
+
+
+KINDS: dict[str, type[Constant | VaryingStudentT]] = {
+    "constant": Constant,
+    "varying": VaryingStudentT,
+    "mixture": VaryingPair,
+}
+
+
+def misfit(prediction: Prediction, observed: np.ndarray) -> str | None:
+    """Heavy tails let a fit write off a second mode, or the long side of a skew, as outliers."""
+    parts = observed, prediction.mean.cpu().numpy(), prediction.cdf(observed).cpu().numpy()
+    for values, means, levels in zip(*(p.reshape(len(p), -1).T for p in parts), strict=True):
+        is_tame = np.abs(values) < _WILD
+        errors, is_inside = (values - means)[is_tame], np.abs(levels[is_tame] - 0.5) < 0.45
+        if len(errors) < _FEWEST_ROWS:
+            continue
+        margin = _STANDARD_ERRORS / len(errors) ** 0.5
+        if abs(errors.mean()) > max(_LARGEST_BIAS, margin * errors.std()):
+            return f"the predictions are off by {-errors.mean():+.2f} of the target's spread"
+        if is_inside.mean() < min(_LEAST_COVERAGE, 0.9 - margin * (0.9 * 0.1) ** 0.5):
+            return f"90% intervals hold only {is_inside.mean():.0%} of the targets"
+    return None

@@ -19,7 +19,7 @@ from pyrobnn.svi import ELBO, SVI, linear_warmup
 
 Method = str | Callable[[BNN, Tensor, Tensor], Posterior]
 
-SAMPLERS = ("mclmc", "nuts", "sghmc")
+SAMPLERS = ("mclmc", "nuts")
 _SMALL, _HUGE = 3000, 100_000  # rows
 _COLUMNS_THAT_DOUBLE_THE_COST = 200
 _DRAWS = 50  # of each chain
@@ -98,10 +98,6 @@ class Recipe:
 
     def nuts(self, model: BNN, x: Tensor, y: Tensor) -> Posterior:
         return self._sampled(kernels.NUTS(model, max_tree_depth=6), 100, 100, x, y)
-
-    def sghmc(self, model: BNN, x: Tensor, y: Tensor) -> Posterior:
-        kernel = kernels.SGHMC(model, None, 256, preconditioner="diagonal", bias=1.0)
-        return self._sampled(kernel, 3000, 6000, x, y)
 
     def laplace(self, model: BNN, x: Tensor, y: Tensor) -> Posterior:
         return Laplace(model).fit(x, y, **self._descent)

@@ -1,17 +1,21 @@
 """A scikit-learn regressor."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from sklearn.base import RegressorMixin
+from torch import nn
 
-from pyrobnn import checks, likelihoods
-from pyrobnn.estimators import targets
+from pyrobnn import checks
+from pyrobnn.errors import warn
+from pyrobnn.estimators import networks, noise, targets
 from pyrobnn.estimators.base import BNNEstimator, Targets
 from pyrobnn.estimators.networks import Network
-from pyrobnn.estimators.noise import VaryingStudentT
-from pyrobnn.estimators.recipes import Method
+from pyrobnn.estimators.recipes import Method, Recipe
 from pyrobnn.posterior import Prediction
+
+_ROWS_TO_CHECK = 2000
 
 
 class BNNRegressor(RegressorMixin, BNNEstimator):
@@ -21,17 +25,17 @@ class BNNRegressor(RegressorMixin, BNNEstimator):
         network: Hidden widths, a torch module, or a function from the numbers of inputs and
             outputs to a module. By default, three hidden layers.
         prior: As in `BNN`.
-        method: "auto", "mclmc", "nuts", "sghmc", "ensemble", "laplace", "mean_field", or a
+        method: "auto", "mclmc", "nuts", "ensemble", "laplace", "mean_field", or a
             function from the model and its tensors `x` and `y` to a `Posterior`.
-        noise: "varying" is a Student-t whose width depends on the input, and takes a second
-            output for each target; "constant" is a Gaussian. "auto" is the first, except for
-            Laplace and for a module with one output for each target.
+        noise: "constant" is a Gaussian, "varying" a Student-t whose width depends on the input, and
+            "mixture" two of those. "auto" chooses from the training rows.
         effort: A factor on the number of steps.
         random_state: As in scikit-learn.
         verbose: Whether to show progress bars.
 
     Attributes:
         posterior_: The `Posterior`, from `encode(X)` to `(y - y_centre_) / y_spread_`.
+        noise_: The noise that was used.
         column_kinds_: How each column was read.
     """
 
@@ -67,15 +71,31 @@ class BNNRegressor(RegressorMixin, BNNEstimator):
         self._floors = [*map(targets.least_noise, observed.T)]
         return observed[:, 0] if len(found) == 1 else observed
 
-    def _output_widths(self) -> list[int]:
-        count = len(self._floors)
-        either = [count] if self.method == "laplace" else [2 * count, count]
-        widths = {"auto": either, "varying": [2 * count], "constant": [count]}
-        return widths[checks.one_of("noise", self.noise, list(widths))]
+    def _infer(self, recipe: Recipe, inputs: np.ndarray, observed: np.ndarray) -> None:
+        rows = np.linspace(0, len(inputs) - 1, min(len(inputs), _ROWS_TO_CHECK), dtype=int)
+        for name in self._noises_to_try(recipe.columns, observed):
+            likelihood, self.noise_ = noise.KINDS[name](self._floors), name
+            outputs = likelihood.outputs * len(self._floors)
+            self.posterior_ = self._fitted(recipe, likelihood, outputs, inputs, observed)
+            misfit = noise.misfit(super()._prediction(inputs[rows]), observed[rows])
+            if misfit is None:
+                return
+            recipe = replace(recipe, effort=recipe.effort / 2)  # to keep within the usual time
+        warn(
+            f"On the training rows, {misfit}. Try more effort, or another noise than "
+            f"{self.noise_!r}."
+        )
 
-    def _likelihood(self, width: int) -> likelihoods.Likelihood:
-        varies = width > len(self._floors)
-        return VaryingStudentT(self._floors) if varies else likelihoods.Gaussian()
+    def _noises_to_try(self, columns: int, observed: np.ndarray) -> list[str]:
+        if checks.one_of("noise", self.noise, ["auto", *noise.KINDS]) != "auto":
+            return [self.noise]
+        if isinstance(self.network, nn.Module):
+            names = {kind.outputs * len(self._floors): name for name, kind in noise.KINDS.items()}
+            return [names[networks.output_width(self.network, columns, list(names))]]
+        if self.method == "laplace":
+            return ["constant"]
+        has_atom = any(map(targets.has_atom, observed.reshape(len(observed), -1).T))
+        return ["mixture"] if has_atom else ["varying", "mixture"]
 
     def _prediction(self, inputs: np.ndarray) -> Prediction:
         return super()._prediction(inputs).rescale(self.y_centre_, self.y_spread_)

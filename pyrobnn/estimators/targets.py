@@ -11,6 +11,7 @@ from sklearn.utils.multiclass import check_classification_targets
 _TRUSTED_RANGE = 10.0  # in robust standard deviations
 _FARTHEST = 1e6  # in standard deviations; its square must fit in float32
 _LEAST_NOISE = 1e-3
+_ATOM_SHARE, _NOISE_OF_AN_ATOM = 0.2, 0.05
 _MOST_GRADES, _ROWS_PER_GRADE = 20, 5
 _NOISE_PER_GRADE = 0.4  # a bell of this width peaks at one over the gap between grades
 
@@ -75,7 +76,7 @@ def centre_and_spread(values: np.ndarray) -> tuple[float, float]:
     reach = _TRUSTED_RANGE * stats.iqr(values, rng=(10, 90)) / (2 * stats.norm.ppf(0.9))
     middle = np.median(values)
     tamed = values.clip(middle - reach, middle + reach) if reach else values
-    return float(tamed.mean()), float(tamed.std()) if np.ptp(tamed) else 1.0
+    return float(tamed.mean()), float(tamed.std() if np.ptp(tamed) else abs(middle) or 1)
 
 
 def standardised(values: np.ndarray, centres: np.ndarray, spreads: np.ndarray) -> np.ndarray:
@@ -84,8 +85,20 @@ def standardised(values: np.ndarray, centres: np.ndarray, spreads: np.ndarray) -
 
 
 def least_noise(values: np.ndarray) -> float:
-    """Of a standardised target. One of a few grades, such as a rating, must not draw spikes."""
+    """Of a standardised target. Values that many rows share must not draw spikes."""
+    if gap := _gap_between_grades(values):
+        return max(_NOISE_PER_GRADE * gap, _LEAST_NOISE)
+    return _NOISE_OF_AN_ATOM if has_atom(values) else _LEAST_NOISE
+
+
+def has_atom(values: np.ndarray) -> bool:
+    """Whether one value is common among many others, as zero is among claims."""
+    counts = np.unique(values, return_counts=True)[1]
+    is_common = counts.max() >= max(_ATOM_SHARE * len(values), _ROWS_PER_GRADE)
+    return bool(is_common and len(counts) > 1 and not _gap_between_grades(values))
+
+
+def _gap_between_grades(values: np.ndarray) -> float | None:
     grades = np.unique(values)
-    if 1 < len(grades) <= min(_MOST_GRADES, len(values) / _ROWS_PER_GRADE):
-        return max(_NOISE_PER_GRADE * float(np.diff(grades).min()), _LEAST_NOISE)
-    return _LEAST_NOISE
+    is_graded = 1 < len(grades) <= min(_MOST_GRADES, len(values) / _ROWS_PER_GRADE)
+    return float(np.diff(grades).min()) if is_graded else None

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from pyrobnn.engine.batch_sources import LoaderBatches
-from pyrobnn.engine.minibatch import row_sampler
+from pyrobnn.engine.minibatch import require_whole_set
 from pyrobnn.engine.potential import Batching, Potential
 from pyrobnn.engine.program import CompileMode, Program
 from pyrobnn.kernels.sampler import Sampler
@@ -21,7 +21,8 @@ class SplitPotential(Potential):
         self, whole: Potential, batched: Potential, processes: Processes, program: Program
     ) -> None:
         vars(self).update(vars(whole))
-        self.program, self._batched, self._processes = program, batched, processes
+        self._whole, self._batched = whole, batched
+        self.program, self._processes = program, processes
 
     def value_and_gradient(self, positions: Tensor, *batches: Tensor) -> tuple[Tensor, Tensor]:
         source, processes = self._batched.batches, self._processes
@@ -34,9 +35,17 @@ class SplitPotential(Potential):
         own = self._batched.value_and_gradient
         # Augmenting other rows uses up other random numbers, and the processes must stay in step.
         with seeded(processes.own_seed() if self.is_random else None):
-            found = (self.program.prepare(own, arguments) or own)(*arguments)
+            try:
+                found = (self.program.prepare(own, arguments) or own)(*arguments)
+            except torch.linalg.LinAlgError:  # the others are waiting, so they get NaN
+                with self._batched.tolerating_failures():
+                    found = own(*arguments)
         value, gradient = processes.averaged(found, batches[0].shape[1])
         return value, gradient
+
+    def blame(self, positions: Tensor, *batches: Tensor) -> tuple[str, str]:
+        """Without a message, since another process may have found its answer sooner."""
+        return self._whole.blame(positions, *batches)
 
 
 def split_sampler(
@@ -51,7 +60,7 @@ def split_sampler(
     """A message cannot be compiled, so the gradient is, and the step around it runs in Python."""
     name, batched = type(kernel).__name__, whole
     if isinstance(whole.batches, LoaderBatches):
-        processes.check_sampler(row_sampler(whole.batches.loader))
+        require_whole_set(processes, whole.batches.loader)
         if isinstance(kernel.preconditioner, Riemannian):
             raise ValueError("With split='data' a Riemannian preconditioner needs arrays.")
     elif whole.batches is None:

@@ -14,11 +14,12 @@ from torch.distributions.utils import lazy_property
 
 from pyrobnn import sites
 from pyrobnn.distributions.evidential import EvidentialStudentT
+from pyrobnn.distributions.student_t import StudentTPair
 from pyrobnn.randomness import forked_random_state
 
 CLASSES = (td.Categorical, td.OneHotCategorical, td.Bernoulli)
 GAUSSIANS = (td.Normal, td.MultivariateNormal, td.LowRankMultivariateNormal)
-_LOCATION_SCALE = (td.Normal, td.StudentT, td.Laplace, td.Cauchy, dist.Logistic)
+_LOCATION_SCALE = (td.Normal, td.StudentT, td.Laplace, td.Cauchy, dist.Logistic, StudentTPair)
 # A distribution takes one of each group and derives the others.
 _ALTERNATIVES = ({"probs", "logits"}, {"covariance_matrix", "precision_matrix", "scale_tril"})
 
@@ -94,8 +95,9 @@ def moved(distribution: Any, loc: Tensor, factor: Any) -> Any:
             "cov_diag": factor**2 * distribution.cov_diag,
         }
     else:
-        others = {"scale": factor * distribution.scale}
-        others |= {"df": distribution.df} if isinstance(distribution, td.StudentT) else {}
+        shape = distribution.arg_constraints.keys() - {"loc", "scale"}
+        others = {name: getattr(distribution, name) for name in shape}
+        others["scale"] = factor * distribution.scale
     return type(distribution)(loc=loc, **others)
 
 
@@ -136,6 +138,9 @@ def cdf(distribution: Any, value: Tensor) -> Tensor:
     if isinstance(distribution, td.StudentT):
         standard = (value - distribution.loc) / distribution.scale
         return _special("stdtr")(distribution.df, standard)
+    if isinstance(distribution, StudentTPair):
+        first, second = (cdf(component, value) for component in distribution.components())
+        return first + distribution.share * (second - first)
     if isinstance(distribution, td.Poisson | td.NegativeBinomial):
         above = value.floor().clamp(min=0) + 1
         if isinstance(distribution, td.Poisson):

@@ -9,9 +9,9 @@ from typing import Any
 
 from pyrobnn.posterior import trees
 from pyrobnn.processes import checksum
-from pyrobnn.randomness import RandomState, forked_random_state, seeded
+from pyrobnn.randomness import RandomState, seeded
 from pyrobnn.svi import finite, state
-from pyrobnn.svi.epochs import Epochs
+from pyrobnn.svi.epochs import Batch, Epochs
 
 FORMAT = "pyrobnn.svi_checkpoint"
 FORMAT_VERSION = 1
@@ -95,7 +95,8 @@ class FitCheckpoint:
     """Adds the course of a `fit`, and enough about its data and its loss to know them again."""
 
     def __init__(self, svi: Any, source: Epochs, path: PathLike, seconds: float) -> None:
-        self._svi, self._source, self._path = svi, source, Path(path).expanduser()
+        self._svi, self._path = svi, Path(path).expanduser()
+        self._probes = source.probe(), source.probe()
         self._seconds, self._saved_at = seconds, time.monotonic()
         arrays = source.arrays and checksum(*source.arrays.flatten().tensors)
         self._origin = {"the data's checksum": arrays, "the length of an epoch": source.length}
@@ -107,7 +108,7 @@ class FitCheckpoint:
         return is_due
 
     def write(self, course: dict[str, Any]) -> None:
-        first, second = (self._loss() for _ in range(2))
+        first, second = map(self._loss, self._probes)
         loss = first if first == second else None  # it may be random beyond torch's seed
         own = {"origin": self._origin, "loss": loss, "processes": self._svi._processes.count}
         write(self._svi, self._path, own | {"course": course})
@@ -125,18 +126,16 @@ class FitCheckpoint:
             raise ValueError(f"{path} is from SVI.save, not from fit; open it with SVI.load.")
         for what, value in self._origin.items():
             _require_same(path, what, fit["origin"][what], value)
-        with forked_random_state():
-            batch = next(self._source.batches())
-        state.create_parameters(svi, *batch)
+        state.create_parameters(svi, *self._probes[0])
         if fit["loss"] is not None and fit["processes"] == processes.count:
             self._check_loss(tree)
         restore(svi, tree, path)
         course: dict[str, Any] = fit["course"]
         return course
 
-    def _loss(self) -> float:
+    def _loss(self, batch: Batch) -> float:
         with seeded(0):
-            return state.trial_loss(self._svi, *next(self._source.batches()))
+            return state.trial_loss(self._svi, *batch)
 
     def _check_loss(self, tree: Any) -> None:
         """With the saved tensors and at the saved step, the loss must be the saved one."""
@@ -148,7 +147,7 @@ class FitCheckpoint:
         try:
             finite.restore(live.values(), [saved[name] for name in live])
             svi._step_number = tree["steps"][1]
-            loss = svi._processes.of_first(self._loss())
+            loss = svi._processes.of_first(self._loss(self._probes[0]))
         finally:
             finite.restore(live.values(), originals)
             svi._step_number = step

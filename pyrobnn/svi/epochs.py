@@ -14,15 +14,18 @@ from pyrobnn.engine.minibatch import (
     Rows,
     ScaleData,
     check_declared_rows,
+    own_generators,
+    require_whole_set,
     reshuffled,
-    row_sampler,
     rows_in,
 )
 from pyrobnn.engine.structure import Structure, inspect_model
 from pyrobnn.processes import checksum
-from pyrobnn.randomness import forked_random_state
+from pyrobnn.randomness import RandomState, forked_random_state
 
 Batch = tuple[Call, ScaleData | None]
+
+NO_BATCHES = "The DataLoader gave no batches: it is empty, or used up."
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,16 @@ class Epochs:
     batches: Callable[[], Iterator[Batch]]  # one pass
     length: int | None  # batches in a pass, if that is known
     arrays: Call | None = None  # all the data, unless a loader gives them
+    generators: Sequence[torch.Generator] = ()  # a loader's own
+
+    def probe(self) -> Batch:
+        """The same batch in every run. Not for the middle of a pass, which a loader may share."""
+        with RandomState(0, self.generators).in_use():
+            for generator in self.generators:
+                generator.manual_seed(0)
+            for batch in self.batches():
+                return batch
+        raise ValueError(NO_BATCHES)
 
 
 def make_epochs(
@@ -77,8 +90,7 @@ def _from_loader(
 ) -> Epochs:
     count, is_checked = rows_in(loader), False
     if svi._processes.split:
-        svi._processes.check_sampler(row_sampler(loader))
-        svi._processes.require_same("the number of rows and of batches", (count, len(loader)))
+        require_whole_set(svi._processes, loader)
 
     def batches() -> Iterator[Batch]:
         nonlocal is_checked
@@ -92,7 +104,8 @@ def _from_loader(
                 is_checked = True
             yield call, ScaleData(plate, count / rows.count) if count else None
 
-    return Epochs(batches, len(loader) if isinstance(loader.dataset, Sized) else None)
+    length = len(loader) if isinstance(loader.dataset, Sized) else None
+    return Epochs(batches, length, generators=own_generators(loader))
 
 
 def _whole_data_scale(model: Model, call: Call, plate: str) -> ScaleData | None:

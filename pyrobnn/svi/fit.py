@@ -18,7 +18,7 @@ from pyrobnn.randomness import RandomState, seeded
 from pyrobnn.svi import finite, state
 from pyrobnn.svi.checkpoints import FitCheckpoint
 from pyrobnn.svi.elbo import ELBO
-from pyrobnn.svi.epochs import Epochs
+from pyrobnn.svi.epochs import NO_BATCHES, Epochs
 
 _DEFAULT_STEPS = 5000
 _VALIDATION_DRAWS = 32
@@ -56,7 +56,7 @@ class Fit:
         self._stopper = None if patience is None else _EarlyStopping(svi, patience)
         self.history = History()
         self._epoch_start = 0  # the number of the present epoch's first step
-        self._random = RandomState(0)  # as it was then
+        self._random = RandomState(0, source.generators)  # as it was then
 
     def run(self, epochs: int | None, num_steps: int | None, progress: bool) -> History:
         steps = _total_steps(epochs, num_steps, self._source.length)
@@ -100,15 +100,15 @@ class Fit:
         history, processes = self.history, self._svi._processes
         losses = history.losses[self._epoch_start :]
         if not losses:
-            raise ValueError("The DataLoader gave no batches: it is empty, or used up.")
+            raise ValueError(NO_BATCHES)
         self._epoch_start = len(history.losses)
         history.epoch_losses.append(sum(losses) / len(losses))
         if self._validation is not None:
             found = processes.gathered(_validation_loss(self._svi, self._validation))
             history.validation_losses.append(sum(found) / len(found))
-        requests = [_is_true(callback(history)) for callback in self._callbacks]
-        requests.append(bool(self._stopper and self._stopper.is_out_of_patience(history)))
-        history.stopped_early = any(processes.gathered(any(requests)))
+        is_asked = self._is_asked_to_stop()
+        is_tired = bool(self._stopper and self._stopper.is_out_of_patience(history))
+        history.stopped_early = any(processes.gathered(is_asked or is_tired))
 
     def _save(self, if_due: bool) -> None:
         if self._checkpoint and (not if_due or self._checkpoint.is_due()):
@@ -117,6 +117,7 @@ class Fit:
                     "history": vars(self.history),
                     "epoch_start": self._epoch_start,
                     "epoch_random": self._svi._processes.of_first(self._random.states),
+                    "generators": [generator.get_state() for generator in self._source.generators],
                     "best": self._stopper and self._stopper.state(),
                 }
             )
@@ -124,10 +125,19 @@ class Fit:
     def _restore(self, saved: dict[str, Any]) -> None:
         self.history, self._epoch_start = History(**saved["history"]), saved["epoch_start"]
         self._random.states = saved["epoch_random"]
+        for generator, random in zip(self._source.generators, saved["generators"], strict=False):
+            generator.set_state(random)
         # A callback that stopped the run is asked again, and a longer patience is honoured.
-        self.history.stopped_early = False
+        was_stopped, self.history.stopped_early = self.history.stopped_early, False
         if self._stopper:
             self._stopper.resume(saved["best"], self.history)
+        if was_stopped and not self.history.stopped_early:
+            self.history.stopped_early = any(
+                self._svi._processes.gathered(self._is_asked_to_stop())
+            )
+
+    def _is_asked_to_stop(self) -> bool:
+        return True in [_is_true(callback(self.history)) for callback in self._callbacks]
 
 
 def _total_steps(epochs: int | None, num_steps: int | None, length: int | None) -> int | None:

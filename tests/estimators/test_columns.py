@@ -76,6 +76,7 @@ SAME_AS_WHOLE = {
     "objects": column(WHOLE, dtype=object),
     "nullable": column(WHOLE, dtype="Int64"),
     "dates": column(pd.Timestamp("2020-01-01") + pd.to_timedelta(WHOLE, "D")),
+    "periods": column(pd.Period("2020-01-01") + WHOLE),
     "durations": column(pd.to_timedelta(WHOLE, "h")),
     "another index": column(WHOLE).set_axis(np.arange(60) // 2),
     "beside constants": column(WHOLE).assign(b=3.0, c="same"),
@@ -125,6 +126,37 @@ def test_a_column_that_tells_nothing_is_left_out_with_a_warning(cells, cause):
 def test_what_cannot_be_used_is_named(train, test, cause):
     with pytest.raises((TypeError, ValueError), match=cause):
         encoded(train, test)
+
+
+def test_text_with_too_many_values_is_warned_of():
+    with pytest.warns(PyrobnnWarning, match="'a' has 60 values, such as '0,13'.*parse them"):
+        encoded(
+            column(
+                [f"{value + 100 * row:.2f}".replace(".", ",") for row, value in enumerate(NUMBERS)]
+                * 2
+            )
+        )
+
+
+@pytest.mark.filterwarnings("ignore:.*is read as numbers")
+@pytest.mark.parametrize(
+    ("train", "new", "cause"),
+    [
+        (COLOURS, ["red ", "Blue"], r"Most rows of the column 'a' .*\['red ', 'Blue'\]"),
+        (["?", *"123456789"], ["?", "3 kg"], r"'a', \['3 kg'\] are not numbers"),
+    ],
+)
+def test_cells_that_would_be_lost_in_a_new_table_are_warned_of(train, new, cause):
+    encoder = Encoder(column(train))
+    encoder.check(column(train))
+    with pytest.warns(PyrobnnWarning, match=cause):
+        encoder.check(column(new))
+
+
+def test_numbered_columns_in_another_order_are_refused():
+    table = pd.DataFrame(NUMBERS.reshape(30, 2))
+    with pytest.raises(ValueError, match=r"ordered as in fit, \[0, 1\]"):
+        Encoder(table).check(table[[1, 0]])
 
 
 def test_a_wild_target_hardly_moves_the_centre_and_spread():

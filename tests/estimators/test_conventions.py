@@ -7,6 +7,7 @@ from pyrobnn.estimators import BNNClassifier, BNNRegressor
 
 
 @pytest.mark.sklearn
+@pytest.mark.filterwarnings("ignore:On the training rows")  # of runs this short
 @parametrize_with_checks([kind(8, effort=0.03) for kind in (BNNRegressor, BNNClassifier)])
 def test_the_estimator_passes(estimator, check):
     check(estimator)

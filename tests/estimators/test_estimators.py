@@ -13,8 +13,8 @@ from torch import nn
 import pyrobnn
 from pyrobnn import likelihoods, priors
 from pyrobnn.estimators import BNNClassifier, BNNRegressor
-from pyrobnn.estimators.noise import VaryingStudentT
-from tests.problems import SIGMAS, assert_mean
+from pyrobnn.estimators.noise import VaryingPair, VaryingStudentT
+from tests.problems import SIGMAS, assert_mean, sites_of
 
 QUICK = {"network": 8, "effort": 0.1, "random_state": 0}
 
@@ -100,12 +100,64 @@ def test_the_noise_is_the_student_t_of_the_manual():
     np.testing.assert_allclose(found.log_prob(y), stats.t.logpdf(y, 2 + tail, output[:, :2], width))
 
 
+def test_the_pair_is_the_mixture_of_two_student_ts():
+    output = torch.tensor([[-1.0, -2.0, 3.0, 1.0, -1.2]], dtype=torch.float64)
+    half, tail = torch.tensor([0.5]).double(), torch.tensor([7.0]).double()
+    pair = VaryingPair([0.0]).distribution(output[None], scale=half, tail=tail)
+    prediction, y = pyrobnn.Prediction(pair).rescale(10.0, 2.0), np.array([9.0])
+    parts, share = stats.t(9, [8, 16], [np.exp(-1), 1.5]), special.expit([1.2, -1.2])
+    mean = share @ parts.mean()
+    variance = share @ (parts.var() + (parts.mean() - mean) ** 2)
+    found = prediction.log_prob(y).exp(), prediction.cdf(y), prediction.mean, prediction.variance
+    expected = share @ parts.pdf(y), share @ parts.cdf(y), mean, variance
+    np.testing.assert_allclose(torch.cat(found), expected)
+    assert share @ parts.cdf(prediction.quantile(0.9).item()) == pytest.approx(0.9)
+    assert_mean((pair.sample((4000,)) < -0.5).double(), expected[1])
+
+
+RANDOM = np.random.default_rng(0)
+LINE, IS_RARE = RANDOM.normal(size=(300, 1)), RANDOM.random(300) < 0.2
+TWO_MODES = {
+    "mostly zeros": IS_RARE * RANDOM.gamma(5, 20, 300),
+    "a second mode": LINE[:, 0] + 8 * IS_RARE + 0.2 * RANDOM.normal(size=300),
+}
+
+
+@pytest.mark.parametrize("name", TWO_MODES)
+def test_a_second_mode_is_not_written_off_as_outliers(name):
+    y = TWO_MODES[name]
+    fitted = BNNRegressor(8, method="ensemble", effort=0.5, random_state=0).fit(LINE, y)
+    assert fitted.noise_ == "mixture"
+    assert_mean(torch.tensor(y - fitted.predict(LINE)), 0)
+    assert_mean(torch.tensor(y > fitted.predict_interval(LINE)[1]).double(), 0.05)
+
+
+def test_a_noise_that_does_not_suit_the_rows_is_warned_of():
+    with pytest.warns(pyrobnn.PyrobnnWarning, match="off by -0.* another noise than 'varying'"):
+        BNNRegressor(8, method="ensemble", noise="varying", effort=0.3).fit(
+            LINE, TWO_MODES["mostly zeros"]
+        )
+
+
+def test_a_short_run_finds_a_large_constant_noise():
+    y = np.random.default_rng(1).normal(size=300)
+    fitted = BNNRegressor(noise="constant", **QUICK).fit(LINE, y)
+    assert fitted.predict(LINE, True)[1].mean() == pytest.approx(1, abs=SIGMAS / 600**0.5)
+
+
+def test_a_prior_for_weights_leaves_the_relevances_their_own():
+    fitted = BNNRegressor(prior=priors.Normal(3.0), **QUICK).fit(TABLE, PRICES)
+    sites = sites_of(fitted.posterior_.model, torch.zeros(1, 6).double())
+    assert (sites["0.weight"]["fn"].stddev == 3).all()
+    assert (sites["0.log_relevance"]["fn"].stddev == 1).all()
+
+
 def own_method(model, x, y):
     assert isinstance(model.likelihood, VaryingStudentT)
     return pyrobnn.Ensemble(model, 2).fit(x, y, num_steps=300, progress=False)
 
 
-@pytest.mark.parametrize("method", ["sghmc", "ensemble", "laplace", "mean_field", own_method])
+@pytest.mark.parametrize("method", ["ensemble", "laplace", "mean_field", own_method])
 def test_each_method_learns_the_curve(method):
     fitted = BNNRegressor(16, method=method, effort=0.3, random_state=0).fit(TABLE, PRICES)
     assert fitted.score(NEW, NEW_PRICES) > 0.8  # a straight line gets 0.4, and the truth 0.96
@@ -142,7 +194,8 @@ def test_several_targets_keep_their_own_labels():
         return pd.DataFrame({"town": table["town"], "large": table["area"] > 5e7})
 
     fitted = BNNClassifier(**QUICK).fit(TABLE, labels(TABLE))
-    assert (fitted.predict(NEW) == labels(NEW).to_numpy()).mean() > 0.97
+    is_right = (fitted.predict(NEW) == labels(NEW).to_numpy()).all(1)
+    assert fitted.score(NEW, labels(NEW)) == is_right.mean() > 0.94
     for probs, classes in zip(fitted.predict_proba(NEW), fitted.classes_, strict=True):
         assert probs.shape[1] == len(classes)
         np.testing.assert_allclose(probs.sum(1), 1)

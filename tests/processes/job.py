@@ -31,8 +31,8 @@ def mean_field(model, rate=0.05, **options):
     return SVI(model, guide, optim, split="data", **options)
 
 
-def loader(batch_size):
-    rows = TensorDataset(X, Y)
+def loader(batch_size, shift=0):
+    rows = TensorDataset(X + shift, Y)
     return DataLoader(rows, batch_size, sampler=DistributedSampler(rows, COUNT, RANK))
 
 
@@ -50,6 +50,15 @@ def svi_steps(folder):
     svi = mean_field(BNN(mlp(2, 3, 1), num_data=len(X)))
     losses = [svi.step(X[RANK::COUNT], Y[RANK::COUNT]) for _ in range(20)]
     return state.tensors(svi), torch.tensor(losses)
+
+
+def svi_idle_parameter(folder):
+    def model(x, y):
+        return bnn(x * pyro.param("idle", torch.ones(())).detach(), y)
+
+    bnn, optim = PROBLEM.model(), pyro.optim.Adam({"weight_decay": 0.1})
+    SVI(model, guides.AutoMeanField(model), optim, split="data").fit(X, Y, num_steps=9, **QUIET)
+    return pyro.param("idle")
 
 
 def svi_resumed(folder):
@@ -131,6 +140,12 @@ def mistakes(folder):
         "own rows in fit": lambda: mean_field(model).fit(X[own], Y[own]),
         "own rows in run": lambda: MCMC(kernels.SGLD(model), 5, split="data").run(X[own], Y[own]),
         "own loader in fit": lambda: mean_field(model).fit(shard),
+        "own data set": lambda: mean_field(model).fit(loader(2, RANK)),
+        "own data set in run": lambda: MCMC(kernels.SGLD(model), 5, split="data").run(
+            loader(2, RANK)
+        ),
+        "scaled down": lambda: mean_field(pyro.poutine.scale(model, 0.1)).step(X[own], Y[own]),
+        "other priors in fit": lambda: mean_field(other_prior).fit(X, Y),
         "no num_data": lambda: mean_field(model).step(X[own], Y[own]),
         "other priors": lambda: Ensemble(other_prior, 2, split="members").fit(X, Y),
         "idle": lambda: MCMC(kernels.NUTS(model), 5, split="chains").run(X, Y),
@@ -147,7 +162,14 @@ def mistakes(folder):
     return messages, batched.steps_taken
 
 
-AS_ALONE = [svi_fits, svi_steps, svi_resumed, shared_chains, shared_chains_resumed]
+AS_ALONE = [
+    svi_fits,
+    svi_steps,
+    svi_idle_parameter,
+    svi_resumed,
+    shared_chains,
+    shared_chains_resumed,
+]
 OTHERS = [svi_seeded_apart, svi_loader, shared_chains_loader, spread_chains, spread_members]
 
 

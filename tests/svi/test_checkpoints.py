@@ -106,6 +106,40 @@ def test_a_loader_resumes_and_a_finished_fit_can_be_lengthened(tmp_path):
     assert_same_state(resumed, whole)
 
 
+def test_a_loaders_own_generator_resumes_too(tmp_path):
+    def fit(svi, **options):
+        rows = DataLoader(TensorDataset(X, Y), 8, True, generator=torch.Generator().manual_seed(3))
+        svi.fit(rows, epochs=4, seed=1, progress=False, **options)
+        return svi
+
+    options = {"checkpoint": tmp_path / "f", "checkpoint_seconds": 0}
+    for step in (4, 6):
+        with pytest.raises(KeyboardInterrupt):
+            fit(killed_at(fresh(BUILDERS["Adam"], 0), step), **options)
+    resumed = fit(fresh(BUILDERS["Adam"], 1), **options)
+    assert_same_state(resumed, fit(fresh(BUILDERS["Adam"], 0)))
+
+
+def test_writing_does_not_restart_the_pass_of_persistent_workers(tmp_path):
+    svi, seen = fresh(BUILDERS["Adam"], 0), []
+    step = svi._step_on
+    svi._step_on = lambda call, *rest: seen.extend(call.args[1].tolist()) or step(call, *rest)
+    loader = DataLoader(TensorDataset(X, Y), 8, True, num_workers=1, persistent_workers=True)
+    svi.fit(loader, epochs=2, checkpoint=tmp_path / "f", checkpoint_seconds=0, progress=False)
+    assert sorted(seen) == sorted(2 * Y.tolist())
+
+
+def test_a_fit_that_a_callback_stopped_goes_on_only_without_it(tmp_path):
+    def epochs_after(*callbacks):
+        options = {"epochs": 5, "checkpoint": tmp_path / "f", "progress": False}
+        return len(
+            fresh(BUILDERS["Adam"], 0).fit(X, Y, callbacks=callbacks, **options).epoch_losses
+        )
+
+    assert [epochs_after(lambda h: len(h.epoch_losses) >= 2) for _ in range(2)] == [2, 2]
+    assert epochs_after() == 5
+
+
 def test_early_stopping_remembers_its_best_epoch(tmp_path):
     def build():
         model = BNN(mlp(3, 4, 1))

@@ -1,0 +1,88 @@
+"""Student-t distributions for many rows that share their degrees of freedom."""
+
+import math
+from typing import Any
+
+import pyro.distributions as dist
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.distributions import constraints
+from torch.distributions.utils import broadcast_all
+
+
+class SharedStudentT(dist.StudentT):
+    """Computes its normalising constant once for each `df`, and not once for each row."""
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        df = self.df[tuple(slice(None) if step else slice(1) for step in self.df.stride())]
+        half = df / 2
+        constant = (half + 0.5).lgamma() - half.lgamma() - (math.pi * df).log() / 2
+        distance = ((value - self.loc) / self.scale).square() / df
+        return constant - self.scale.log() - (half + 0.5) * distance.log1p()
+
+
+class StudentTPair(dist.TorchDistribution):
+    """A mixture of two Student-ts, whose mean is `loc`.
+
+    The first has the width `scale`. The second is `ratio` times as wide, lies `gap` such widths
+    above it, and has the share sigmoid(`odds`).
+    """
+
+    arg_constraints = {  # noqa: RUF012
+        "df": constraints.positive,
+        "loc": constraints.real,
+        "scale": constraints.positive,
+        "gap": constraints.real,
+        "ratio": constraints.positive,
+        "odds": constraints.real,
+    }
+    support = constraints.real
+
+    def __init__(
+        self,
+        df: Tensor,
+        loc: Tensor,
+        scale: Tensor,
+        gap: Tensor,
+        ratio: Tensor,
+        odds: Tensor,
+        validate_args: bool | None = None,
+    ) -> None:
+        parameters = broadcast_all(df, loc, scale, gap, ratio, odds)
+        self.df, self.loc, self.scale, self.gap, self.ratio, self.odds = parameters
+        super().__init__(self.loc.shape, validate_args=validate_args)
+
+    def expand(self, batch_shape: Any, _instance: Any = None) -> "StudentTPair":
+        parameters = {n: getattr(self, n).expand(batch_shape) for n in self.arg_constraints}
+        return StudentTPair(**parameters, validate_args=False)
+
+    @property
+    def share(self) -> Tensor:
+        return self.odds.sigmoid()
+
+    def components(self) -> tuple[SharedStudentT, SharedStudentT]:
+        distance = self.gap * self.scale
+        first = self.loc - self.share * distance
+        return (
+            SharedStudentT(self.df, first, self.scale, validate_args=False),
+            SharedStudentT(self.df, first + distance, self.ratio * self.scale, validate_args=False),
+        )
+
+    @property
+    def mean(self) -> Tensor:
+        return self.loc
+
+    @property
+    def variance(self) -> Tensor:
+        first, second = self.components()
+        between = self.share * (1 - self.share) * (self.gap * self.scale).square()
+        return between + (1 - self.share) * first.variance + self.share * second.variance
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        first, second = (component.log_prob(value) for component in self.components())
+        return torch.logaddexp(first, second + self.odds) - F.softplus(self.odds)
+
+    def sample(self, sample_shape: Any = ()) -> Tensor:
+        first, second = (component.sample(sample_shape) for component in self.components())
+        return torch.where(torch.rand_like(first) < self.share, second, first)
