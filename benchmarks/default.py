@@ -43,7 +43,7 @@ def ours(x: np.ndarray, y: np.ndarray, x_test: np.ndarray, y_test: np.ndarray) -
 
 
 def ngboost(x: np.ndarray, y: np.ndarray, x_test: np.ndarray, y_test: np.ndarray) -> Answers:
-    """As in Duan et al. (2020): a fifth of the rows chooses the number of trees, then all refit."""
+    """A fifth of the rows chooses the number of trees, and then all are fitted."""
     share = min(ROWS_OF_A_TREE / len(x), 1.0)
     booster = partial(
         NGBRegressor, learning_rate=0.04, minibatch_frac=share, verbose=False, random_state=0
