@@ -11,13 +11,13 @@ from typing import Any, Literal
 import pyro
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader
 
 from pyrobnn import checks, sites
 from pyrobnn.calls import Call, Model
 from pyrobnn.curvature.heads import head_precisions
 from pyrobnn.curvature.taps import refuse_views
 from pyrobnn.distributions.covariances import inverse_of
+from pyrobnn.engine.loaders import holds_loader
 from pyrobnn.engine.minibatch import Rows, check_declared_rows
 from pyrobnn.engine.structure import Start, inspect_model, prepare
 from pyrobnn.guides.dropout import PointPart
@@ -66,7 +66,7 @@ class AutoHetSNGP(FactorisedGuide):
 
     def posterior(self, *data: Any, **kwargs: Any) -> Posterior:
         """A snapshot, after one pass over all the training data: arrays, or a `DataLoader`."""
-        if len(data) == 1 and isinstance(data[0], DataLoader):
+        if holds_loader(data):
             self.require_fitted()
             self._fit_covariance(Call.of_batch(self.model, batch, kwargs) for batch in data[0])
             return super().posterior()

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from pyrobnn import checks, data, likelihoods, sites
 from pyrobnn.errors import warn
+from pyrobnn.likelihoods.augmented import of_one_view
 from pyrobnn.likelihoods.base import Likelihood, as_likelihood
 from pyrobnn.likelihoods.heteroscedastic import Heteroscedastic
 from pyrobnn.models.bayesian_net import BayesianNet
@@ -233,7 +234,7 @@ def _as_arguments(x: Any) -> tuple[tuple[Any, ...], Mapping[str, Any]]:
 
 def _match_noise_head(net: SNGP, likelihood: Likelihood) -> None:
     """Tell a heteroscedastic likelihood how a final `SNGP` lays out its output."""
-    likelihood = likelihood.base if isinstance(likelihood, likelihoods.Augmented) else likelihood
+    likelihood = of_one_view(likelihood)
     if isinstance(likelihood, Heteroscedastic):
         if likelihood.num_outputs not in (None, net.num_outputs):
             raise ValueError(

@@ -8,6 +8,7 @@ from types import MethodType
 from typing import Any, NamedTuple
 
 import numpy as np
+from pyro.nn import PyroModule
 from pyro.poutine.messenger import Messenger
 from torch import Tensor, nn
 
@@ -26,6 +27,16 @@ def unwrap(model: Model) -> Model:
         else:
             break
     return model
+
+
+def require_program(model: Any, method: str) -> None:
+    is_network = type(model).__module__.startswith(("torch.nn.", "pyrobnn.models.architectures"))
+    is_plain = is_network and not any(isinstance(layer, PyroModule) for layer in model.modules())
+    if is_plain or not callable(model):
+        raise TypeError(
+            f"{method} needs a Pyro model, such as pyrobnn.BNN(net); got "
+            f"{'the plain network ' * is_plain}{type(model).__name__}."
+        )
 
 
 def positional_parameters(model: Model) -> list[inspect.Parameter]:

@@ -106,6 +106,10 @@ def join(combine: Callable[[list[Tensor]], Tensor], parts: list[Any]) -> Any:
     return map_arrays(lambda *_: combine(list(next(columns))), parts[0], "")
 
 
+def copies(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {name: tensor.detach().clone() for name, tensor in tensors.items()}
+
+
 def check_values(value: Any, name: str) -> None:
     """Refuse arrays without rows, and NaN or infinite entries."""
     for path, tensor in named_tensors(value, name):

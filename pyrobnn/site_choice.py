@@ -5,7 +5,6 @@ from typing import Any
 
 from torch import nn
 
-from pyrobnn import sites
 from pyrobnn.engine.layout import Layout
 from pyrobnn.engine.potential import Potential
 from pyrobnn.engine.structure import inspect_model
@@ -20,8 +19,7 @@ def matching(patterns: str | Sequence[str], layout: Layout, argument: str) -> li
 
 def last_layer(potential: Potential) -> list[str]:
     """The moving sites of the layer that a `BayesianNet` defines last."""
-    latents = potential.structure.latents
-    weights = [name for name, site in latents.items() if site["infer"].get(sites.IS_WEIGHT)]
+    weights = potential.structure.weights
     layers = {name: name.rpartition(".")[0] for name in weights}
     return [n for n in weights if layers[n] == layers[weights[-1]] and n in potential.layout.shapes]
 

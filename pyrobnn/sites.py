@@ -50,6 +50,10 @@ def is_data(site: Site) -> bool:
     )
 
 
+def observed(found: Mapping[str, Site]) -> list[Site]:
+    return [site for site in found.values() if is_data(site)]
+
+
 class Surrogate:
     """Marks a likelihood that is not normalised, and predicts with its `base_dist`."""
 

@@ -11,6 +11,7 @@ from torch import distributions as td
 from pyrobnn import sites
 from pyrobnn.calls import Call, Model
 from pyrobnn.curvature.taps import Tap, Taps, tapped_run, unscaled_sum
+from pyrobnn.engine.loaders import NO_BATCHES
 from pyrobnn.sites import Site
 
 
@@ -26,7 +27,7 @@ def head_precisions(
     for call in calls:
         taps = Taps(heads, values)
         found = tapped_run(model, call, taps)
-        observed = [site for site in found.values() if sites.is_data(site)]
+        observed = sites.observed(found)
         if not observed:
             raise ValueError("The head's covariance needs the targets too: guide.posterior(x, y).")
         with torch.enable_grad():
@@ -46,7 +47,7 @@ def head_precisions(
                     weighted = features.double() * weight[:, None]
                     total.addmm_(weighted.mT, features.double())
     if not totals:
-        raise ValueError("The DataLoader gave no batches: it is empty, or used up.")
+        raise ValueError(NO_BATCHES)
     return totals
 
 

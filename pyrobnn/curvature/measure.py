@@ -69,7 +69,7 @@ class Measure:
         self.sites: dict[str, Site] = runs[0]
         # Each weight that is tapped, and its sites with the bias.
         self.layers = {name: layer for name, layer in reached[0].items() if name in reached[1]}
-        whole, *halves = (_log_likelihood(_observed(run)) for run in runs)
+        whole, *halves = (_log_likelihood(sites.observed(run)) for run in runs)
         if (
             not torch.isclose(whole, halves[0] + halves[1], 1e-3, 1e-3, True)
             and not potential.is_random
@@ -89,7 +89,7 @@ class Measure:
         bounded = self.potential.layout.bijections
         taps = self._taps([name for name in self.names if name not in bounded], self.free)
         found = self.run(batch, taps)
-        slopes = taps.gradients(_log_likelihood(_observed(found))).items()
+        slopes = taps.gradients(_log_likelihood(sites.observed(found))).items()
         return found, {
             t.site: t.names for t, at in slopes if may_repeat or len(at) == len(batch[0])
         }
@@ -140,7 +140,7 @@ class Measure:
     @torch.enable_grad()
     def of(self, batch: Batch, differentiable: bool = False) -> Sums:
         rows, taps = len(batch[0]), self._taps(self._tapped, self.free)
-        observed = _observed(self.run(batch, taps))
+        observed = sites.observed(self.run(batch, taps))
         targets = torch.cat([site["value"].detach().double().flatten() for site in observed])
         sums = Sums(_log_likelihood(observed))
         marks = targets**0, targets**2, targets, targets.abs(), (3 * targets).sin()
@@ -186,7 +186,9 @@ class Measure:
 
         def of_row(arguments: Any) -> tuple[information.Column, ...]:
             free, row = arguments
-            return tuple(self._columns(_observed(self.run(row, self._taps((), self.free | free)))))
+            return tuple(
+                self._columns(sites.observed(self.run(row, self._taps((), self.free | free))))
+            )
 
         leaves = [value.requires_grad_() for value in own.values()]
         found = self._mapper(of_row, (own, tuple(part[:, None] for part in batch)))
@@ -234,10 +236,6 @@ def _gram(values: Tensor) -> Tensor:
         return (values.mT @ values).sum(0)
     flat = values.flatten(0, 1)
     return flat.mT @ flat
-
-
-def _observed(found: Mapping[str, Site]) -> list[Site]:
-    return [site for site in found.values() if sites.is_data(site)]
 
 
 def _log_likelihood(observed: Sequence[Site]) -> Tensor:

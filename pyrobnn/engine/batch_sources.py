@@ -13,7 +13,8 @@ from torch import Tensor
 from torch.utils.data import DataLoader, SequentialSampler, WeightedRandomSampler
 
 from pyrobnn.calls import Call, Model
-from pyrobnn.engine.minibatch import Rows, own_generators, reshuffled, row_sampler, rows_in
+from pyrobnn.engine.loaders import NO_BATCHES, own_generators, reshuffled, row_sampler, rows_in
+from pyrobnn.engine.minibatch import Rows
 from pyrobnn.engine.snapshot import Names, Resumable
 from pyrobnn.engine.structure import convert, data_format, prepare
 from pyrobnn.errors import warn
@@ -73,7 +74,7 @@ class LoaderBatches(BatchSource):
         self._model, self.loader = model, loader
         first = next((Call.of_batch(model, batch, {}) for batch in loader), None)
         if first is None:
-            raise ValueError("The DataLoader gives no batches.")
+            raise ValueError(NO_BATCHES)
         self._format = data_format(model, Call.of(model, first.args, {**first.kwargs, **kwargs}))
         self._template = convert(model, first, self._format)
         self._kwargs = prepare(model, Call((), dict(kwargs), ()), self._format).kwargs

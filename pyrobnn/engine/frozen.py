@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from pyrobnn import ownership
 from pyrobnn.calls import Model
+from pyrobnn.data import copies
 from pyrobnn.engine.reach import reachable_modules
 from pyrobnn.sites import Site
 
@@ -154,10 +155,10 @@ class FrozenModel:
         self.key_of: dict[int, str] = {}
         self.trained: set[str] = set()  # learned parameters and running statistics
         self._tables: list[tuple[dict[str, Any], dict[str, str]]] = []
-        copies, unmatched = [], list(state.modules)
+        modules, unmatched = [], list(state.modules)
         for live, module in _module_states(model):
-            copies.append(_take_match(unmatched, live).copy(like=live))
-            self.key_of |= {id(t): _module_key(copies[-1], n) for n, t in live.tensors.items()}
+            modules.append(_take_match(unmatched, live).copy(like=live))
+            self.key_of |= {id(t): _module_key(modules[-1], n) for n, t in live.tensors.items()}
             self.trained |= {
                 self.key_of[id(tensor)]
                 for name, tensor in live.tensors.items()
@@ -172,8 +173,8 @@ class FrozenModel:
                 f"The posterior belongs to another model: it holds a network with "
                 f"{list(unmatched[0].tensors)}, which this model lacks."
             )
-        self.state = ModelState(copies, {n: t.detach().clone() for n, t in state.params.items()})
-        self.tensors = {_module_key(m, n): t for m in copies for n, t in m.tensors.items()}
+        self.state = ModelState(modules, copies(state.params))
+        self.tensors = {_module_key(m, n): t for m in modules for n, t in m.tensors.items()}
         self.tensors |= {param_key(name): value for name, value in self.state.params.items()}
         self.trained |= set(map(param_key, self.state.params))
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from pyrobnn.engine.batch_sources import LoaderBatches
-from pyrobnn.engine.minibatch import row_sampler
+from pyrobnn.engine.loaders import row_sampler
 from pyrobnn.engine.potential import Potential
 from pyrobnn.processes import Processes, checksum
 from pyrobnn.randomness import forked_random_state, seeded

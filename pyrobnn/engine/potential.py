@@ -15,7 +15,6 @@ from pyro import poutine
 from pyro.poutine.messenger import Messenger
 from pyro.poutine.util import site_is_subsample
 from torch import Tensor
-from torch.utils.data import DataLoader
 
 from pyrobnn import checks, data, sites
 from pyrobnn.calls import Call, Model
@@ -23,6 +22,7 @@ from pyrobnn.distributions.log_uniform import LogUniform
 from pyrobnn.engine.batch_sources import ArrayBatches, Batch, BatchSource, LoaderBatches
 from pyrobnn.engine.batching import Mapper, select
 from pyrobnn.engine.frozen import FrozenModel, ModelState
+from pyrobnn.engine.loaders import holds_loader
 from pyrobnn.engine.minibatch import Rows, ScaleData, check_declared_rows
 from pyrobnn.engine.structure import data_format, declared_targets, inspect_model, prepare
 from pyrobnn.randomness import forked_random_state
@@ -41,10 +41,6 @@ class Batching:
     def always(self, size: int = sys.maxsize) -> "Batching":
         """Batches even where none were asked for: of `size`, which is by default every row."""
         return replace(self, size=self.size or size, even_if_whole=True)
-
-
-def holds_loader(args: Sequence[Any]) -> bool:
-    return len(args) == 1 and isinstance(args[0], DataLoader)
 
 
 class _LogDensities(Messenger):

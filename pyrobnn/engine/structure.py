@@ -91,9 +91,13 @@ class Structure:
     subsamples: dict[str, Site]  # by the name of their plate
     param_names: tuple[str, ...]
     trace: Any
-    attention: dict[
-        str, Site
-    ]  # latent too, but with a value for each row that only its guide knows
+    # Latent too, but with a value for each row that only its guide knows.
+    attention: dict[str, Site]
+
+    @property
+    def weights(self) -> list[str]:
+        """The latent sites that are parameters of a `BayesianNet`."""
+        return [name for name, site in self.latents.items() if site["infer"].get(sites.IS_WEIGHT)]
 
     @property
     def outline(self) -> Outline:

@@ -9,9 +9,10 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from pyrobnn import checks, optimize, sites
-from pyrobnn.calls import Call, Model
+from pyrobnn.calls import Call, Model, require_program
 from pyrobnn.engine.batch_sources import Batch
-from pyrobnn.engine.potential import Batching, holds_loader
+from pyrobnn.engine.loaders import holds_loader
+from pyrobnn.engine.potential import Batching
 from pyrobnn.engine.program import CompileMode, Program, Route, check_mode
 from pyrobnn.ensembles.members import Members
 from pyrobnn.errors import NonFiniteError
@@ -95,11 +96,7 @@ class Fitter(ABC):
     """What `Ensemble` and `SWAG` share."""
 
     def __init__(self, model: Model, init: Any, compile: CompileMode) -> None:
-        if not callable(model) or not _may_be_a_program(model):
-            raise TypeError(
-                f"{type(self).__name__} needs a Pyro model, such as pyrobnn.BNN(net); got "
-                f"{type(model).__name__}."
-            )
+        require_program(model, type(self).__name__)
         self.model, self.init, self.compile = model, init, check_mode(compile)
         self._descent: Descent | None = None
         self._name = type(self).__name__  # in messages and progress bars
@@ -166,10 +163,6 @@ class Fitter(ABC):
 
     @abstractmethod
     def _train(self, members: Members, steps: int, rate: float, progress: bool) -> Posterior: ...
-
-
-def _may_be_a_program(model: Model) -> bool:
-    return not type(model).__module__.startswith(("torch.nn.", "pyrobnn.models.architectures"))
 
 
 def plain_gradient(members: Members, shares_batch: bool = False) -> Gradient:

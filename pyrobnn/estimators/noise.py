@@ -74,7 +74,8 @@ class VaryingPair(VaryingStudentT):
         width, second_width = (self._width(part, latents["scale"]) for part in (raw, second_raw))
         mean = first + odds.sigmoid() * distance
         parameters = 2 + latents["tail"], mean, width, distance / width, second_width / width, odds
-        return StudentTPair(*(part.squeeze(-1) for part in parameters))
+        df, loc, scale, gap, ratio, odds = (part.squeeze(-1) for part in parameters)
+        return StudentTPair(df, loc, scale, gap, ratio, odds)
 
 
 KINDS: dict[str, type[Constant | VaryingStudentT]] = {

@@ -7,13 +7,13 @@ from typing import Any, Self
 
 import torch
 from pyro.infer.mcmc.mcmc_kernel import MCMCKernel
-from pyro.nn import PyroModule
 from torch import Tensor
 
 from pyrobnn import checks, ownership, sites
-from pyrobnn.calls import Call, Model
+from pyrobnn.calls import Call, Model, require_program
 from pyrobnn.engine.frozen import FrozenModel, ModelState, depends_on_mode, evaluating
-from pyrobnn.engine.potential import Batching, Potential, holds_loader
+from pyrobnn.engine.loaders import holds_loader
+from pyrobnn.engine.potential import Batching, Potential
 from pyrobnn.engine.program import CompileMode
 from pyrobnn.engine.reach import reachable_modules
 from pyrobnn.engine.structure import Outline
@@ -29,13 +29,7 @@ class Kernel(MCMCKernel):
     sampler_class: Callable[[Any, Potential, Tensor, Timetable, CompileMode], Sampler]
 
     def __init__(self, model: Model, temperature: float, thinning: int, init: Any) -> None:
-        if not callable(model):
-            raise TypeError(f"model must be a Pyro program; got {type(model).__name__}.")
-        if type(model).__module__.startswith("torch.nn.") and not any(
-            isinstance(layer, PyroModule)
-            for layer in model.modules()  # type: ignore[attr-defined]
-        ):
-            raise TypeError("model is a plain network; give it a prior with pyrobnn.BNN(net).")
+        require_program(model, type(self).__name__)
         self.target, self.init = model, init
         self.temperature = checks.positive("temperature", temperature)
         self.thinning = checks.count("thinning", thinning)

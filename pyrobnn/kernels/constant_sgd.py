@@ -17,8 +17,9 @@ from torch import Tensor
 from pyrobnn import checks, sites
 from pyrobnn.calls import Call, Model
 from pyrobnn.engine.batch_sources import LoaderBatches
+from pyrobnn.engine.loaders import holds_loader
 from pyrobnn.engine.minibatch import Rows
-from pyrobnn.engine.potential import Batching, Potential, holds_loader
+from pyrobnn.engine.potential import Batching, Potential
 from pyrobnn.engine.structure import prepare
 from pyrobnn.errors import warn
 from pyrobnn.kernels.stepping import Point, SteppingSampler

@@ -12,7 +12,7 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 from torch import Tensor
 
-from pyrobnn import checks, sites
+from pyrobnn import checks
 from pyrobnn.calls import Model
 from pyrobnn.engine.potential import Potential
 from pyrobnn.engine.program import CompileMode
@@ -298,7 +298,7 @@ def _least_spread(potential: Potential, gradients: Tensor) -> Tensor:
     """A unit that is off has no gradient, and its long step would be a leap when it comes on."""
     floor = gradients.new_zeros(gradients[:, 0].shape, dtype=torch.float64)
     for name in potential.layout.shapes:
-        if potential.structure.latents[name]["infer"].get(sites.IS_WEIGHT):
+        if name in potential.structure.weights:
             index = potential.layout.positions([name], floor.device)
             typical = gradients[..., index].double().square().mean((1, 2)).sqrt()
             floor[:, index] = _LEAST_SPREAD * typical[:, None]

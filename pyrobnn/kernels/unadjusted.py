@@ -8,7 +8,8 @@ from torch import Tensor
 
 from pyrobnn import checks, sites
 from pyrobnn.calls import Call, Model
-from pyrobnn.engine.potential import Batching, holds_loader
+from pyrobnn.engine.loaders import holds_loader
+from pyrobnn.engine.potential import Batching
 from pyrobnn.engine.snapshot import Names
 from pyrobnn.errors import warn
 from pyrobnn.kernels.stepping import (

@@ -11,13 +11,13 @@ from typing import Any, Literal, cast
 
 import torch
 
-from pyrobnn import checks, site_choice, sites
+from pyrobnn import checks, site_choice
 from pyrobnn.calls import Model
 from pyrobnn.curvature.measure import EACH_ROW_ONCE, Measure
 from pyrobnn.curvature.taps import has_views
 from pyrobnn.engine.frozen import is_state
-from pyrobnn.engine.minibatch import row_sampler
-from pyrobnn.engine.potential import Batching, Potential, holds_loader
+from pyrobnn.engine.loaders import holds_loader, row_sampler
+from pyrobnn.engine.potential import Batching, Potential
 from pyrobnn.engine.program import CompileMode
 from pyrobnn.ensembles.batches import epochs_of
 from pyrobnn.ensembles.descent import Descent, Fitter, plain_gradient
@@ -117,7 +117,7 @@ class Laplace(Fitter):
 
     def _random_sites(self, potential: Potential) -> list[str]:
         potential.structure.require_continuous("Laplace")
-        names, weights = list(potential.layout.shapes), _weights(potential)
+        names, weights = list(potential.layout.shapes), potential.structure.weights
         if self.subset is not None:
             chosen = (
                 site_choice.output_layer(potential)
@@ -166,7 +166,7 @@ class Laplace(Fitter):
 def _settle_all_but_weights(descent: Descent) -> None:
     """A trained network comes without a noise scale, and Adam is slow to find one."""
     members, potential = descent.members, descent.members.potential
-    weights, source = _weights(potential), potential.batches
+    weights, source = potential.structure.weights, potential.batches
     others = [name for name in potential.layout.shapes if name not in weights]
     if not others:
         return
@@ -196,8 +196,3 @@ def _model_of(descent: Descent, own: Draws | None = None) -> Model:
     values = descent.members.values(descent.positions, descent.buffers)
     reached = {name: value[0] for name, value in values.items() if is_state(name)}
     return descent.members.frozen.with_own(reached | (own or {}))
-
-
-def _weights(potential: Potential) -> list[str]:
-    latents = potential.structure.latents
-    return [name for name, site in latents.items() if site["infer"].get(sites.IS_WEIGHT)]

@@ -114,6 +114,10 @@ class Augmented(Likelihood):
         return _mixture(views) if self.average == "probabilities" else _AveragedLosses(views)
 
 
+def of_one_view(likelihood: Likelihood) -> Likelihood:
+    return likelihood.base if isinstance(likelihood, Augmented) else likelihood
+
+
 def _mixture(views: Any) -> Any:
     if isinstance(views, torch.distributions.Categorical):
         return dist.Categorical(logits=views.logits.logsumexp(0))

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from pyrobnn.engine.batch_sources import LoaderBatches
-from pyrobnn.engine.minibatch import require_whole_set
+from pyrobnn.engine.loaders import require_whole_set
 from pyrobnn.engine.potential import Batching, Potential
 from pyrobnn.engine.program import CompileMode, Program
 from pyrobnn.kernels.sampler import Sampler

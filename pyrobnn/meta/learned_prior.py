@@ -9,11 +9,13 @@ import pyro.distributions as dist
 import torch
 from torch import Tensor
 
-from pyrobnn import checks, likelihoods
+from pyrobnn import checks
+from pyrobnn.data import copies
 from pyrobnn.distributions.gaussian_mixture import GaussianMixture, component_log_probs
 from pyrobnn.engine.batching import select
 from pyrobnn.engine.program import CompileMode
 from pyrobnn.ensembles import Ensemble
+from pyrobnn.likelihoods.augmented import of_one_view
 from pyrobnn.likelihoods.base import WithPositiveSettings
 from pyrobnn.models import BNN
 from pyrobnn.posterior import Mixture, storage
@@ -39,10 +41,7 @@ class LearnedPrior(Prior):
         scales: Mapping[str, Tensor],
         shared: Mapping[str, Tensor] | None = None,
     ) -> None:
-        self.locs, self.scales, self.shared = (
-            {name: value.detach().clone() for name, value in table.items()}
-            for table in (locs, scales, shared or {})
-        )
+        self.locs, self.scales, self.shared = map(copies, (locs, scales, shared or {}))
         self._count = len(next(iter(locs.values())))
 
     def __repr__(self) -> str:
@@ -109,8 +108,7 @@ class LearnedPrior(Prior):
                 )
             present[name].requires_grad_(False).copy_(value)
         twin.net.priors = dict.fromkeys(twin.net.priors, self)
-        own = twin.likelihood
-        own = own.base if isinstance(own, likelihoods.Augmented) else own
+        own = of_one_view(twin.likelihood)
         for name in own.latents(torch.zeros(())):
             assert isinstance(own, WithPositiveSettings)
             own.priors[name] = self.site(OF_LIKELIHOOD + name)
@@ -178,7 +176,7 @@ def load_prior(path: str | os.PathLike[str]) -> LearnedPrior:
 def require_bnn(model: Any) -> BNN:
     if not isinstance(model, BNN):
         raise TypeError(f"A prior is learned for a pyrobnn.BNN; got {type(model).__name__}.")
-    own = getattr(model.likelihood, "base", model.likelihood)
+    own = of_one_view(model.likelihood)
     if own.latents(torch.zeros(())) and not isinstance(own, WithPositiveSettings):
         raise ValueError(
             f"No prior can be learned for the unknowns of {type(own).__name__}; fix them, or use a "

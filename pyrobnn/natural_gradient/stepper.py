@@ -40,7 +40,7 @@ class Particle:
 
     @property
     def observed(self) -> list[Any]:
-        return [site for site in self.sites.values() if sites.is_data(site)]
+        return sites.observed(self.sites)
 
     @property
     def row_weight(self) -> Any:
@@ -171,15 +171,14 @@ class NaturalGradient(SVI):
         call.check_values()
         if self.guide.prototype_trace is None:
             self.guide._setup_prototype(*call.args, **call.kwargs)
-        step, buffers = self.objective.step, finite.moving_buffers(self._modules)
-        originals = [buffer.clone() for buffer in buffers]
+        step, backup = self.objective.step, finite.Backup(finite.moving_buffers(self._modules))
         try:
             loss, updates, gradients = self._propose(call, scale, settings)
             finite.check_tensors(dict(zip(self._learned, gradients, strict=True)), "gradient", step)
             for name, _, new in updates:
                 finite.check_tensors({name: new}, "new value", step)
         except Exception as error:
-            finite.restore(buffers, originals)
+            backup.restore()
             if isinstance(error, torch.linalg.LinAlgError):
                 raise finite.non_finite_loss(step, None, math.nan) from error
             raise
@@ -196,8 +195,10 @@ class NaturalGradient(SVI):
         *tensors: Tensor,
     ) -> tuple[Tensor, ...]:
         """The step as a tensor function. If anything is amiss it gives NaN, and changes nothing."""
-        call, buffers = call.with_tensors(tensors), finite.moving_buffers(self._modules)
-        originals = [buffer.clone() for buffer in buffers]
+        call, backup = (
+            call.with_tensors(tensors),
+            finite.Backup(finite.moving_buffers(self._modules)),
+        )
         with checks.collected() as conditions:
             call.check_values()
             settings = dict(zip(names, numbers, strict=True))
@@ -208,8 +209,7 @@ class NaturalGradient(SVI):
             is_good = torch.stack([(loss + digest).isfinite(), *conditions]).all()
             for _, old, new in updates:
                 old.copy_(torch.where(is_good, new, old))
-            for buffer, original in zip(buffers, originals, strict=True):
-                buffer.copy_(torch.where(is_good, buffer, original))
+            backup.restore_unless(is_good)
             return torch.where(is_good, loss, torch.nan), digest, *gradients
 
     def _propose(

@@ -7,7 +7,7 @@ from pyro.poutine.messenger import Messenger
 from torch import Tensor
 
 from pyrobnn import sites
-from pyrobnn.data import TensorFormat
+from pyrobnn.data import TensorFormat, copies
 from pyrobnn.posterior.sources import SOURCES, Draws, Source, grouped, ungrouped
 
 
@@ -18,7 +18,7 @@ class AttentionDraws(Source):
 
     def __init__(self, rest: Source, spreads: Mapping[str, Tensor]) -> None:
         self._rest = rest
-        self._spreads = {name: value.detach().clone() for name, value in spreads.items()}
+        self._spreads = copies(spreads)
 
     @property
     def tensor_format(self) -> TensorFormat:

@@ -9,6 +9,7 @@ from pyro.poutine.messenger import Messenger
 from torch import Tensor
 
 from pyrobnn import sites
+from pyrobnn.data import copies
 from pyrobnn.distributions.matrix_normal import noise_like
 from pyrobnn.engine.batching import Mapper
 from pyrobnn.engine.minibatch import Rows
@@ -63,7 +64,7 @@ class LaplaceDraws(Parametric):
 
     def __init__(self, blocks: Product, constants: Draws, is_linearised: bool) -> None:
         self.gaussian, self.is_linearised = blocks, is_linearised
-        self.constants = {name: value.detach().clone() for name, value in constants.items()}
+        self.constants = copies(constants)
         self._centres = blocks.example()
 
     @cached_property
@@ -79,15 +80,12 @@ class LaplaceDraws(Parametric):
         return fixed | self.gaussian.draw(count, generator)
 
     def example(self) -> Draws:
-        return self._copies() | self.gaussian.example()
+        return copies(self.constants) | self.gaussian.example()
 
     def moments(self) -> tuple[Draws, Draws]:
         means, deviations = self.gaussian.moments()
         zeros = {name: torch.zeros_like(value) for name, value in self.constants.items()}
-        return self._copies() | means, zeros | deviations
-
-    def _copies(self) -> Draws:
-        return {name: value.clone() for name, value in self.constants.items()}
+        return copies(self.constants) | means, zeros | deviations
 
     def distribution(self, name: str, earlier: Mapping[str, Tensor]) -> Any:
         return None if name in self.constants else self.gaussian.distribution(name, earlier)

@@ -8,6 +8,7 @@ import pyro.distributions as dist
 import torch
 from torch import Tensor
 
+from pyrobnn.data import copies
 from pyrobnn.distributions.covariances import Covariance
 from pyrobnn.distributions.matrix_normal import LayerGaussian, noise_like
 from pyrobnn.distributions.pseudo_data import Conditioned, PseudoData
@@ -17,17 +18,13 @@ from pyrobnn.posterior.sources import Draws, Parametric, block_sizes, grouped, u
 _DRAWS_FOR_MOMENTS = 1000
 
 
-def _copies(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    return {name: tensor.detach().clone() for name, tensor in tensors.items()}
-
-
 class MatrixDraws(Parametric):
     """A layer's matrix normal, conditioned on its pseudo data if it has any."""
 
     kind = "matrix_normal"
 
     def __init__(self, names: Sequence[str], tensors: Mapping[str, Tensor]) -> None:
-        self._names, self._tensors = list(names), _copies(tensors)
+        self._names, self._tensors = list(names), copies(tensors)
         outputs, inputs, pseudo = (
             ungrouped(self._tensors, group) for group in ("outputs", "inputs", "pseudo")
         )

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.distributions import Distribution
 
 from pyrobnn import checks
+from pyrobnn.data import copies
 from pyrobnn.distributions import CorrelatedFilterNormal
 from pyrobnn.distributions.correlated_filters import pixel_distances
 from pyrobnn.priors.base import Parameter, Prior
@@ -48,7 +49,7 @@ class Pretrained(Prior):
     ) -> None:
         self.scale = None if scale is None else checks.positive("scale", scale)
         state = weights.state_dict() if isinstance(weights, nn.Module) else weights
-        self._weights = state and {name: value.detach().clone() for name, value in state.items()}
+        self._weights = state and copies(state)
 
     def distribution(self, parameter: Parameter) -> Distribution:
         centre = parameter.value

@@ -23,6 +23,7 @@ from pyrobnn.ensembles.descent import Descent
 from pyrobnn.ensembles.members import Members
 from pyrobnn.laplace import expansion
 from pyrobnn.laplace.fitter import Curvature, Information, Laplace
+from pyrobnn.likelihoods.augmented import of_one_view
 from pyrobnn.models import BNN
 from pyrobnn.models.parameters import table
 from pyrobnn.posterior.laplace import LaplaceDraws, LaplacePosterior
@@ -134,7 +135,7 @@ class _Learner(Laplace):
         # Tensors that change in place are inputs of the compiled step.
         self._factors = {n: net.module.get_parameter(n).new_ones(()) for n in net.priors}
         net.priors = {name: _Scaled(p, self._factors[name]) for name, p in net.priors.items()}
-        likelihood = getattr(self.model.likelihood, "base", self.model.likelihood)
+        likelihood = of_one_view(self.model.likelihood)
         unknown = likelihood.priors if type(likelihood) is likelihoods.Gaussian else ()
         self._noise_site = next((f"likelihood.{name}" for name in unknown), None)
         self._history: list[float] = []

@@ -143,13 +143,13 @@ class FitCheckpoint:
         live = state.tensors(svi)
         if {n: t.shape for n, t in live.items()} != {n: t.shape for n, t in saved.items()}:
             return  # `restore` names the tensor
-        originals, step = [tensor.detach().clone() for tensor in live.values()], svi._step_number
+        backup, step = finite.Backup(live.values()), svi._step_number
         try:
             finite.restore(live.values(), [saved[name] for name in live])
             svi._step_number = tree["steps"][1]
             loss = svi._processes.of_first(self._loss(self._probes[0]))
         finally:
-            finite.restore(live.values(), originals)
+            backup.restore()
             svi._step_number = step
         if not math.isclose(loss, tree["fit"]["loss"], rel_tol=1e-5, abs_tol=1e-4):
             what = "the loss, which follows the prior and the likelihood,"

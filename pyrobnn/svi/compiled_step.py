@@ -128,7 +128,7 @@ class CompiledStep:
         """
         numbers, call = numbers.to(self._device), self._call.with_tensors(tensors)
         buffers = finite.moving_buffers(reachable_modules((self._model, self._guide)).values())
-        originals = [buffer.clone() for buffer in buffers]
+        backup = finite.Backup(buffers)
         with (
             torch.enable_grad(),
             checks.collected() as conditions,
@@ -154,8 +154,7 @@ class CompiledStep:
             is_good = torch.stack([alarm == 0, *conditions]).all()
             for old, new in updates:
                 old.copy_(torch.where(is_good, new, old))
-            for buffer, original in zip(buffers, originals, strict=True):
-                buffer.copy_(torch.where(is_good, buffer, original))
+            backup.restore_unless(is_good)
             return (
                 torch.where(is_good, loss, torch.nan),
                 digest,

@@ -10,22 +10,20 @@ from torch.utils.data import DataLoader
 
 from pyrobnn import checks, sites
 from pyrobnn.calls import Call, Model
-from pyrobnn.engine.minibatch import (
-    Rows,
-    ScaleData,
-    check_declared_rows,
+from pyrobnn.engine.loaders import (
+    NO_BATCHES,
+    holds_loader,
     own_generators,
     require_whole_set,
     reshuffled,
     rows_in,
 )
+from pyrobnn.engine.minibatch import Rows, ScaleData, check_declared_rows
 from pyrobnn.engine.structure import Structure, inspect_model
 from pyrobnn.processes import checksum
 from pyrobnn.randomness import RandomState, forked_random_state
 
 Batch = tuple[Call, ScaleData | None]
-
-NO_BATCHES = "The DataLoader gave no batches: it is empty, or used up."
 
 
 @dataclass(frozen=True)
@@ -53,7 +51,7 @@ def make_epochs(
     batch_args: Sequence[str | int] | None,
     plate: str,
 ) -> Epochs:
-    if len(data) == 1 and isinstance(data[0], DataLoader):
+    if holds_loader(data):
         if batch_size is not None:
             raise ValueError("A DataLoader makes its own batches; leave batch_size out.")
         return _from_loader(svi, data[0], kwargs, batch_args, plate)

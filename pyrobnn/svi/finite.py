@@ -1,6 +1,7 @@
 """Stopping a fit that has turned NaN or infinite, with the step and the site."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -57,13 +58,13 @@ def clear_gradients(parameters: Mapping[str, Tensor]) -> None:
 
 def guarded_update(optim: Any, parameters: Mapping[str, Tensor], step: int) -> None:
     """The optimiser's step, taken back if it overflows."""
-    originals = [parameter.detach().clone() for parameter in parameters.values()]
+    backup = Backup(parameters.values())
     optim(list(parameters.values()))
     clear_gradients(parameters)
     try:
         check_tensors(parameters, "new value", step)
     except NonFiniteError:
-        restore(parameters.values(), originals)
+        backup.restore()
         raise
 
 
@@ -71,6 +72,31 @@ def restore(tensors: Iterable[Tensor], originals: Iterable[Tensor]) -> None:
     with torch.no_grad():
         for tensor, original in zip(tensors, originals, strict=True):
             tensor.copy_(original)
+
+
+class Backup:
+    """The present values of some tensors, for a step that may have to be taken back."""
+
+    def __init__(self, tensors: Iterable[Tensor]) -> None:
+        self._tensors = list(tensors)
+        self._originals = [tensor.detach().clone() for tensor in self._tensors]
+
+    def restore(self) -> None:
+        restore(self._tensors, self._originals)
+
+    def restore_unless(self, is_good: Tensor) -> None:
+        """Without a branch, so that it can be recorded."""
+        for tensor, original in zip(self._tensors, self._originals, strict=True):
+            tensor.copy_(torch.where(is_good, tensor, original))
+
+
+@contextmanager
+def preserved(tensors: Iterable[Tensor]) -> Iterator[None]:
+    backup = Backup(tensors)
+    try:
+        yield
+    finally:
+        backup.restore()
 
 
 def moving_buffers(modules: Iterable[nn.Module]) -> list[Tensor]:

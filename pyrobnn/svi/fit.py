@@ -11,6 +11,7 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from pyrobnn import checks
+from pyrobnn.engine.loaders import NO_BATCHES
 from pyrobnn.engine.reach import reachable_modules
 from pyrobnn.posterior import Posterior
 from pyrobnn.posterior.from_guides import held_out_rows
@@ -18,7 +19,7 @@ from pyrobnn.randomness import RandomState, seeded
 from pyrobnn.svi import finite, state
 from pyrobnn.svi.checkpoints import FitCheckpoint
 from pyrobnn.svi.elbo import ELBO
-from pyrobnn.svi.epochs import NO_BATCHES, Epochs
+from pyrobnn.svi.epochs import Epochs
 
 _DEFAULT_STEPS = 5000
 _VALIDATION_DRAWS = 32

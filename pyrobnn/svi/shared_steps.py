@@ -31,7 +31,7 @@ class SharedSteps:
             self._has_begun = True
         counts = svi._step_number, svi.steps_taken
         buffers = [b for b in finite.moving_buffers(svi._modules) if b.is_floating_point()]
-        originals = [buffer.clone() for buffer in buffers]
+        backup = finite.Backup(buffers)
         try:
             with processes.together():
                 if scale is None and not self._is_model_scaled:
@@ -51,7 +51,7 @@ class SharedSteps:
             finite.guarded_update(svi.optim, svi._parameters, counts[0])
         except Exception:
             finite.clear_gradients(svi._parameters)
-            finite.restore(buffers, originals)
+            backup.restore()
             svi._step_number, svi.steps_taken = counts
             raise
         return tuple(loss.tolist()) if loss.dim() else float(loss)

@@ -34,9 +34,5 @@ def create_parameters(svi: Any, call: Call, scale: ScaleData | None) -> None:
 def trial_loss(svi: Any, call: Call, scale: ScaleData | None) -> float:
     """The loss, with every buffer left as it was."""
     buffers = [buffer for module in svi._modules for buffer in module.buffers()]
-    originals = [buffer.clone() for buffer in buffers]
-    try:
-        with scale or nullcontext():
-            return float(svi.evaluate_loss(*call.args, **call.kwargs))
-    finally:
-        finite.restore(buffers, originals)
+    with finite.preserved(buffers), scale or nullcontext():
+        return float(svi.evaluate_loss(*call.args, **call.kwargs))

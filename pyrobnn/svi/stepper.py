@@ -57,9 +57,7 @@ class SVI(pyro.infer.SVI):
         compile: CompileMode = "auto",
         split: str | None = None,
     ) -> None:
-        loss = ELBO() if loss is None else loss
-        if isinstance(loss, type):
-            raise TypeError(f"loss is the class {loss.__name__}; call it: {loss.__name__}().")
+        loss = ELBO() if loss is None else checks.instance("loss", loss)
         optim = pyro.optim.Adam({"lr": 0.01}) if optim is None else optim
         super().__init__(model, guide, optim, loss, loss_and_grads)
         self.objective = loss
@@ -93,12 +91,9 @@ class SVI(pyro.infer.SVI):
     def evaluate_loss(self, *args: Any, **kwargs: Any) -> float:
         call = self._converted(args, kwargs)
         call.check_values()
-        buffers = finite.moving_buffers(self._modules)
-        originals = [buffer.clone() for buffer in buffers]
-        try:
+        # Held-out rows must not reach the running statistics.
+        with finite.preserved(finite.moving_buffers(self._modules)):
             return float(super().evaluate_loss(*call.args, **call.kwargs))
-        finally:  # held-out rows must not reach the running statistics
-            finite.restore(buffers, originals)
 
     def fit(
         self,
@@ -224,8 +219,7 @@ class SVI(pyro.infer.SVI):
 
     def _eager_step(self, call: Call, scale: ScaleData | None) -> float:
         call.check_values()
-        step, buffers = self._step_number, finite.moving_buffers(self._modules)
-        originals = [buffer.clone() for buffer in buffers]
+        step, backup = self._step_number, finite.Backup(finite.moving_buffers(self._modules))
         try:
             with scale or nullcontext():
                 loss, parameters = self._loss_and_gradients(call, step)
@@ -233,7 +227,7 @@ class SVI(pyro.infer.SVI):
             if not self._shared:
                 finite.guarded_update(self.optim, parameters, step)
         except Exception:
-            finite.restore(buffers, originals)
+            backup.restore()
             self._step_number = step
             raise
         self._parameters = parameters
