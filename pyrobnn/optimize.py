@@ -3,6 +3,7 @@
 import math
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from pyrobnn.engine.potential import Potential
@@ -10,13 +11,16 @@ from pyrobnn.engine.program import CompileMode, Program
 from pyrobnn.errors import NonFiniteError
 
 _MEMORY, _SQUARE_MEMORY = 0.9, 0.999
+# A dead unit's weights decay into subnormal numbers, which some processors multiply very slowly.
+_NEGLIGIBLE = 1e-18
 
 
 def adam(
     position: Tensor, gradient: Tensor, size: Tensor, mean: Tensor, square: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
     mean, square = mean.lerp(gradient, 1 - _MEMORY), square.lerp(gradient**2, 1 - _SQUARE_MEMORY)
-    return position - size * mean / (square.sqrt() + 1e-9), mean, square
+    moved = position - size * mean / (square.sqrt() + 1e-9)
+    return F.hardshrink(moved, _NEGLIGIBLE), mean, square
 
 
 def adam_sizes(steps: int, rate: float) -> Tensor:

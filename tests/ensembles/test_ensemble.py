@@ -41,6 +41,15 @@ def test_every_member_finds_the_ridge_solution(size):
     assert (posterior.method, ensemble.route) == ("ensemble", "graph")
 
 
+def test_a_weight_that_only_the_prior_moves_ends_at_zero_and_not_subnormal():
+    x, y = TWO_WEIGHTS.data
+    posterior = Ensemble(TWO_WEIGHTS.model(), 4).fit(x * torch.tensor([1, 0]), y, **QUIET)
+    used, idle = posterior.sample(4)["weight"].reshape(4, 2).T
+    ridge = x[:, 0] @ y / (1 + x[:, 0] @ x[:, 0])
+    assert used.tolist() == pytest.approx([ridge.item()] * 4, abs=1e-4)
+    assert idle.tolist() == [0] * 4
+
+
 @pytest.mark.parametrize("source", ["arrays", "loader"])
 def test_minibatches_are_scaled_to_the_whole_data(source):
     """Unscaled, single rows would give 11/17."""
