@@ -32,6 +32,7 @@ def code_in(page):
     return "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
 
 
+@pytest.mark.manual
 def test_the_wheel_holds_every_module_and_runs_the_readme_outside_the_checkout(tmp_path):
     copy, installed = tmp_path / "checkout", tmp_path / "installed"
     leftovers = shutil.ignore_patterns(".*", "output", "build", "*.egg-info", "__pycache__")
@@ -87,6 +88,7 @@ EXAMPLES = {
 }
 
 
+@pytest.mark.manual
 @pytest.mark.parametrize("name", EXAMPLES)
 def test_the_example_runs_and_gets_its_answer(name, tmp_path):
     output = run(ROOT / "examples" / f"{name}.py", cwd=tmp_path, PYTHONPATH=str(ROOT))
@@ -102,6 +104,7 @@ def test_a_pretrained_model_keeps_its_accuracy(script, tmp_path):
     assert min(after) >= before - 0.02, output
 
 
+@pytest.mark.manual
 def test_a_method_of_each_family_in_the_picture_fits_its_data(tmp_path):
     names = ["MCLMC", "dropout", "noisy K-FAC", "HetSNGP", "evidential", "repulsive, functions"]
     script = ROOT / "examples" / "every_method.py"
@@ -110,6 +113,7 @@ def test_a_method_of_each_family_in_the_picture_fits_its_data(tmp_path):
     assert all(float(re.search(rf"{name} +(\S+)", output)[1]) > 0.2 for name in names), output
 
 
+@pytest.mark.manual
 @pytest.mark.parametrize(
     "page", [p for p in sorted(ROOT.glob("docs/*.md")) if code_in(p)], ids=lambda p: p.name
 )
