@@ -1,13 +1,18 @@
 """What the library's guides share: parameters of their own, and a way to a `Posterior`."""
 
-from collections.abc import Callable, Iterator
+import copy
+import io
+import pickle
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
+from pyro.distributions.util import detach
 from pyro.infer.autoguide import AutoGuide
 from torch import Tensor, nn
 
+from pyrobnn import sites
 from pyrobnn.calls import Call, Model
 from pyrobnn.engine.structure import (
     Outline,
@@ -17,10 +22,13 @@ from pyrobnn.engine.structure import (
     inspect_model,
     prepare,
 )
-from pyrobnn.ownership import owned_param
+from pyrobnn.engine.subsamples import subsampled_frames
+from pyrobnn.ownership import owned_param, take_loaded
 from pyrobnn.posterior import Posterior
 from pyrobnn.posterior.sources import Source
 from pyrobnn.sites import Site
+
+HAS_FIXED_PRIOR = "pyrobnn_has_fixed_prior"  # in the `infer` dict of a prototype's `PyroSample`
 
 
 class Guide(AutoGuide):
@@ -36,10 +44,35 @@ class Guide(AutoGuide):
         self.outline: Outline | None = None
         self._start = init_loc_fn or default_start
         self._latents: dict[str, Site] = {}
+        self._left_out: set[str] = set()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Pyro's own takes the model away from the live guide."""
+        state = dict(self.__dict__) | {"master": None, "plates": {}}
+        for parameter in self.parameters():
+            vars(parameter).pop("unconstrained", None)  # the param store's weak reference
+        return state
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """A model that cannot be pickled, such as a local function, is left behind."""
+        make, arguments, state, *rest = super().__reduce_ex__(protocol)
+        if not _is_picklable(self.model, self):
+            state["_model"] = (None,)
+        return make, arguments, state, *rest
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Guide":
+        twin = memo[id(self)] = object.__new__(type(self))
+        twin.__setstate__(copy.deepcopy(self.__getstate__(), memo))
+        return twin
 
     def posterior(self, *data: Any, **kwargs: Any) -> Posterior:
         """A snapshot of the guide and its model as they are now."""
         whole = self if self.master is None else self.master()
+        if whole is None or not vars(whole)["_model"] or whole.model is None:
+            raise ValueError(
+                "This guide has lost its model, which could not be copied or pickled with it. Use "
+                "Posterior.from_guide(model, guide)."
+            )
         if self.prototype_trace is None and (data or kwargs):
             self._setup_prototype(*data, **kwargs)
         return Posterior.from_guide(whole.model, whole, *data, **kwargs)
@@ -53,6 +86,12 @@ class Guide(AutoGuide):
 
     def initialise(self, structure: Structure) -> None:
         """Create the parameters, with `add_parameter`, once the model's sites are known."""
+
+    def leave_out(self, names: Collection[str]) -> None:
+        """Stop guiding these missing values, which nothing reads; the loss then sums them out."""
+        self._left_out.update(names)
+        self._latents = {n: site for n, site in self._latents.items() if n not in names}
+        self._prototype_frames = _frames(self._latents)
 
     def add_parameter(self, name: str, value: Tensor) -> None:
         loaded = self._parameters.get(_key(name))
@@ -73,10 +112,14 @@ class Guide(AutoGuide):
         assert value is not None
         return value
 
+    def _named_parameters(self) -> dict[str, Any]:
+        return {key.replace("/", "."): value for key, value in self._parameters.items()}
+
     def latent_sites(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, Site, Any]]:
         """Each latent site of the model, in its order, with a context that enters its plates."""
         if self.prototype_trace is None:
             self._setup_prototype(*args, **kwargs)
+        take_loaded(self, self._named_parameters)
         plates = self._create_plates(*args, **kwargs)
         for name, site in self._latents.items():
             yield name, site, _entered([plates[frame.name] for frame in site["cond_indep_stack"]])
@@ -85,22 +128,36 @@ class Guide(AutoGuide):
         call = prepare(self.model, Call.padded(self.model, args, kwargs))
         structure = inspect_model(self.model, call, self._start)
         self.check_sites(structure)
-        frames = {
-            f.name: f for site in structure.latents.values() for f in site["cond_indep_stack"]
-        }
+        found, unread = structure.samples, structure.summed.unread
+        guided = {*structure.latents, *(n for n in unread if self._can_impute(n, structure))}
+        trace = structure.trace.copy()
+        for node in [node for node in trace.nodes if node not in guided]:
+            trace.remove_node(node)
+        frames = _frames(trace.nodes)
         for frame in frames.values():
             self._check_plate(frame, structure)
-        trace = structure.trace.copy()
-        for node in [node for node in trace.nodes if node not in structure.latents]:
-            trace.remove_node(node)
-        trace.detach_()
+        for name, site in trace.nodes.items():
+            prior = site["fn"]
+            marks = {sites.IS_READ: name not in unread} if sites.observed_half(name, found) else {}
+            if site["infer"].get(sites.IS_PYRO_SAMPLE):
+                marks[HAS_FIXED_PRIOR] = not prior.log_prob(site["value"].detach()).requires_grad
+            site.update(fn=detach(prior), value=site["value"].detach(), infer=site["infer"] | marks)
         if self.master is not None:
             self.master()._check_prototype(trace)
-        self._latents = {node: trace.nodes[node] for node in structure.latents}
+        self._latents = dict(trace.nodes)
         with torch.no_grad():
             self.initialise(structure)
         self._prototype_frames, self.outline = frames, structure.outline
         self.prototype_trace = trace
+
+    def _can_impute(self, name: str, structure: Structure) -> bool:
+        """Missing values that nothing reads are guided too, where each keeps its place."""
+        site = structure.samples[name]
+        is_discrete = site["fn"].support.is_discrete or structure.summed.discrete
+        is_in_place = not subsampled_frames(site) and all(
+            frame.vectorized for frame in site["cond_indep_stack"]
+        )
+        return is_in_place and not is_discrete and name not in self._left_out
 
     def _check_plate(self, frame: Any, structure: Structure) -> None:
         if not frame.vectorized:
@@ -124,6 +181,22 @@ class Guide(AutoGuide):
                 if key.startswith(prefix):
                     self._parameters[key.removeprefix(prefix)] = nn.Parameter(value.clone())
         super()._load_from_state_dict(state_dict, prefix, *args)
+
+
+def _frames(latents: Mapping[str, Site]) -> dict[str, Any]:
+    return {frame.name: frame for site in latents.values() for frame in site["cond_indep_stack"]}
+
+
+def _is_picklable(model: Model, guide: Guide) -> bool:
+    class Trial(pickle.Pickler):
+        def persistent_id(self, value: Any) -> Any:
+            return 0 if value is guide or isinstance(value, Tensor) else None
+
+    try:
+        Trial(io.BytesIO()).dump(model)
+    except (pickle.PicklingError, AttributeError, TypeError, RuntimeError):
+        return False
+    return True
 
 
 def _key(name: str) -> str:

@@ -2,13 +2,15 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import nullcontext
 from fnmatch import fnmatchcase
 from typing import Any, TypeVar
 
 import pyro
 import pyro.distributions as dist
 import torch
+from pyro import poutine
 from pyro.ops.tensor_utils import periodic_repeat
 from pyro.poutine.runtime import am_i_wrapped, get_plates
 from torch import Tensor
@@ -17,9 +19,11 @@ from pyrobnn import checks, sites
 from pyrobnn.calls import Model
 from pyrobnn.engine import layout
 from pyrobnn.engine.structure import Start, Structure
+from pyrobnn.engine.subsamples import subsampled_frames
 from pyrobnn.errors import warn
 from pyrobnn.guides.base import Guide
 from pyrobnn.layer_rules import LayerRule
+from pyrobnn.ownership import take_loaded
 from pyrobnn.posterior.sources import GaussianDraws, Parametric, Product
 from pyrobnn.priors.assignment import select, specificity
 from pyrobnn.sites import Site
@@ -86,6 +90,11 @@ class FactorisedGuide(Guide):
             self.add_parameter(f"rho.{name}", torch.full_like(loc, self.initial_log_scale(site)))
         self._layout = layout.Layout(shapes, supports)
 
+    def leave_out(self, names: Collection[str]) -> None:
+        super().leave_out(names)
+        if self.prototype_trace is not None:
+            self._layout = self._layout.only([n for n in self._layout.shapes if n not in names])
+
     def initial_log_scale(self, site: Site) -> float:
         is_weight = site["infer"].get(sites.IS_WEIGHT)
         if self._init_scale is not None or not is_weight:
@@ -119,8 +128,9 @@ class FactorisedGuide(Guide):
         if names:
             warn(
                 f"estimator={estimator!r} cannot reach {', '.join(names)}: it needs "
-                "unconstrained weights of a BayesianNet. These sites are sampled directly, which "
-                "gives the same objective with noisier gradients."
+                "unconstrained weights of a BayesianNet, or of torch's layers in a PyroModule. "
+                "These sites are sampled directly, which gives the same objective with noisier "
+                "gradients."
             )
 
     def forward(self, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
@@ -140,7 +150,12 @@ class FactorisedGuide(Guide):
         loc, scale = self.parameter(f"loc.{name}"), self.parameter(f"rho.{name}").exp()
         event_dim = site["fn"].event_dim + loc.dim() - site["value"].dim()
         infer = with_rule(self.gaussian_rule(site, loc, scale) if takes_rule(site) else None)
-        with plates:
+        mask: Any = nullcontext()
+        if sites.IS_READ in site["infer"]:
+            infer[sites.IS_READ] = site["infer"][sites.IS_READ]
+            # Unmasked, the entropy of an entry that is observed would grow without end.
+            mask = mask if subsampled_frames(site) else poutine.mask(mask=site["mask"])
+        with plates, mask:
             if site["cond_indep_stack"]:
                 loc, scale = (pyro.subsample(part, event_dim=event_dim) for part in (loc, scale))
             distribution = _on_support(loc, scale, event_dim, site["fn"].support)
@@ -160,6 +175,7 @@ class FactorisedGuide(Guide):
     def require_fitted(self) -> None:
         if self.prototype_trace is None:
             raise ValueError("The guide has not been fitted: it has never seen its model run.")
+        take_loaded(self, self._named_parameters)
 
     def gaussian_source(self) -> GaussianDraws:
         loc, rho = (

@@ -34,6 +34,8 @@ _ROWS_AT_ONCE = 256
 class AutoHetSNGP(FactorisedGuide):
     """A Laplace approximation of the head of a `models.SNGP`; other sites are mean-field.
 
+    In a `PyroModule` without an `SNGP`, the head is the last dense layer with random weights.
+
     `covariance="per_output"` weights each row by the likelihood's curvature for each output.
     `"shared"` keeps one matrix for all outputs, with every weight 1. `None` keeps the mode alone.
     """
@@ -60,7 +62,8 @@ class AutoHetSNGP(FactorisedGuide):
         if not self._heads:
             raise ValueError(
                 "AutoHetSNGP needs a model whose network is a models.SNGP, with its head among "
-                f"the random parameters; the latent sites are {list(self._latents)}."
+                "the random parameters, or a PyroModule with a random nn.Linear; "
+                f"the latent sites are {list(self._latents)}."
             )
         return list(self._heads.values())
 

@@ -15,6 +15,7 @@ import pyro
 import pyro.distributions as dist
 import torch
 import torch.nn.functional as F
+from pyro.poutine.runtime import am_i_wrapped
 from torch import Tensor
 
 from pyrobnn import checks, sites
@@ -24,6 +25,7 @@ from pyrobnn.distributions.matrix_normal import LayerGaussian, noise_like
 from pyrobnn.distributions.pseudo_data import Conditioned, PseudoData
 from pyrobnn.engine.structure import Start
 from pyrobnn.errors import warn
+from pyrobnn.guides.base import HAS_FIXED_PRIOR
 from pyrobnn.guides.factorised import (
     Part,
     Read,
@@ -105,8 +107,9 @@ class AutoInducingPoint(LayerwiseGuide):
         widths = {w["name"]: w["value"][0].numel() + (b is not None) for w, b in self.layers()}
         if strangers := [name for name in widths if not takes_rule(self._latents[name])]:
             raise ValueError(
-                f"AutoInducingPoint needs the weights of a BayesianNet or BNN, and {strangers} are "
-                "not. Wrap the network in one, or use AutoMatrixNormal."
+                "AutoInducingPoint needs the weights of a BayesianNet, of a BNN or of torch's "
+                f"layers in a PyroModule, and {strangers} are not. Use one of those, or "
+                "AutoMatrixNormal."
             )
         counts = {name: min(_USUAL_COUNT, width // 2) for name, width in widths.items()}
         counts |= by_pattern("num_inducing", self._counts, widths) if widths else {}
@@ -122,6 +125,7 @@ class _InducingPart(MatrixPart):
     def __init__(self, pseudo: _Pseudo, weight: Site, bias: Site | None, *settings: Any) -> None:
         super().__init__(weight, bias, *settings)
         self._pseudo = pseudo
+        self._sites = {site["name"]: site for site in (weight, bias) if site is not None}
         # As a tensor, so that fits which differ in it share their native code.
         self._cap = weight["value"].new_tensor(pseudo.max_noise)
 
@@ -171,8 +175,22 @@ class _InducingPart(MatrixPart):
             self.names, values, (rule, rule.bias_rule), free, free_draws, strict=False
         ):
             infer: Any = {sites.LAYER_RULE: own_rule, sites.STAND_IN: (distribution, draw)}
+            self._correct_stock_loss(self._sites[name], value, distribution, draw)
             yield pyro.sample(
                 name, dist.Delta(value, event_dim=distribution.event_dim), infer=infer
+            )
+
+    def _correct_stock_loss(self, site: Site, value: Tensor, stand_in: Any, draw: Tensor) -> None:
+        """A `BayesianNet` does this for its own weights, and `pyrobnn.ELBO` has no need of it."""
+        if not site["infer"].get(sites.IS_PYRO_SAMPLE) or sites.in_own_loss.get():
+            return
+        if site["infer"][HAS_FIXED_PRIOR]:
+            correction = sites.stand_in_correction(site["fn"], value, stand_in, draw)
+            add_to_loss(f"{site['name']}_kl", correction)
+        elif am_i_wrapped() and torch.is_grad_enabled():
+            raise ValueError(
+                f"The prior of {site['name']!r} depends on other unknowns, so with Pyro's losses "
+                "AutoInducingPoint cannot give it its KL. Use pyrobnn.ELBO."
             )
 
     def source(self, read: Read) -> MatrixDraws:

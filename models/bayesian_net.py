@@ -2,27 +2,33 @@
 
 import copy
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
+from pyro import poutine
 from pyro.nn import PyroModule
 from torch import Tensor, nn
 from torch.func import functional_call
 
-from pyrobnn import data, sites
+from pyrobnn import checks, data, sites
 from pyrobnn.engine.batching import Mapper
+from pyrobnn.engine.frozen import evaluating
 from pyrobnn.engine.reach import reachable_slots
 from pyrobnn.errors import warn
-from pyrobnn.layer_rules import ApplyRules, LayerRule
+from pyrobnn.layer_rules import ApplyRules, LayerRule, Reach, Unchanged
+from pyrobnn.models.forward_pass import Ending, ForwardPass
 from pyrobnn.models.linearisation import linearised
 from pyrobnn.models.parameters import Row, Summary, aliases, describe
 from pyrobnn.models.sngp import SNGP
-from pyrobnn.ownership import owned_param
+from pyrobnn.ownership import owned_param, take_loaded
 from pyrobnn.priors.assignment import Aliases, PriorLike, assign_priors, select, site_distribution
+from pyrobnn.randomness import forked_random_state
 
 _MADE_RANDOM = "_pyrobnn_random"  # on a copy: the parameters that were frozen only to be sampled
+_NARROW = (torch.float16, torch.bfloat16)
 _TAKE_REAL_INPUTS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
 
 
@@ -40,7 +46,8 @@ class BayesianNet(PyroModule):
     by `name`. `only` lists glob patterns for the random parameters; the rest are learned by SVI,
     or frozen if they need no gradient. Without `only`, all that need a gradient are random (of
     an `SNGP`, its head alone). When Pyro runs S draws at once, outputs gain a leading axis:
-    (S, rows, ...).
+    (S, rows, ...). A network in float16 or bfloat16 is copied to float32, since updates of the
+    size that a posterior needs would round away.
     """
 
     def __init__(
@@ -66,8 +73,18 @@ class BayesianNet(PyroModule):
             )
         self.sngps = _sngps(self.module)
         self._mapper = Mapper()
-        self._shared: set[str] = set()
-        self._reported: set[str] = set()
+        self._reach = Reach()
+
+    _has_checked_gradients = False
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__({"_reach": Reach(), **state})
+
+    def _apply(self, *args: Any, **kwargs: Any) -> Any:
+        """Also after `half()` or `to(torch.bfloat16)`, inference stays in float32."""
+        super()._apply(*args, **kwargs)
+        _widen(self.module)
+        return self
 
     @property
     def module(self) -> nn.Module:
@@ -104,21 +121,21 @@ class BayesianNet(PyroModule):
         )
 
     def forward(self, *inputs: Any, **keyword_inputs: Any) -> Any:
-        return self.output_and_draws(inputs, keyword_inputs)[0]
+        return self.output_and_draws(inputs, keyword_inputs, Ending())[0]
 
     def draw(self) -> Callable[..., Any]:
         """Sample the weights once, for a model that applies the network several times."""
         drawn = self._sample()
-        self._report_unreached(drawn.rules)
+        self._report_unreached(ApplyRules(drawn.weights, drawn.rules, set(), self._reach))
         drawn = drawn._replace(rules={})
-        return lambda *inputs, **keywords: self._evaluate(drawn, inputs, keywords)
+        return lambda *inputs, **keywords: self._evaluate(drawn, inputs, keywords, Ending())
 
     def output_and_draws(
-        self, inputs: tuple[Any, ...], keyword_inputs: Mapping[str, Any]
+        self, inputs: tuple[Any, ...], keyword_inputs: Mapping[str, Any], ending: Ending
     ) -> tuple[Any, torch.Size]:
-        """The output, and the shape of its leading axes of draws."""
+        """The output, and the shape of its leading axes of draws. It fills in `ending`."""
         drawn = self._sample()
-        output = self._evaluate(drawn, inputs, keyword_inputs)
+        output = self._evaluate(drawn, inputs, keyword_inputs, ending)
         sites.record_output(self.site_name("output"), output)
         return output, drawn.shape
 
@@ -126,7 +143,11 @@ class BayesianNet(PyroModule):
     def tensor_format(self) -> data.TensorFormat:
         return data.TensorFormat.of_modules([self.module]) or data.TensorFormat.default()
 
+    def take_loaded(self) -> None:
+        take_loaded(self, lambda: {self.site_name(n): p for n, p in self.module.named_parameters()})
+
     def _sample(self) -> "_Drawn":
+        self.take_loaded()
         weights, rules, centres, draws = {}, {}, {}, {}
         earlier: dict[str, Tensor] = {}
         for name, value in self.module.named_parameters():
@@ -167,11 +188,15 @@ class BayesianNet(PyroModule):
         return weight, site
 
     def _evaluate(
-        self, drawn: "_Drawn", inputs: tuple[Any, ...], keyword_inputs: Mapping[str, Any]
+        self,
+        drawn: "_Drawn",
+        inputs: tuple[Any, ...],
+        keyword_inputs: Mapping[str, Any],
+        ending: Ending,
     ) -> Any:
         weights, rules, centres, draws = drawn
         inputs, keywords = self.tensor_format.convert((inputs, keyword_inputs), "the input")
-        run = partial(self._run, rules, self._adapt(inputs), keywords)
+        run = partial(self._run, rules, self._adapt(inputs), keywords, ending)
         if centres:
             run = partial(linearised, self.module, run, centres)
         if not draws:
@@ -195,40 +220,82 @@ class BayesianNet(PyroModule):
 
     def _run(
         self,
-        rules: dict[str, LayerRule],
+        rules: Mapping[str, LayerRule],
         inputs: tuple[Any, ...],
         keywords: dict[str, Any],
+        ending: Ending,
         weights: dict[str, Tensor],
     ) -> Any:
         if not rules:
-            return functional_call(self.module, weights, inputs, keywords)
-        usable = {name: rule for name, rule in rules.items() if name not in self._shared}
-        with ApplyRules(weights, usable, data.count_rows((inputs, keywords), "the input")) as mode:
-            output = functional_call(self.module, weights, inputs, keywords)
-        if mode.reused:
-            self._shared |= mode.reused
-            return self._run(rules, inputs, keywords, weights)
-        self._report_unreached({n: rule for n, rule in rules.items() if n not in mode.applied})
+            return self._pass(weights, inputs, keywords, ending, nullcontext())
+        rows = data.count_rows((inputs, keywords), "the input")
+        mode = ApplyRules(weights, rules, {rows}, self._reach)
+        output = self._pass(weights, inputs, keywords, ending, mode)
+        if not self._reach.accepts(
+            mode, partial(self._rows_first, weights, (inputs, keywords), rows)
+        ):
+            return self._run(rules, inputs, keywords, ending, weights)
+        self._report_unreached(mode)
         return output
 
-    def _report_unreached(self, rules: Mapping[str, LayerRule]) -> None:
-        fresh = {name for name, rule in rules.items() if not rule.is_quiet} - self._reported
-        self._reported |= fresh
-        matrices = [
-            self.site_name(name)
-            for name, value in self.module.named_parameters()
-            if name in fresh and value.dim() >= 2
-        ]
-        if matrices:
+    def _pass(
+        self, weights: dict[str, Tensor], inputs: Any, keywords: Any, ending: Ending, rules: Any
+    ) -> Any:
+        forward = ForwardPass(weights, dict(self.module.named_parameters()), ending)
+        computed = _computed_weights(self.module)
+        try:
+            with rules, forward:
+                output = functional_call(self.module, weights, inputs, keywords)
+        finally:
+            for table, key, value in computed:
+                table[key] = value
+        if forward.may_stop_gradients and checks.are_immediate():
+            self._warn_of_stopped_gradients(output, {n: weights[n] for n in sorted(forward.used)})
+        return forward.finish(output)
+
+    def _rows_first(self, weights: dict[str, Tensor], given: Any, rows: int) -> set[str]:
+        """The weights whose layers have the rows first when there is one row more."""
+
+        def longer(tensor: Tensor, _: str) -> Tensor:
+            return torch.cat([tensor, tensor[:1]]) if tensor.shape[:1] == (rows,) else tensor
+
+        mode = ApplyRules(weights, dict.fromkeys(weights, Unchanged()), {rows + 1}, Reach())
+        with torch.no_grad(), forked_random_state(), evaluating([self.module]), poutine.block():
+            try:
+                self._pass(weights, *data.map_arrays(longer, given, ""), Ending(), mode)
+            except (RuntimeError, IndexError, ValueError):
+                return set(weights)  # its rows cannot be changed, so nothing can be told
+        return mode.applied
+
+    def _report_unreached(self, mode: ApplyRules) -> None:
+        self._reach.report(map(self.site_name, mode.unreached()))
+
+    def _warn_of_stopped_gradients(self, output: Any, used: dict[str, Tensor]) -> None:
+        used = {n: value for n, value in used.items() if value.requires_grad and n in self.priors}
+        if self._has_checked_gradients or not used:
+            return
+        self._has_checked_gradients = True
+        parts = data.named_tensors(getattr(output, "logits", output), "")
+        sums = [part.sum() for _, part in parts if part.requires_grad]
+        slopes = (
+            torch.autograd.grad(sums, [*used.values()], allow_unused=True, retain_graph=True)
+            if sums
+            else ()
+        )
+        reached = {name for name, slope in zip(used, slopes, strict=False) if slope is not None}
+        if stopped := [self.site_name(name) for name in used if name not in reached]:
             warn(
-                f"The guide's estimator cannot reach {', '.join(matrices)}: it needs a weight "
-                "that one dense or convolutional layer uses once, with rows first. These weights "
-                "are sampled directly, which gives the same objective with noisier gradients."
+                f"The network uses {', '.join(stopped)} under no_grad or behind detach(), so the "
+                "data cannot inform these random weights, and a fit would leave them at their "
+                "prior. Freeze them with requires_grad_(False), or leave them out of only=."
             )
 
 
 def _copy_of(net: nn.Module) -> nn.Module:
-    twin = copy.deepcopy(net)
+    # Pruning and the older normalisations leave a computed weight, which `deepcopy` refuses.
+    computed = {id(value): value.detach().clone() for _, _, value in _computed_weights(net)}
+    twin = copy.deepcopy(net, computed)
+    _widen(twin)
     originals = {id(p) for p in net.parameters()} | {id(m) for m in net.modules()}
     for slot in reachable_slots([twin]):
         if id(slot.value) in originals:
@@ -241,6 +308,17 @@ def _copy_of(net: nn.Module) -> nn.Module:
         for name in vars(layer).pop(_MADE_RANDOM, ()):
             layer.get_parameter(name).requires_grad_(True)
     return twin
+
+
+def _computed_weights(net: nn.Module) -> list[tuple[dict[str, Any], str, Tensor]]:
+    """The plain tensors of layers with a hook that may compute them anew before each call."""
+    tables = (vars(layer) for layer in net.modules() if vars(layer)["_forward_pre_hooks"])
+    return [(t, key, value) for t in tables for key, value in t.items() if torch.is_tensor(value)]
+
+
+def _widen(net: nn.Module) -> None:
+    if any(t.dtype in _NARROW for t in (*net.parameters(), *net.buffers())):
+        net._apply(lambda tensor: tensor.float() if tensor.dtype in _NARROW else tensor)
 
 
 def _sngps(net: nn.Module) -> dict[str, SNGP]:

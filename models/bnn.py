@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterable, Mapping
+from numbers import Real
 from typing import Any
 
 import pyro
@@ -15,28 +16,49 @@ from pyrobnn.errors import warn
 from pyrobnn.likelihoods.augmented import of_one_view
 from pyrobnn.likelihoods.base import Likelihood, as_likelihood
 from pyrobnn.likelihoods.heteroscedastic import Heteroscedastic
+from pyrobnn.models import channels, targets
 from pyrobnn.models.bayesian_net import BayesianNet
+from pyrobnn.models.data_scale import warn_of_unusual_scale
+from pyrobnn.models.forward_pass import Ending
 from pyrobnn.models.parameters import Row, Summary
 from pyrobnn.models.sngp import SNGP
 from pyrobnn.models.transformer import Transformer, rows_plate
-from pyrobnn.ownership import owned_param
+from pyrobnn.ownership import owned_param, take_loaded
 from pyrobnn.priors.assignment import PriorLike
-
-_LARGEST_USUAL_SIZE = 20.0
-_SMALLEST_USUAL_SPREAD = 0.01
 
 
 class BNN(PyroModule):
-    """The Pyro model `model(x, y=None)`, with the plate "data" and the observed site "y".
+    """The Pyro model `model(x, y=None, sample_weight=None)`.
 
-    `x` is an array with one row per observation, or a tuple or dict of them for a network with
-    several inputs. `prior` and `only` are as in `BayesianNet`. `likelihood` is an object from
-    `pyrobnn.likelihoods` (by default `Gaussian()`), or a function from the network's output to a
-    distribution. With `num_data`, each call sees a batch of that many rows in all, and its
-    likelihood is scaled to match; without, each call sees the whole data set.
+    Its plate is "data" and its observed site "y". `x` is an array with one row per observation, or
+    a tuple or dict of them for a network with several inputs. A row with the `sample_weight` w
+    counts as w such rows.
+
+    Args:
+        net: Any `torch.nn.Module` that returns one tensor with the rows first. It is copied.
+        prior: As in `BayesianNet`; by default `priors.Normal()`.
+        likelihood: An object from `pyrobnn.likelihoods`, by default `Gaussian()`, or a function
+            from the network's output to a distribution.
+        num_data: The size of the training set, if calls see batches of it. Without it, each call
+            counts as the whole data set.
+        only: Glob patterns for the random parameters, as in `BayesianNet`.
+        ignore: A value that marks a target as missing, such as -100 or `float("nan")`.
+        class_weights: A weight for each class, as `weight` is in `cross_entropy`.
+        channel_axis: Where an output with three or more axes has its channels: 1, as in torch's
+            images, or -1. By default it is where the network's last layer has put them.
+
+    Example:
+        >>> model = BNN(nn.Conv2d(3, 5, 1), likelihood=likelihoods.Categorical(), ignore=-100)
+        >>> guide = guides.AutoMeanField(model)
+        >>> SVI(model, guide).fit(images, masks)
     """
 
     observed_sites = ("y",)
+    # For a model that an earlier release has pickled.
+    ignore: float | None = None
+    class_weights: Tensor | None = None
+    channel_axis: int | None = None
+    _warned: tuple[str, ...] = ()
 
     def __init__(
         self,
@@ -46,8 +68,19 @@ class BNN(PyroModule):
         *,
         num_data: int | None = None,
         only: str | Iterable[str] | None = None,
+        ignore: float | None = None,
+        class_weights: Any = None,
+        channel_axis: int | None = None,
     ) -> None:
         super().__init__()
+        if isinstance(ignore, bool) or not isinstance(ignore, Real | None):
+            raise TypeError(
+                f"ignore must be a number, such as -100 or float('nan'); got {ignore!r}."
+            )
+        self.ignore = ignore
+        self.channel_axis = checks.one_of("channel_axis", channel_axis, (None, 1, -1))
+        if class_weights is not None:
+            self.class_weights = targets.checked_class_weights(class_weights)
         self.net = BayesianNet(net, prior, only=only)
         given = likelihoods.Gaussian() if likelihood is None else as_likelihood(likelihood)
         self._modules["likelihood"] = copy.deepcopy(given)
@@ -84,22 +117,46 @@ class BNN(PyroModule):
             ]
         )
 
-    def forward(self, x: Any, y: Any = None) -> Tensor:
+    def forward(self, x: Any, y: Any = None, sample_weight: Any = None) -> Tensor:
         tensor_format = self.net.tensor_format
         x = (tensor_format.tensor if data.is_nested_numbers(x) else tensor_format.convert)(x, "x")
         y = None if y is None else tensor_format.tensor(y, "y")
         rows = self._check(x, y)
         plate = self._plate(rows, y) if self._has_random_attention else None
+        is_as_is, inner = sites.output_as_is.get(), of_one_view(self.likelihood)
+        ending = Ending(wants_logits=inner.takes_logits and not is_as_is)
         with checks.assigned(rows_plate, plate):
-            output, draws = self._output_of_views(x, rows)
+            output, draws, is_first = self._output_of_views(x, rows, ending)
         for net in self.net.sngps.values():  # one that is wrapped shows by its width
             if net.output_width == output.shape[-1]:
                 _match_noise_head(net, self.likelihood)
-        distribution = self._distribution(output, len(draws))
+        distribution, draw_dims = self._distribution(output, len(draws))
+        if is_first:
+            dims = output.dim() - len(draws) - isinstance(self.likelihood, likelihoods.Augmented)
+            distribution = channels.moved_first(distribution, draw_dims, dims)
         if y is not None:
-            y = _as_observation(y, distribution, output)
+            weights = (
+                None
+                if sample_weight is None
+                else tensor_format.tensor(sample_weight, "sample_weight")
+            )
+            distribution, y = targets.observation(
+                self.likelihood,
+                distribution,
+                y,
+                output,
+                draw_dims=draw_dims,
+                channels_first=is_first,
+                ignore=self.ignore,
+                class_weights=self.class_weights,
+                row_weights=weights,
+            )
+        distribution = distribution.to_event(len(distribution.batch_shape) - draw_dims - 1)
         with plate or self._plate(rows, y):
             return pyro.sample("y", distribution, obs=y)
+
+    def take_loaded(self) -> None:
+        take_loaded(self, lambda: dict(self.likelihood.named_parameters("likelihood")))
 
     def check_inputs(self, x: Any) -> None:
         """What only the network can check, for methods that then run it without checks."""
@@ -123,6 +180,10 @@ class BNN(PyroModule):
             raise ValueError(
                 f"x has {rows} rows, but y has shape {tuple(y.shape)}; their lengths must match."
             )
+        if self.ignore is not None:
+            y = y.masked_fill(targets.is_ignored(y, self.ignore), 0)
+        if of_one_view(self.likelihood).takes_infinite_targets:
+            y = y.masked_fill(y.isinf(), 0)
         data.check_values(y, "y")
         if checks.are_immediate():
             if self.num_data is not None and rows > self.num_data:
@@ -132,54 +193,28 @@ class BNN(PyroModule):
                 )
             if not self._has_checked_scale:
                 self._has_checked_scale = True
-                self._warn_of_unusual_scale(x, y)
+                warn_of_unusual_scale(x, y, self.likelihood, self._has_default_prior)
         return rows
 
-    def _warn_of_unusual_scale(self, x: Any, y: Tensor) -> None:
-        findings = []
-        if self._has_default_prior:
-            for name, tensor in data.named_tensors(x, "x"):
-                if tensor.is_floating_point() and tensor.numel() and tensor.dim():
-                    size = float(tensor.detach().square().mean(0).max().sqrt())
-                    if size > _LARGEST_USUAL_SIZE:
-                        findings.append(f"{name} has a feature of typical size {size:.3g}")
-        has_default_noise = "scale" in self.likelihood.starts()
-        is_real = isinstance(
-            self.likelihood,
-            likelihoods.Gaussian
-            | likelihoods.StudentT
-            | likelihoods.HeteroscedasticGaussian
-            | likelihoods.Evidential,
-        )
-        if has_default_noise or (self._has_default_prior and is_real):
-            targets = y.detach().float()
-            size = float(targets.square().mean(0).max().sqrt())
-            if size > _LARGEST_USUAL_SIZE:
-                findings.append(f"y has typical size {size:.3g}")
-            elif len(y) >= 10 and 0 < (sd := float(targets.std(0).min())) < _SMALLEST_USUAL_SPREAD:
-                findings.append(f"y has standard deviation {sd:.3g}")
-        if findings:
-            warn(
-                f"{' and '.join(findings)}, but the default priors assume a scale near 1. "
-                "Standardise the data with the training rows' mean and standard deviation."
-            )
-
-    def _output_of_views(self, x: Any, rows: int) -> tuple[Tensor, torch.Size]:
+    def _output_of_views(
+        self, x: Any, rows: int, ending: Ending
+    ) -> tuple[Tensor, torch.Size, bool]:
         """An augmented likelihood gets an axis of views, before that of the outputs."""
         if not isinstance(self.likelihood, likelihoods.Augmented):
-            return self._output(x, rows)
+            return self._output(x, rows, ending)
         x, views = self.likelihood.inputs(x)
         try:
-            output, draws = self._output(x, rows * views)
+            output, draws, is_first = self._output(x, rows * views, ending)
         except RuntimeError as error:
             error.args = (f"{error}\nAugmented made it from {rows} rows of {views} views each.",)
             raise
-        return output.unflatten(len(draws), (rows, views)).movedim(len(draws) + 1, -2), draws
+        by_view = output.unflatten(len(draws), (rows, views)).movedim(len(draws) + 1, -2)
+        return by_view, draws, is_first
 
-    def _output(self, x: Any, rows: int) -> tuple[Tensor, torch.Size]:
-        """The network's output with shape (draws..., rows, ..., outputs)."""
+    def _output(self, x: Any, rows: int, ending: Ending) -> tuple[Tensor, torch.Size, bool]:
+        """The output as (draws..., rows, ..., outputs), and whether its channels had been first."""
         try:
-            output, draws = self.net.output_and_draws(*_as_arguments(x))
+            output, draws = self.net.output_and_draws(*_as_arguments(x), ending)
         except (RuntimeError, IndexError) as error:
             given = [f"{n}: {tuple(t.shape)} {t.dtype}" for n, t in data.named_tensors(x, "x")]
             error.args = (f"{error}\nThe network's input had shape {'; '.join(given)}.",)
@@ -190,15 +225,49 @@ class BNN(PyroModule):
                 f"The network returned a {type(output).__name__}; BNN needs one tensor. Wrap the "
                 "network in a module that picks it out."
             )
-        if output.shape[len(draws) : len(draws) + 1] != (rows,):
+        shape = tuple(output.shape[len(draws) :])
+        if shape[:1] != (rows,):
             raise ValueError(
-                f"x has {rows} rows, but the network's output has shape "
-                f"{tuple(output.shape[len(draws) :])}; it needs one row for each."
+                f"x has {rows} rows, but the network's output has shape {shape}; it needs one row "
+                "for each."
             )
-        return (output.unsqueeze(-1) if output.dim() == len(draws) + 1 else output), draws
+        if ending.undone:
+            self._warn_once(
+                "logits",
+                f"The network ends in a {ending.undone}, and the likelihood, which takes logits, "
+                f"would apply another. The network's {ending.undone} is skipped; remove it.",
+            )
+        if len(shape) == 1 or (
+            self._finds_channels(shape) and channels.has_lost_its_channel(shape, ending)
+        ):
+            return output.unsqueeze(-1), draws, False
+        is_first = self._has_channels_first(shape, ending)
+        return (output.movedim(len(draws) + 1, -1) if is_first else output), draws, is_first
 
-    def _distribution(self, output: Tensor, draw_dims: int) -> Any:
-        """The targets' distribution, whose batch shape ends with the rows."""
+    def _finds_channels(self, shape: tuple[int, ...]) -> bool:
+        return len(shape) > 2 and self.channel_axis is None and not sites.output_as_is.get()
+
+    def _has_channels_first(self, shape: tuple[int, ...], ending: Ending) -> bool:
+        if not self._finds_channels(shape):
+            return len(shape) > 2 and self.channel_axis == 1
+        is_first, is_guess = channels.are_first(shape, ending)
+        if is_guess:
+            self._warn_once(
+                "channels",
+                f"The network's output has shape {shape}, so its channels could be on axis 1 or "
+                f"on the last. They are read {'first, from axis 1' if is_first else 'last'}. Say "
+                "which with BNN(..., channel_axis=1) or channel_axis=-1.",
+            )
+        return is_first
+
+    def _warn_once(self, topic: str, message: str) -> None:
+        if topic not in self._warned:
+            self._warned = (*self._warned, topic)
+            warn(message)
+
+    def _distribution(self, output: Tensor, draw_dims: int) -> tuple[Any, int]:
+        """The targets' distribution, and the number of its axes before the rows."""
+        self.take_loaded()
         for name, parameter in self.likelihood.named_parameters("likelihood"):
             owned_param(self, name, parameter)
         outputs = self.likelihood.num_targets(output.shape[-1])
@@ -206,7 +275,15 @@ class BNN(PyroModule):
         shape = (outputs,) if outputs > 1 else ()
         starts, latents = self.likelihood.starts(), {}
         for name, prior in self.likelihood.latents(output.new_zeros(())).items():
-            infer = {sites.START: output.new_full(shape, starts[name])} if name in starts else {}
+            infer = (
+                {
+                    sites.START: torch.as_tensor(
+                        starts[name], dtype=output.dtype, device=output.device
+                    ).expand(shape)
+                }
+                if name in starts
+                else {}
+            )
             value, _ = sites.sample_global(f"likelihood.{name}", _per_output(prior, shape), infer)
             draws = sites.draw_shape(value, len(shape))
             latents[name] = value.reshape(*draws, *[1] * (data_dims - 1), outputs).to(output)
@@ -223,7 +300,7 @@ class BNN(PyroModule):
                 f"The likelihood's distribution has batch shape {tuple(batch)} for an output of "
                 f"shape {tuple(output.shape)}; it needs one entry for each row."
             )
-        return distribution.to_event(len(batch) - draw_dims - 1)
+        return distribution, draw_dims
 
 
 def _as_arguments(x: Any) -> tuple[tuple[Any, ...], Mapping[str, Any]]:
@@ -259,14 +336,3 @@ def _per_output(prior: Any, shape: tuple[int, ...]) -> Any:
             f"several outputs; the outputs have shape {shape}."
         )
     return prior.expand(shape).to_event(len(shape))
-
-
-def _as_observation(y: Tensor, distribution: Any, output: Tensor) -> Tensor:
-    y = data.match_shape(y, (distribution.batch_shape[-1], *distribution.event_shape), "y")
-    base = sites.base_distribution(distribution)
-    is_label = isinstance(base, torch.distributions.Categorical)
-    if y.dtype == torch.bool or not is_label:
-        y = y.to(output.dtype)
-    sites.check_support(distribution, y, "y")
-    # A compiled step learns of a bad label only after it has used it as an index.
-    return y.long().clamp(0, base.param_shape[-1] - 1) if is_label else y

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from pyro.nn import PyroModule
 from pyro.poutine.messenger import Messenger
+from pyro.poutine.reparam_messenger import ReparamHandler
 from torch import Tensor, nn
 
 from pyrobnn import data
@@ -19,8 +20,10 @@ Model = Callable[..., Any]
 
 def unwrap(model: Model) -> Model:
     """The model inside handlers such as `poutine.block(model)`."""
-    while isinstance(model, partial):
-        if isinstance(model.func, partial) and not model.args:
+    while isinstance(model, partial | ReparamHandler):
+        if isinstance(model, ReparamHandler):
+            model = model.fn
+        elif isinstance(model.func, partial) and not model.args:
             model = model.func
         elif len(model.args) == 2 and isinstance(model.args[0], Messenger):
             model = model.args[1]
@@ -40,11 +43,31 @@ def require_program(model: Any, method: str) -> None:
 
 
 def positional_parameters(model: Model) -> list[inspect.Parameter]:
-    model = unwrap(model)
-    function = model.forward if isinstance(model, nn.Module) else model
+    function = _function_of(model)
     if isinstance(function, MethodType):
         return _parameters_of_method(function.__func__)[1:]
     return _parameters(function)
+
+
+class _Absent:
+    def __repr__(self) -> str:
+        return "None"
+
+
+ABSENT: Any = _Absent()  # the default of an option that `yielding` may hand to the model
+
+
+def yielding(model: Model, kwargs: Mapping[str, Any], **options: Any) -> tuple[list[Any], Any]:
+    """The values of `options`, and `kwargs` with those that the model itself has a name for."""
+    given = {name: value for name, value in options.items() if value is not ABSENT}
+    theirs = given.keys() & inspect.signature(_function_of(model)).parameters if given else set()
+    ours = [None if name in theirs else given.get(name) for name in options]
+    return ours, {**kwargs, **{name: given[name] for name in theirs}}
+
+
+def _function_of(model: Model) -> Model:
+    model = unwrap(model)
+    return model.forward if isinstance(model, nn.Module) else model
 
 
 def _parameters(function: Model) -> list[inspect.Parameter]:

@@ -43,8 +43,12 @@ def are_immediate() -> bool:
     return not _skipped.get() and _collected.get() is None
 
 
-def require(valid: Callable[[], Tensor], message: Callable[[Tensor], str]) -> None:
-    """Raise `ValueError(message(invalid))` unless every entry of `valid()` is true."""
+def require(
+    valid: Callable[[], Tensor],
+    message: Callable[[Tensor], str],
+    error: type[ValueError] = ValueError,
+) -> None:
+    """Raise `error(message(invalid))` unless every entry of `valid()` is true."""
     if _skipped.get():
         return
     mask = valid()
@@ -52,7 +56,7 @@ def require(valid: Callable[[], Tensor], message: Callable[[Tensor], str]) -> No
     if conditions is not None:
         conditions.append(mask.all())
     elif not mask.all():
-        raise ValueError(message(~mask))
+        raise error(message(~mask))
 
 
 def first_index(mask: Tensor) -> tuple[int, ...]:

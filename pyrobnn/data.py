@@ -10,6 +10,10 @@ from torch import Tensor, nn
 from pyrobnn import checks
 
 
+class NonFiniteDataError(ValueError):
+    pass
+
+
 class TensorFormat(NamedTuple):
     """The floating-point type and the device that a model computes in."""
 
@@ -116,7 +120,12 @@ def check_values(value: Any, name: str) -> None:
         if tensor.dim() and not len(tensor):
             raise ValueError(f"{path} has no rows: it is empty, with shape {tuple(tensor.shape)}.")
         if tensor.is_floating_point():
-            _check_finite(tensor, path)
+            _check_finite(stored_values(tensor), path)
+
+
+def stored_values(tensor: Tensor) -> Tensor:
+    """The tensor itself or, if it is sparse, the numbers that it stores."""
+    return tensor if tensor.layout is torch.strided else tensor.to_sparse_coo().coalesce().values()
 
 
 def _check_finite(tensor: Tensor, name: str) -> None:
@@ -125,10 +134,12 @@ def _check_finite(tensor: Tensor, name: str) -> None:
         kind = "NaN" if tensor[index].isnan() else f"infinite (or too large for {tensor.dtype})"
         return (
             f"{name} has {int(invalid.sum())} non-finite value(s); the first, at index "
-            f"{list(index)}, is {kind}. Fill or drop them; give masks as booleans."
+            f"{list(index)}, is {kind}. Fill or drop them; give masks as booleans. "
+            "Missing targets can be left out with BNN(..., ignore=float('nan')), or by a mask on "
+            "their site."
         )
 
-    checks.require(lambda: tensor.abs() < torch.inf, message)
+    checks.require(lambda: tensor.abs() < torch.inf, message, NonFiniteDataError)
 
 
 def count_rows(value: Any, name: str) -> int:

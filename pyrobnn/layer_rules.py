@@ -2,13 +2,15 @@
 
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
+
+from pyrobnn.errors import warn
 
 _SPATIAL_DIMS: dict[Any, int] = {F.linear: 0, F.conv1d: 1, F.conv2d: 2, F.conv3d: 3}
 _OPERANDS = ("input", "weight", "bias")
@@ -45,7 +47,7 @@ class Layer:
 
 
 class LayerRule(ABC):
-    """Put in a guide site's `infer` dict; `BayesianNet` applies it to the layer of that weight."""
+    """Put in a guide site's `infer` dict; it is applied to the layer of that weight."""
 
     is_quiet = False  # whether its owner reports the layers that it cannot reach
 
@@ -67,23 +69,80 @@ class Companion(LayerRule):
         raise TypeError("A bias has no layer of its own.")
 
 
+class Unchanged(LayerRule):
+    is_quiet = True
+
+    def __call__(self, layer: Layer) -> Tensor:
+        return layer(layer.input, layer.weight, layer.bias)
+
+
+class Reach:
+    """What has been learned of the weights that rules cannot reach, and what has been said."""
+
+    def __init__(self) -> None:
+        self.excluded: set[str] = set()
+        self._rows_first: set[str] = set()
+        self._reported: set[str] = set()
+
+    def accepts(self, mode: "ApplyRules", rows_first: Callable[[], set[str]] | None = None) -> bool:
+        """Whether the run under `mode` stands, or must be repeated with fewer rules.
+
+        `rows_first` names the weights whose inputs have the rows first at another batch size.
+        """
+        unsound = mode.reused
+        if rows_first and (doubtful := mode.ambiguous - self._rows_first):
+            self._rows_first |= rows_first()
+            unsound |= doubtful - self._rows_first
+        self.excluded |= unsound
+        return not unsound
+
+    def report(self, matrices: Iterable[str]) -> None:
+        if fresh := [name for name in matrices if name not in self._reported]:
+            self._reported.update(fresh)
+            warn(
+                f"The guide's estimator cannot reach {', '.join(fresh)}: it needs a weight "
+                "that one dense or convolutional layer uses once, with rows first. These weights "
+                "are sampled directly, which gives the same objective with noisier gradients."
+            )
+
+
 class ApplyRules(TorchFunctionMode):
-    """Reroutes the layers whose weights have a rule, and counts every use of those weights."""
+    """Reroutes the layers whose weights have a rule, and counts every use of those weights.
+
+    A layer's input has the rows first if its length is one of `rows`.
+    """
 
     def __init__(
-        self, weights: Mapping[str, Tensor], rules: Mapping[str, LayerRule], rows: int | None
+        self,
+        weights: Mapping[str, Tensor],
+        rules: Mapping[str, LayerRule],
+        rows: set[int],
+        reach: Reach,
     ) -> None:
         super().__init__()
-        self._rules = rules
-        self._rows = rows
-        self._names = {id(weights[name]): name for name in rules}
+        self.rows, self._reach = rows, reach
+        self._rules: dict[str, LayerRule] = {}
+        self._names: dict[int, str] = {}
+        self._matrices: list[str] = []
         self._uses: Counter[str] = Counter()
         self.applied: set[str] = set()
+        self.ambiguous: set[str] = set()  # a sequence as long as the batch may have come first
+        for name, rule in rules.items():
+            self.add(name, weights[name], rule)
+
+    def add(self, name: str, weight: Tensor, rule: LayerRule) -> None:
+        if name not in self._reach.excluded:
+            self._rules[name], self._names[id(weight)] = rule, name
+        if weight.dim() >= 2 and not rule.is_quiet:
+            self._matrices.append(name)
 
     @property
     def reused(self) -> set[str]:
         """Weights that were rerouted once and used again: the two uses would not agree."""
         return {name for name in self.applied if self._uses[name] > 1}
+
+    def unreached(self) -> list[str]:
+        return [name for name in self._matrices if name not in self.applied]
 
     def __torch_function__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
@@ -104,7 +163,7 @@ class ApplyRules(TorchFunctionMode):
         operands = {**dict(zip(_OPERANDS, args, strict=False)), **kwargs}
         input, weight, bias = operands["input"], operands["weight"], operands.get("bias")
         name, bias_name = self._names.get(id(weight)), self._names.get(id(bias))
-        has_rows_first = input.dim() >= weight.dim() >= 2 and len(input) == self._rows
+        has_rows_first = input.dim() >= weight.dim() >= 2 and len(input) in self.rows
         if name is None or not has_rows_first:
             return None
         options = {key: value for key, value in kwargs.items() if key not in _OPERANDS}
@@ -112,5 +171,7 @@ class ApplyRules(TorchFunctionMode):
         layer = Layer(func, args[3:], options, input, weight, bias, bias_rule)
         if not self._rules[name].accepts(layer):
             return None
+        if func is F.linear and len(input) in input.shape[1:-1]:
+            self.ambiguous.add(name)
         self.applied.update(filter(None, (name, bias_name)))
         return self._rules[name](layer)

@@ -13,6 +13,7 @@ import torch.distributed as distributed
 from torch import Tensor
 
 from pyrobnn import checks
+from pyrobnn.data import stored_values
 
 _Value = TypeVar("_Value")
 _PATIENCE = timedelta(days=7)  # chains wait for the slowest
@@ -103,7 +104,9 @@ class Processes:
 def checksum(*tensors: Tensor) -> str:
     digest = hashlib.sha256()
     for tensor in tensors:
-        digest.update(tensor.flatten().contiguous().cpu().view(torch.uint8).numpy().data)
+        digest.update(
+            stored_values(tensor).flatten().contiguous().cpu().view(torch.uint8).numpy().data
+        )
     return digest.hexdigest()[:16]
 
 

@@ -7,12 +7,13 @@ from typing import Any
 import pyro
 import pyro.distributions as dist
 import torch
-from pyro.poutine.messenger import Messenger
+from pyro.poutine.enum_messenger import EnumMessenger
+from pyro.poutine.messenger import Messenger, block_messengers
 from pyro.poutine.util import site_is_subsample
 from torch import Tensor
 from torch.distributions import Distribution
 
-from pyrobnn import checks
+from pyrobnn import checks, masking
 
 Site = Any  # one of Pyro's messages
 
@@ -20,7 +21,8 @@ DATA_PLATE = "data"
 
 # Keys of a site's `infer` dict.
 START = "pyrobnn_start"  # set by a model: the value that inference should start from
-IS_WEIGHT = "pyrobnn_is_weight"  # set by `BayesianNet`, which can apply layer rules
+IS_WEIGHT = "pyrobnn_is_weight"  # of a parameter of a network, to which layer rules can apply
+IS_PYRO_SAMPLE = "pyrobnn_is_pyro_sample"  # of such a weight, if no `BayesianNet` holds it
 LAYER_RULE = "pyrobnn_layer_rule"  # set by a guide that samples activations
 CENTRE = "pyrobnn_centre"  # set by a posterior: the weight at which to linearise its network
 SCORES = "pyrobnn_scores"  # set by a layer of random attention: what its guide is centred on
@@ -30,6 +32,12 @@ INPUT_AXIS = "pyrobnn_input_axis"  # set by `BayesianNet`: the axis of a weight'
 # that distribution and a draw of it; the site itself is a `Delta`.
 STAND_IN = "pyrobnn_stand_in"
 IS_CORRECTION = "pyrobnn_is_correction"  # of the factor that makes stock losses honour STAND_IN
+IS_CONDITIONED = "pyrobnn_is_conditioned"  # of a site that `poutine.condition` has observed
+IS_READ = "pyrobnn_is_read"  # set by a guide on missing values: whether another site reads them
+PLATE_NESTING = "pyrobnn_plate_nesting"  # set by enumeration: batch axes beyond these are its own
+
+# `obs_mask` makes of "y" the site "y_observed", the latent "y_unobserved" and a deterministic "y".
+OBSERVED, UNOBSERVED = "_observed", "_unobserved"
 
 
 def sample_sites(trace: Any) -> Iterator[tuple[str, Site]]:
@@ -50,6 +58,30 @@ def is_data(site: Site) -> bool:
     )
 
 
+def is_factor(site: Site) -> bool:
+    """Whether the site is a `pyro.factor` of the user's."""
+    is_unit = isinstance(base_distribution(site["fn"]), dist.Unit)
+    return is_unit and not site["infer"].get(IS_CORRECTION)
+
+
+def observed_half(name: str, found: Mapping[str, Site]) -> Site | None:
+    """If `name` holds the missing values of an `obs_mask`, the site that holds the others."""
+    half = found.get(name.removesuffix(UNOBSERVED) + OBSERVED)
+    return half if name.endswith(UNOBSERVED) and half and half["mask"] is not None else None
+
+
+def target_name(name: str) -> str:
+    """The name that the user gave the site, with or without `obs_mask`."""
+    return name.removesuffix(OBSERVED)
+
+
+def enclosing_handlers(*kinds: type) -> list[Any]:
+    """The active handlers of these kinds, from the outermost in."""
+    found: list[Any] = []
+    with block_messengers(found.append):  # None is false, so this blocks nothing
+        return [handler for handler in found if isinstance(handler, kinds)]
+
+
 def observed(found: Mapping[str, Site]) -> list[Site]:
     return [site for site in found.values() if is_data(site)]
 
@@ -64,17 +96,48 @@ class Penalised(Surrogate):
     """Marks `base_dist` times a penalty that belongs to training, and to no score."""
 
 
+class Indirect(Surrogate):
+    """Marks observations that tell of a value of `base_dist`, such as its bounds, and are none."""
+
+    def around(self, base_dist: Any) -> Any:
+        return type(self)(base_dist)  # type: ignore[call-arg]
+
+    def check(self, value: Tensor, subject: str) -> None:
+        """Refuse a `value` that is no such observation."""
+
+
 def base_distribution(distribution: Any) -> Any:
-    """The distribution under any `to_event`, `mask` and `expand`."""
+    """The distribution under any `to_event`, `mask`, weights and `expand`."""
     wrappers = (
         torch.distributions.Independent,
         dist.MaskedDistribution,
+        masking.Weighted,
         Surrogate,
         dist.torch_distribution.ExpandedDistribution,
     )
     while isinstance(distribution, wrappers):
         distribution = distribution.base_dist
     return distribution
+
+
+def indirect(distribution: Any) -> Indirect | None:
+    while not isinstance(distribution, Indirect):
+        if distribution is base_distribution(distribution):
+            return None
+        distribution = distribution.base_dist
+    return distribution
+
+
+def plain_shape(site: Site) -> torch.Size:
+    """The shape of the site's distribution, without any axes that enumerate other sites."""
+    batch = site["fn"].batch_shape
+    extra = max(len(batch) - site["infer"].get(PLATE_NESTING, len(batch)), 0)
+    return torch.Size(batch[extra:] + site["fn"].event_shape)
+
+
+def batch_depth(site: Site) -> int:
+    """The number of axes of the site's log density."""
+    return max(len(site["fn"].batch_shape), site["value"].dim() - int(site["fn"].event_dim))
 
 
 def plate_frame(site: Site, plate: str) -> Any:
@@ -92,20 +155,47 @@ def weighted_sum(site: Site, terms: Tensor) -> Tensor:
     return dist.util.scale_and_mask(terms, site["scale"], site["mask"]).sum()
 
 
+def entries(site: Site) -> masking.Entries:
+    return masking.entries(site["fn"], site["value"], site["mask"])
+
+
+def log_terms(site: Site, is_weighted: bool = True) -> Tensor:
+    """The masked log density, in the site's batch shape.
+
+    Without `is_weighted` it has no scale, no weights and no penalty: it is a score.
+    """
+    found = entries(site)
+    if not is_weighted:
+        if isinstance(found.distribution, Penalised):
+            found = found._replace(distribution=found.distribution.base_dist)
+        return found.summed(found.log_prob())
+    terms = found.log_prob() if found.weights is None else found.weights * found.log_prob()
+    scaled: Tensor = dist.util.scale_and_mask(found.summed(terms), site["scale"])
+    return scaled
+
+
 def log_density(site: Site) -> Tensor:
-    return weighted_sum(site, site["fn"].log_prob(site["value"]))
+    return log_terms(site).sum()
 
 
-def correct_for_stand_in(site: Site) -> None:
-    """Replace -log p(value), which a stock loss adds for a `Delta`, by the stand-in's KL."""
-    prior, (stand_in, draw) = site["fn"], site["infer"][STAND_IN]
+def stand_in_correction(prior: Any, value: Tensor, stand_in: Any, draw: Tensor) -> Tensor:
+    """What turns -log p(value), which a stock loss adds for a `Delta`, into the stand-in's KL."""
     try:
         divergence = torch.distributions.kl_divergence(stand_in, prior)
     except NotImplementedError:
         divergence = stand_in.log_prob(draw) - prior.log_prob(draw)
-    unit = dist.Unit(-divergence - prior.log_prob(site["value"]))
+    correction: Tensor = divergence + prior.log_prob(value)
+    return correction
+
+
+def correct_for_stand_in(site: Site) -> None:
+    unit = dist.Unit(-stand_in_correction(site["fn"], site["value"], *site["infer"][STAND_IN]))
     infer: Any = {"is_auxiliary": True, IS_CORRECTION: True}
     pyro.sample(f"{site['name']}_kl", unit, obs=unit.sample(), infer=infer)
+
+
+# Whether the guide is run by one of the library's losses, which read the keys above.
+in_own_loss: ContextVar[bool] = ContextVar("in_own_loss", default=False)
 
 
 def check_observation(name: str, site: Site) -> None:
@@ -114,20 +204,24 @@ def check_observation(name: str, site: Site) -> None:
     if not isinstance(value, Tensor):
         raise TypeError(f"Site {name!r} observes a {type(value).__name__}; it needs a tensor.")
     expected, given = tuple(distribution.batch_shape + distribution.event_shape), tuple(value.shape)
-    if not _broadcasts_soundly(site, expected, given):
+    if not _broadcasts_soundly(site, expected, given) and not enclosing_handlers(EnumMessenger):
         raise ValueError(
             f"Site {name!r} observes shape {given}, but its distribution has shape {expected}. "
             "Give both one entry per row, for example with .squeeze(-1)."
         )
-    if site["mask"] is None and not isinstance(distribution, dist.MaskedDistribution):
-        check_support(distribution, value, f"Site {name!r}")
+    found = entries(site)
+    if found.mask is not False and not isinstance(
+        found.distribution, dist.NanMaskedMultivariateNormal
+    ):
+        check_support(found.distribution, found.value, f"Site {name!r}")
 
 
 def _broadcasts_soundly(site: Site, expected: tuple[int, ...], given: tuple[int, ...]) -> bool:
     """Observations may be repeated along a plate of particles or groups, but not elsewhere."""
     event_dim = len(site["fn"].event_shape)
     plates = {f.dim - event_dim: f.name for f in site["cond_indep_stack"] if f.dim is not None}
-    for axis in range(-len(expected), 0):
+    depth = min(len(expected), site["infer"].get(PLATE_NESTING, len(expected)) + event_dim)
+    for axis in range(-depth, 0):
         size, is_given = expected[axis], -axis <= len(given)
         if size == 1 or (is_given and given[axis] == size):
             continue
@@ -139,6 +233,9 @@ def _broadcasts_soundly(site: Site, expected: tuple[int, ...], given: tuple[int,
 
 
 def check_support(distribution: Distribution, value: Tensor, subject: str) -> None:
+    if observed := indirect(distribution):
+        observed.check(value, subject)
+        return
     base = base_distribution(distribution)
     support = base.support
     if support is None or support is dist.constraints.real:
@@ -151,8 +248,10 @@ def check_support(distribution: Distribution, value: Tensor, subject: str) -> No
         found = value[index].tolist() if value.shape[: len(index)] == invalid.shape else "a value"
         if isinstance(base, torch.distributions.Categorical):
             allowed = f"labels must be whole numbers in the range 0 to {base.param_shape[-1] - 1}"
+            if isinstance(found, int | float) and found < 0:
+                allowed += f", or be left out by a mask or by BNN(..., ignore={found:g})"
         elif isinstance(base, torch.distributions.Bernoulli):
-            allowed = "labels must be 0 or 1"
+            allowed = "labels must be 0 or 1, unless it is Bernoulli(soft_labels=True)"
         elif support is dist.constraints.nonnegative_integer:
             allowed = "counts must be non-negative whole numbers"
         else:
@@ -199,7 +298,8 @@ def sample_global(
     if plate_frame(site, DATA_PLATE):
         raise ValueError(
             f"Site {name!r} is inside the plate {DATA_PLATE!r}, which would give every row "
-            "weights of its own. Call the network before you enter the plate."
+            "weights of its own. Call the network before you enter the plate, or draw it there "
+            "with g = f.draw() and call g inside."
         )
     if value.shape[max(value.dim() - len(event_shape), 0) :] != event_shape:
         raise ValueError(
@@ -218,6 +318,8 @@ def draw_shape(value: Tensor, event_dim: int) -> torch.Size:
     return batch[:-1] if len(batch) > 1 and batch[-1] == 1 else batch
 
 
+# Set for a posterior whose file is from before `BNN` knew of channels first and final softmaxes.
+output_as_is: ContextVar[bool] = ContextVar("output_as_is", default=False)
 _outputs: ContextVar[dict[str, Tensor] | None] = ContextVar("outputs", default=None)
 
 

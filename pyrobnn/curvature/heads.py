@@ -4,13 +4,13 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
-from pyro.distributions.util import detach
+from pyro.distributions.util import detach, scale_and_mask
 from torch import Tensor
 from torch import distributions as td
 
 from pyrobnn import sites
 from pyrobnn.calls import Call, Model
-from pyrobnn.curvature.taps import Tap, Taps, tapped_run, unscaled_sum
+from pyrobnn.curvature.taps import Tap, Taps, tapped_run
 from pyrobnn.engine.loaders import NO_BATCHES
 from pyrobnn.sites import Site
 
@@ -27,11 +27,11 @@ def head_precisions(
     for call in calls:
         taps = Taps(heads, values)
         found = tapped_run(model, call, taps)
-        observed = sites.observed(found)
+        observed = [s for s in found.values() if sites.is_data(s) or sites.is_factor(s)]
         if not observed:
             raise ValueError("The head's covariance needs the targets too: guide.posterior(x, y).")
         with torch.enable_grad():
-            losses = [unscaled_sum(s, _expected_loss(s)) for s in observed]
+            losses = list(map(_expected_loss, observed))
             slopes = taps.gradients(torch.stack(losses).sum(), create_graph=True)
             if missing := set(heads) - {tap.site for tap in slopes}:
                 raise ValueError(
@@ -52,12 +52,18 @@ def head_precisions(
 
 
 def _expected_loss(site: Site) -> Tensor:
-    """A loss whose Hessian is the Fisher information, or else the observed information."""
-    distribution = site["fn"]
+    """A loss whose Hessian is the Fisher information, or else the observed information.
+
+    It leaves out the factor that scales a batch up.
+    """
+    found, batch_factor = sites.entries(site), sites.plate_factor(site, sites.DATA_PLATE)
     try:
-        return td.kl_divergence(detach(distribution), distribution)
+        terms = td.kl_divergence(detach(found.distribution), found.distribution)
     except NotImplementedError:
-        return -distribution.log_prob(site["value"])
+        return -sites.log_density(site) / batch_factor
+    terms = terms if found.weights is None else terms * found.weights
+    weighted: Tensor = scale_and_mask(terms, found.spread(site["scale"]), found.mask)
+    return weighted.sum() / batch_factor
 
 
 def _curvature(tap: Tap, slope: Tensor) -> Tensor:

@@ -22,35 +22,56 @@ _FAMILIES = (td.Normal, td.Categorical, td.Bernoulli, td.Poisson)
 
 
 def check_likelihood(site: Site, plate: str, is_empirical: bool) -> None:
-    name, given = site["name"], site["fn"]
-    if not sites.is_data(site) or sites.plate_frame(site, plate) is None:
+    name, given = site["name"], _family(sites.entries(site).distribution)
+    if sites.plate_frame(site, plate) is None:
         raise ValueError(
-            f"Laplace cannot take the curvature of {name!r}: every observation must be inside the "
-            f"plate {plate!r}, and none may be a factor."
+            f"Laplace cannot take the curvature of {name!r}: every observation and every factor "
+            f"must be inside the plate {plate!r}, or the one that data_plate= names."
         )
-    while isinstance(given, td.Independent):
-        given = given.base_dist
     if not is_empirical and not isinstance(given, _FAMILIES):
+        kind = "factor" if sites.is_factor(site) else f"{type(given).__name__} likelihood"
         raise ValueError(
-            f"Laplace has no Gauss-Newton matrix for the {type(given).__name__.lstrip('_')} "
-            f"likelihood at {name!r}; it has one for Normal, Categorical, Bernoulli and Poisson "
-            "targets. information='empirical' takes any likelihood."
+            f"Laplace has no Gauss-Newton matrix for the {kind.lstrip('_')} at {name!r}; it has "
+            "one for Normal, Categorical, Bernoulli and Poisson targets. information='empirical' "
+            "takes any likelihood."
         )
 
 
 def columns(observed: Iterable[Site], plate: str, is_empirical: bool) -> Iterator[Column]:
     total: Any = 0
     for site in observed:
+        found = sites.entries(site)
         if is_empirical:
-            terms = site["fn"].log_prob(site["value"])
+            terms = found.log_prob()
             total = total + _by_row(site, terms * _root_of_weight(site, terms), plate).sum(1)
             continue
-        for value, weight in _fisher(sites.base_distribution(site["fn"])):
+        for value, weight in _fisher(_family(found.distribution)):
             weight = weight * _root_of_weight(site, value)
             values, weights = (_by_row(site, part, plate).unbind(1) for part in (value, weight))
             yield from zip(values, weights, strict=True)
     if is_empirical:
         yield total, torch.ones_like(total)
+
+
+def rooted_log_density(site: Site, draws_labels: bool) -> Tensor:
+    """The log density with the root of each entry's weight, so that squares have the weight."""
+    found = sites.entries(site)
+    if draws_labels and not sites.is_factor(site):
+        family = _family(found.distribution)
+        if isinstance(family, sites.Indirect):
+            raise ValueError(
+                "fisher='true' draws labels from the model, which does not say how they are "
+                "censored. Use fisher='empirical'."
+            )
+        found = found._replace(distribution=family, value=family.sample())
+    terms = found.log_prob()
+    return (terms * _root_of_weight(site, terms)).sum()
+
+
+def _family(distribution: Any) -> Any:
+    while getattr(distribution, "has_fisher_of_base", False):
+        distribution = distribution.base_dist
+    return distribution
 
 
 def _fisher(family: Any) -> Iterator[Column]:
@@ -75,10 +96,11 @@ def _root_of_variance(logits: Tensor) -> Tensor:
 
 
 def _root_of_weight(site: Site, like: Tensor) -> Tensor:
-    """Of the site's own scale and mask, in the shape of `like`."""
-    batch = site["fn"].batch_shape
-    weight: Tensor = dist.util.scale_and_mask(like.new_ones(batch), site["scale"], site["mask"])
-    return weight.sqrt().reshape(*batch, *[1] * (like.dim() - len(batch))).expand_as(like)
+    """Of the site's scale, masks and weights, for `like` with an entry for each of its entries."""
+    found = sites.entries(site)
+    weights = torch.ones_like(like) * (1.0 if found.weights is None else found.weights)
+    weighted: Tensor = dist.util.scale_and_mask(weights, found.spread(site["scale"]), found.mask)
+    return weighted.sqrt()
 
 
 def _by_row(site: Site, values: Tensor, plate: str) -> Tensor:

@@ -22,12 +22,14 @@ from pyrobnn.curvature import information, layers
 from pyrobnn.curvature.taps import Tap, Taps, has_views
 from pyrobnn.engine.batch_sources import Batch
 from pyrobnn.engine.batching import Mapper
+from pyrobnn.engine.enumeration import Enumerate
 from pyrobnn.engine.minibatch import ScaleData
 from pyrobnn.engine.potential import Potential
 from pyrobnn.sites import Site
 
 _MOST_ROWS = 256
 _MOST_GRADIENTS = 2**24  # entries, of all the rows of a piece
+_DEPENDENT_ROWS = "Laplace needs independent rows, but this model"
 EACH_ROW_ONCE = "Laplace needs each row once: use a DataLoader without drop_last or replacement."
 
 Key = tuple[str, str]  # "inputs", "outputs", "rotated", "diagonal" or "full", and a site
@@ -65,18 +67,22 @@ class Measure:
         four = [part[torch.arange(4) % len(part)] for part in first]
         batches = [tuple(part[rows] for part in four) for rows in (slice(4), slice(2), slice(2, 4))]
         # At one size alone, a sequence's length could pass for the number of rows.
-        runs, reached = zip(*(self._probe(batch, may_repeat) for batch in batches), strict=True)
+        try:
+            runs, reached = zip(*(self._probe(b, may_repeat) for b in batches), strict=True)
+        except (RuntimeError, IndexError) as error:
+            raise ValueError(f"{_DEPENDENT_ROWS} fails on a few of them: {error}") from error
         self.sites: dict[str, Site] = runs[0]
         # Each weight that is tapped, and its sites with the bias.
         self.layers = {name: layer for name, layer in reached[0].items() if name in reached[1]}
-        whole, *halves = (_log_likelihood(sites.observed(run)) for run in runs)
+        whole, *halves = (_log_likelihood(self._evidence(run)) for run in runs)
         if (
             not torch.isclose(whole, halves[0] + halves[1], 1e-3, 1e-3, True)
             and not potential.is_random
         ):
             raise ValueError(
-                "Laplace needs independent rows, but a row's likelihood changes with its batch, as "
-                "under batch normalisation without running statistics."
+                f"{_DEPENDENT_ROWS} gives a row another likelihood in another batch. Layers that "
+                "mix rows do that, such as graph convolutions, attention over the first axis and "
+                "batch normalisation without running statistics. Use a guide or a kernel."
             )
         self.bases: dict[str, tuple[Tensor, Tensor]] = {}  # for outputs and inputs, with views
         self._needs_bases = curvature == "kfac" and may_repeat
@@ -89,10 +95,14 @@ class Measure:
         bounded = self.potential.layout.bijections
         taps = self._taps([name for name in self.names if name not in bounded], self.free)
         found = self.run(batch, taps)
-        slopes = taps.gradients(_log_likelihood(sites.observed(found))).items()
+        slopes = taps.gradients(_log_likelihood(self._evidence(found))).items()
         return found, {
             t.site: t.names for t, at in slopes if may_repeat or len(at) == len(batch[0])
         }
+
+    def _evidence(self, found: Mapping[str, Site]) -> list[Site]:
+        observed = self.potential.structure.observed
+        return [site for name, site in found.items() if name in observed or sites.is_factor(site)]
 
     def pieces(self) -> Iterator[Batch]:
         for batch in self._batches.one_pass():
@@ -133,6 +143,7 @@ class Measure:
             poutine.trace() as tracer,
             ScaleData(self.potential.plate, 1.0),
             taps or self._taps((), self.free),
+            Enumerate(self.potential.structure.summed),
         ):
             self._batches.call(batch)(self._model)
         return dict(sites.sample_sites(tracer.trace))
@@ -140,8 +151,8 @@ class Measure:
     @torch.enable_grad()
     def of(self, batch: Batch, differentiable: bool = False) -> Sums:
         rows, taps = len(batch[0]), self._taps(self._tapped, self.free)
-        observed = sites.observed(self.run(batch, taps))
-        targets = torch.cat([site["value"].detach().double().flatten() for site in observed])
+        observed = self._evidence(self.run(batch, taps))
+        targets = torch.cat([_observations(site) for site in observed])
         sums = Sums(_log_likelihood(observed))
         marks = targets**0, targets**2, targets, targets.abs(), (3 * targets).sin()
         sums.targets = torch.stack(marks).sum(1)
@@ -187,7 +198,7 @@ class Measure:
         def of_row(arguments: Any) -> tuple[information.Column, ...]:
             free, row = arguments
             return tuple(
-                self._columns(sites.observed(self.run(row, self._taps((), self.free | free))))
+                self._columns(self._evidence(self.run(row, self._taps((), self.free | free))))
             )
 
         leaves = [value.requires_grad_() for value in own.values()]
@@ -236,6 +247,11 @@ def _gram(values: Tensor) -> Tensor:
         return (values.mT @ values).sum(0)
     flat = values.flatten(0, 1)
     return flat.mT @ flat
+
+
+def _observations(site: Site) -> Tensor:
+    found = sites.entries(site)
+    return found.value.detach().double().nan_to_num(0, 0, 0).flatten()
 
 
 def _log_likelihood(observed: Sequence[Site]) -> Tensor:

@@ -13,8 +13,9 @@ from torch import Tensor
 from pyrobnn import sites
 from pyrobnn.calls import Call, Model
 from pyrobnn.engine.frozen import evaluating
+from pyrobnn.engine.pyro_modules import traced_with_rules
 from pyrobnn.engine.reach import reachable_modules
-from pyrobnn.layer_rules import Layer, LayerRule
+from pyrobnn.layer_rules import Layer, LayerRule, Reach
 from pyrobnn.likelihoods import Augmented
 from pyrobnn.sites import Site
 
@@ -119,14 +120,6 @@ def tapped_run(model: Model, call: Call, taps: Taps) -> dict[str, Site]:
         evaluating(reachable_modules(model).values()),
         torch.enable_grad(),
         pyro.validation_enabled(False),
-        poutine.trace() as tracer,
-        sites.CheckObservations(),
-        taps,
     ):
-        call(model)
-    return dict(sites.sample_sites(tracer.trace))
-
-
-def unscaled_sum(site: Site, terms: Tensor) -> Tensor:
-    """The sum under the site's mask and own scale, without the factor that scales up a batch."""
-    return sites.weighted_sum(site, terms) / sites.plate_factor(site, sites.DATA_PLATE)
+        trace = traced_with_rules(model, call, [sites.CheckObservations(), taps], Reach())
+    return dict(sites.sample_sites(trace))

@@ -1,12 +1,17 @@
 """One way to call ArviZ 0.23 and 1.x."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
+from pyrobnn.errors import warn
+
 Arrays = Mapping[str, np.ndarray]
+
+_LEADING = ("chain", "draw")
 
 
 def _arviz() -> Any:
@@ -18,15 +23,22 @@ def _arviz() -> Any:
 
 
 def build_inference_data(
-    groups: Mapping[str, Arrays], dims: Mapping[str, list[str]], attributes: Mapping[str, Any]
+    groups: Mapping[str, Arrays],
+    dims: Mapping[str, list[str]],
+    attributes: Mapping[str, Any],
+    kept: Arrays | None = None,
+    coords: Mapping[str, Any] | None = None,
 ) -> Any:
-    """ArviZ's own container, from arrays shaped (chain, draw, ...) or, if observed, (...)."""
-    az = _arviz()
-    datasets = {
-        group: _dataset(arrays, dims, has_draws=group != "observed_data", attributes=attributes)
-        for group, arrays in groups.items()
-        if arrays
-    }
+    """ArviZ's own container, from arrays shaped (chain, draw, ...) or, if observed, (...).
+
+    `kept` has a mask for each "group/variable" that holds only some of its rows, and `coords` has
+    labels for all the entries of a dimension.
+    """
+    az, names = _arviz(), {name for arrays in groups.values() for name in arrays}
+    axes = _Axes(dims, names, kept or {}, coords or {})
+    datasets = {g: _dataset(arrays, attributes, axes, g) for g, arrays in groups.items() if arrays}
+    if unused := sorted(axes.coords.keys() - axes.used):
+        warn(f"coords has labels for {unused}, but the dimensions are {sorted(axes.used)}.")
     attributes = {"inference_library": "pyrobnn", **attributes}
     # 0.23 takes a nested dict without complaint, and gets it wrong, so go by the version.
     if int(az.__version__.split(".")[0]) < 1:
@@ -38,20 +50,50 @@ def build_inference_data(
     return tree
 
 
-def _dataset(
-    arrays: Arrays, dims: Mapping[str, list[str]], has_draws: bool, attributes: Mapping[str, Any]
-) -> Any:
+@dataclass
+class _Axes:
+    dims: Mapping[str, list[str]]
+    variables: set[str]
+    kept: Arrays
+    coords: Mapping[str, Any]
+    used: set[str] = field(default_factory=set)
+
+    def of(self, group: str, name: str, shape: tuple[int, ...]) -> Iterator[tuple[str, np.ndarray]]:
+        """Each axis of a variable, with a name that nothing else has, and with its labels."""
+        for index, length in enumerate(shape):
+            axis = [*self.dims.get(name, [])[index:], f"{name}_dim_{index}"][0]
+            axis = f"new_{axis}" if group == "predictions" and not index else axis
+            rows = None if index else self.kept.get(f"{group}/{name}")
+            whole = length if rows is None else len(rows)
+            labels = np.asarray(self.coords.get(axis, range(whole)))
+            if labels.shape != (whole,):
+                raise ValueError(
+                    f"coords has {labels.size} labels for {axis!r}, which has {whole} entries in "
+                    f"{name!r}."
+                )
+            self.used.add(axis)
+            while axis in self.variables or axis in _LEADING:
+                axis += "_dim"
+            yield _safe(axis), labels if rows is None else labels[rows]
+
+
+def _dataset(arrays: Arrays, attributes: Mapping[str, Any], axes: _Axes, group: str) -> Any:
     import xarray
 
-    leading = ["chain", "draw"] if has_draws else []
+    leading = () if group == "observed_data" else _LEADING
     variables = {}
     coordinates: dict[str, np.ndarray] = {}
     for name, array in arrays.items():
-        own = [*dims.get(name, []), *(f"{name}_dim_{axis}" for axis in range(array.ndim))]
-        axes = [_safe(axis) for axis in [*leading, *own][: array.ndim]]
-        variables[_safe(name)] = axes, array
-        coordinates.update(zip(axes, map(np.arange, array.shape), strict=True))
-    return xarray.Dataset(variables, coordinates, {"inference_library": "pyrobnn", **attributes})
+        own = list(leading)
+        coordinates.update(zip(leading, map(np.arange, array.shape), strict=False))
+        for axis, labels in axes.of(group, name, array.shape[len(leading) :]):
+            while axis in own or not np.array_equal(coordinates.setdefault(axis, labels), labels):
+                axis = f"{_safe(name)}_{axis}"
+            own.append(axis)
+        variables[_safe(name) + "_" * (name in _LEADING)] = own, array
+    dataset = xarray.Dataset(variables, coordinates, {"inference_library": "pyrobnn", **attributes})
+    # `az.loo` wants one variable, and still finds a coordinate by `var_name`.
+    return dataset.set_coords(list(variables)[1:]) if group == "log_likelihood" else dataset
 
 
 def _safe(name: str) -> str:
@@ -60,7 +102,7 @@ def _safe(name: str) -> str:
 
 def ess_and_rhat(draws: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Bulk effective sample size and rank-normalised R-hat; the latter is NaN for one chain."""
-    az, dataset = _arviz(), _dataset({"x": draws}, {}, True, {})
+    az, dataset = _arviz(), _dataset({"x": draws}, {}, _Axes({}, set(), {}, {}), "posterior")
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         ess = np.asarray(az.ess(dataset, method="bulk")["x"])

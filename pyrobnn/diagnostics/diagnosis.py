@@ -1,7 +1,7 @@
 """A posterior's health in plain words. Weights are not identified, so predictions are judged."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -42,8 +42,9 @@ def diagnose(
     log_likelihood: Arrays,
     sample_stats: Arrays,
     coverage: Mapping[str, Coverage],
+    left_out: Sequence[str] = (),
 ) -> Diagnosis:
-    """Arrays have shape (chain, draw, ...)."""
+    """Arrays have shape (chain, draw, ...). `left_out` names the terms that belong to no row."""
     findings, efficiency = [], 1.0
     quantities = _quantities([*predictions.values(), *log_likelihood.values()])
     chains, draws = quantities.shape[:2]
@@ -66,6 +67,10 @@ def diagnose(
         findings.append(
             _pareto(_title("Pareto k", name, log_likelihood), values, efficiency, method)
         )
+    if left_out:
+        text = f"LOO counts {', '.join(left_out)} as a part of the prior, and not as data."
+        advice = 'if these are data, put them in the plate "data", with one term for each row.'
+        findings.append(Finding("Factors", "note", None, text, advice))
     for name, covered in coverage.items():
         findings.append(_coverage(_title("Coverage", name, coverage), covered))
     return Diagnosis(tuple(findings))
@@ -127,7 +132,7 @@ def _pareto(title: str, values: np.ndarray, efficiency: float, method: str) -> F
     if not np.isfinite(values).all():
         text = "Some rows have a non-finite log-likelihood."
         return Finding(title, "bad", math.inf, text, "a likelihood with heavier tails.")
-    varies = has_a_tail(values.reshape(-1, values.shape[-1]))
+    varies = has_a_tail(values.reshape(math.prod(values.shape[:2]), -1))
     if math.prod(values.shape[:2]) < FEWEST_DRAWS or not varies.any():
         return Finding(title, "note", None, "There are too few distinct draws to estimate it.")
     _, shapes, limit = leave_one_out(values[..., varies], efficiency)

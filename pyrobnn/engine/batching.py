@@ -30,9 +30,15 @@ class Mapper:
                     return torch.func.vmap(function, randomness="different")(batch)
             except (RuntimeError, ValueError):
                 pass  # a fault of the function itself is raised again by the loop
-        results = [function(select(batch, index)) for index in range(size)]
+        results = in_turn(function, batch)
         self._vectorises &= size == 1
-        return data.join(torch.stack, results)
+        return results
+
+
+def in_turn(function: Callable[[Any], Any], batch: Any) -> Any:
+    """A map over the leading axis, in a loop."""
+    size = data.count_rows(batch, "the draws")
+    return data.join(torch.stack, [function(select(batch, index)) for index in range(size)])
 
 
 class PerMemberNoise(TorchFunctionMode):

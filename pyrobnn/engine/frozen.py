@@ -6,11 +6,12 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import pyro
+import torch
 from pyro.infer.autoguide import AutoGuide
 from pyro.poutine.messenger import Messenger
 from torch import Tensor, nn
 
-from pyrobnn import ownership
+from pyrobnn import checks, ownership, sites
 from pyrobnn.calls import Model
 from pyrobnn.data import copies
 from pyrobnn.engine.reach import reachable_modules
@@ -45,7 +46,14 @@ def depends_on_mode(layer: nn.Module) -> bool:
     has_dropout = "Drop" in kind.__name__ or bool(getattr(layer, "dropout", 0))
     is_known = kind.__module__.startswith(("torch.", "pyro.", "pyrobnn."))
     is_marked = hasattr(layer, "running_mean") or hasattr(layer, "has_training_mode")
+    is_marked |= has_power_iteration(layer)
     return has_dropout or is_marked or kind is nn.RReLU or not is_known
+
+
+def has_power_iteration(layer: nn.Module) -> bool:
+    """Whether the layer holds the vectors of one of torch's two `spectral_norm`s."""
+    hooks = vars(layer)["_forward_pre_hooks"].values()
+    return any(type(part).__name__.lstrip("_") == "SpectralNorm" for part in (layer, *hooks))
 
 
 @dataclass(frozen=True)
@@ -63,7 +71,7 @@ class ModuleState:
         return cls(path, layers, tensors)
 
     def copy(self, like: "ModuleState") -> "ModuleState":
-        tensors = {n: t.detach().to(like.tensors[n], copy=True) for n, t in self.tensors.items()}
+        tensors = {n: _copy_like(t.detach(), like.tensors[n]) for n, t in self.tensors.items()}
         return ModuleState(self.path, self.layers, tensors)
 
     def difference(self, live: "ModuleState") -> str | None:
@@ -82,6 +90,13 @@ class ModuleState:
         return None
 
 
+def _copy_like(tensor: Tensor, like: Tensor) -> Tensor:
+    if tensor.layout is not like.layout:
+        is_dense = like.layout is torch.strided
+        tensor = tensor.to_dense() if is_dense else tensor.to_sparse(layout=like.layout)
+    return tensor.to(like.device, like.dtype, copy=True)
+
+
 def _label(layer: nn.Module) -> str | None:
     """A name for layers whose classes users cannot rename."""
     kind = type(layer)
@@ -98,6 +113,7 @@ class ModelState:
 
     modules: list[ModuleState]
     params: dict[str, Tensor]  # from `pyro.param`, where no module holds them
+    takes_output_as_is: bool = False  # as `sites.output_as_is`
 
     @classmethod
     def capture(
@@ -173,7 +189,7 @@ class FrozenModel:
                 f"The posterior belongs to another model: it holds a network with "
                 f"{list(unmatched[0].tensors)}, which this model lacks."
             )
-        self.state = ModelState(modules, copies(state.params))
+        self.state = replace(state, modules=modules, params=copies(state.params))
         self.tensors = {_module_key(m, n): t for m in modules for n, t in m.tensors.items()}
         self.tensors |= {param_key(name): value for name, value in self.state.params.items()}
         self.trained |= set(map(param_key, self.state.params))
@@ -192,6 +208,9 @@ class FrozenModel:
             params = {name: tensors[param_key(name)] for name in self.state.params}
             with ExitStack() as stack:
                 stack.enter_context(evaluating(self.modules, training))
+                stack.enter_context(
+                    checks.assigned(sites.output_as_is, self.state.takes_output_as_is)
+                )
                 # A PyroModule would otherwise trade tensors with the global store.
                 stack.enter_context(pyro.get_param_store().scope())
                 stack.enter_context(_FixedParams(params, set(map(id, tensors.values()))))
@@ -211,7 +230,8 @@ class FrozenModel:
             replace(module, tensors={n: tensors[_module_key(module, n)] for n in module.tensors})
             for module in self.state.modules
         ]
-        return ModelState(modules, {n: tensors[param_key(n)] for n in self.state.params})
+        params = {name: tensors[param_key(name)] for name in self.state.params}
+        return replace(self.state, modules=modules, params=params)
 
 
 def _take_match(candidates: list[ModuleState], live: ModuleState) -> ModuleState:

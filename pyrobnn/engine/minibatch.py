@@ -79,7 +79,8 @@ class Rows:
                 raise
             raise ValueError(
                 f"The model failed on a batch: {error}\nThe arguments have lengths {self.lengths}, "
-                f"and those with {self.count} rows were cut; batch_args names others."
+                f"and those with {self.count} rows were cut; batch_args names others. Batches need "
+                "independent rows, which the nodes of a graph are not."
             ) from error
         data_frame(structure, plate)
         for name, site in sites.sample_sites(structure.trace):
@@ -123,7 +124,10 @@ def data_frame(structure: Structure, plate: str) -> Any:
             f"with data_plate=); the model's plates are {list(structure.subsamples)}."
         )
     if structure.draws_own_subsample(plate):
-        raise ValueError(f"The plate {plate!r} draws its own subsample, so leave batch_size out.")
+        raise ValueError(
+            f"The plate {plate!r} draws its own subsample, so its rows cannot be chosen for it. "
+            "Leave batch_size out, or for Laplace and the bootstrap, the plate's subsample_size."
+        )
     return frame
 
 

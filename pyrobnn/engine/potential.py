@@ -12,6 +12,9 @@ from typing import Any
 import pyro
 import torch
 from pyro import poutine
+from pyro.distributions.util import sum_rightmost
+from pyro.poutine.condition_messenger import ConditionMessenger
+from pyro.poutine.do_messenger import DoMessenger
 from pyro.poutine.messenger import Messenger
 from pyro.poutine.util import site_is_subsample
 from torch import Tensor
@@ -21,10 +24,19 @@ from pyrobnn.calls import Call, Model
 from pyrobnn.distributions.log_uniform import LogUniform
 from pyrobnn.engine.batch_sources import ArrayBatches, Batch, BatchSource, LoaderBatches
 from pyrobnn.engine.batching import Mapper, select
+from pyrobnn.engine.enumeration import Enumerate
 from pyrobnn.engine.frozen import FrozenModel, ModelState
 from pyrobnn.engine.loaders import holds_loader
 from pyrobnn.engine.minibatch import Rows, ScaleData, check_declared_rows
-from pyrobnn.engine.structure import data_format, declared_targets, inspect_model, prepare
+from pyrobnn.engine.structure import (
+    check_data,
+    check_enumeration,
+    data_format,
+    declared_targets,
+    inspect_model,
+    prepare,
+)
+from pyrobnn.errors import warn
 from pyrobnn.randomness import forked_random_state
 from pyrobnn.sites import Site
 
@@ -43,11 +55,11 @@ class Batching:
         return replace(self, size=self.size or size, even_if_whole=True)
 
 
-class _LogDensities(Messenger):
+class _AtValues(Messenger):
     def __init__(self, values: Mapping[str, Tensor]) -> None:
         super().__init__()
         self._values = values
-        self.terms: dict[str, Tensor] = {}
+        self.sites: dict[str, Site] = {}
 
     def _pyro_sample(self, msg: Site) -> None:
         if msg["value"] is None and not site_is_subsample(msg):
@@ -59,8 +71,8 @@ class _LogDensities(Messenger):
             msg["value"] = self._values[msg["name"]]
 
     def _pyro_post_sample(self, msg: Site) -> None:
-        if not site_is_subsample(msg) and msg["mask"] is not False:
-            self.terms[msg["name"]] = sites.log_density(msg)
+        if not site_is_subsample(msg):
+            self.sites[msg["name"]] = msg
 
 
 class Potential:
@@ -108,6 +120,12 @@ class Potential:
                     f"{method} cannot use the log-uniform prior of {name!r}: the posterior has "
                     "infinite mass at zero. Use priors.Horseshoe, or AutoVariationalDropout."
                 )
+        check_enumeration(model, self.example_call, self.structure.summed)
+        if sites.enclosing_handlers(ConditionMessenger, DoMessenger):
+            warn(
+                f"{method} ignores a poutine.condition or poutine.do around its call. Wrap the "
+                "model instead, as in poutine.condition(model, values)."
+            )
         self.layout = self._all_sites = self.structure.layout()
         self.held: Values = {}  # for each chain, the sites that `layout` leaves out
         self.frozen = FrozenModel(
@@ -119,6 +137,7 @@ class Potential:
         self._mapper: Callable[[Any, Any], Any] = Mapper()
 
     def _check_rest_of_data(self, model: Model, batches: BatchSource) -> None:
+        self.structure.require_local_sums(self.plate)
         for name, site in self.structure.latents.items():
             if sites.plate_frame(site, self.plate):
                 raise ValueError(
@@ -129,7 +148,7 @@ class Potential:
         for batch in batches.one_pass():
             try:
                 call = batches.call(batch)
-                call.check_values()
+                check_data(model, call)
                 inspect_model(model, call)
             except ValueError as error:
                 raise ValueError(f"In the rows from {start} on: {error}") from error
@@ -183,18 +202,40 @@ class Potential:
             poutine.block(),
             checks.skipped(),
             pyro.validation_enabled(False),
-            _LogDensities(values) as densities,
+            _AtValues(values) as run,
             scale,
+            Enumerate(self.structure.summed) as enumeration,
         ):
             call(model or self.frozen)
-        terms = densities.terms
-        if absent := values.keys() - terms.keys():
-            raise ValueError(f"The sites {sorted(absent)} appear in some runs of the model only.")
-        for name, bijection in self._all_sites.bijections.items():
-            terms[name] = (
-                terms[name] + bijection.log_abs_det_jacobian(free[name], values[name]).sum()
-            )
+            if absent := values.keys() - run.sites.keys():
+                raise ValueError(
+                    f"The sites {sorted(absent)} appear in some runs of the model only."
+                )
+            left_out = {*enumeration.variables, *enumeration.summed.unread}
+            found = {name: site for name, site in run.sites.items() if name not in left_out}
+            readers = {n: site for n, site in found.items() if enumeration.is_read_by(site)}
+            terms = {n: sites.log_density(s) for n, s in found.items() if n not in readers}
+            terms |= enumeration.log_densities(readers)
+        for name in values:
+            term = self._change_of_variables(name, free[name], values[name], run.sites)
+            if term is not None:
+                terms[name] = terms.get(name, 0) + term
         return terms
+
+    def _change_of_variables(
+        self, name: str, free: Tensor, value: Tensor, found: Mapping[str, Site]
+    ) -> Tensor | None:
+        bijection, half = self._all_sites.bijections.get(name), sites.observed_half(name, found)
+        jacobian = bijection and bijection.log_abs_det_jacobian(free, value)
+        if half is None:
+            return None if jacobian is None else jacobian.sum()
+        # Where `obs_mask` has an observation its latent is idle. Flat, it would drift for ever.
+        batch_dims = value.dim() - found[name]["fn"].event_dim
+        idle, used = (
+            sum_rightmost(terms, terms.dim() - batch_dims)
+            for terms in (-free.square() / 2, 0 * free if jacobian is None else jacobian)
+        )
+        return torch.where(half["mask"], idle, used).sum()
 
     def value_at(self, free: Values, batch: Batch = ()) -> Tensor:
         """U at one point: estimated from `batch` or, without one, from all the data."""

@@ -3,7 +3,9 @@
 Every choice depends on counts, never on the clock or on the cache, so a seed repeats exactly.
 """
 
-from collections.abc import Hashable, Sequence
+import weakref
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -14,12 +16,12 @@ from torch import Tensor
 from pyrobnn import checks
 from pyrobnn.engine.graph import ALL_OUTPUTS, Graph
 from pyrobnn.engine.native import native_code
-from pyrobnn.engine.recorder import Function, UntraceableError, record
+from pyrobnn.engine.recorder import Example, Function, UntraceableError, record
 from pyrobnn.engine.snapshot import Names, Resumable
 from pyrobnn.engine.watch import Watch
 from pyrobnn.errors import warn
 
-CompileMode = bool | Literal["auto"]
+CompileMode = bool | Literal["auto", "graph"]
 Route = Literal["eager", "graph", "native"]
 
 # Recording costs about as much as 50 eager calls.
@@ -36,7 +38,7 @@ CHANGING_ARGUMENTS = f"its arguments keep changing in shape, or in a Python valu
 
 
 def check_mode(mode: Any) -> CompileMode:
-    checked: CompileMode = checks.one_of("compile", mode, ("auto", True, False))
+    checked: CompileMode = checks.one_of("compile", mode, ("auto", "graph", True, False))
     return checked
 
 
@@ -56,6 +58,8 @@ class _Variant:
     recorded_at: int = 0
     audit_after: int = 0
     earlier_use: int = 0  # calls of the graph before a run was resumed
+    audited_at: int = 0
+    last_call: tuple[Function, Sequence[Tensor]] | None = None
 
 
 class Program(Resumable):
@@ -80,13 +84,14 @@ class Program(Resumable):
         self.route: Route = "eager"
         self._subject = subject
         self._roots = list(roots)
-        self._insists = check_mode(mode) is True
+        self._insists = check_mode(mode) in (True, "graph")
         self._enabled = mode is not False
-        self._has_compiler = True
+        self._has_compiler = mode != "graph"
         self._has_warned_of_changes = False
         self._variants: dict[Hashable, _Variant] = {}
         self._latest = _Variant(insists=False)
         self._resumed: dict[str, Any] = {}
+        _live.add(self)
 
     @property
     def history(self) -> dict[str, Any]:
@@ -123,7 +128,7 @@ class Program(Resumable):
         self.route = "eager"
         if not self._enabled or self._is_intercepted() or any(t.requires_grad for t in arguments):
             return None
-        signature = (key, *[(t.shape, t.stride(), t.dtype, t.device) for t in arguments])
+        signature = (key, *[tuple(Example.of(t)) for t in arguments])
         variant = self._variants.get(signature) or self._add_variant(signature)
         try:
             if variant.graph is not None:
@@ -133,6 +138,7 @@ class Program(Resumable):
             if variant.graph is not None:
                 if variant.calls >= variant.audit_after:
                     self._audit(variant, variant.graph, function, arguments)
+                variant.last_call = function, arguments
                 if variant.route == "graph" and self._should_compile(variant, upcoming):
                     self._compile(variant, variant.graph, arguments)
                 variant.run = variant.run or variant.graph.bind(
@@ -141,14 +147,44 @@ class Program(Resumable):
         except torch.linalg.LinAlgError:
             return None  # a fault of these values, not of the function; the caller meets it next
         except UntraceableError as reason:
-            self._enabled = False
-            self._variants.clear()
-            self._warn(f"runs eagerly, at Pyro's speed, because {reason}.")
+            self._give_up(reason)
             return None
         variant.calls += calls
         self._latest = variant
         self.route = variant.route
         return variant.run
+
+    @contextmanager
+    def audited(self) -> Iterator[None]:
+        """Compare the graphs with Pyro before and after a stretch of steps."""
+        self.audit(is_resuming=True)
+        yield
+        self.audit()
+
+    def audit(self, *, is_resuming: bool = False) -> None:
+        """Compare each graph that has run since its last audit; on resuming, each that has not too.
+
+        One that differs without having run since it last agreed is simply recorded again.
+        """
+        for variant in list(self._variants.values()) if not self._is_intercepted() else ():
+            has_run = variant.calls > variant.audited_at
+            if variant.graph is None or not (variant.last_call and (has_run or is_resuming)):
+                continue
+            if variant.watch.changed() or not variant.graph.is_intact():
+                continue  # in plain sight, so the next step notices
+            try:
+                with suppress(torch.linalg.LinAlgError, RuntimeError, IndexError, ValueError):
+                    self._compare(variant, variant.graph, *variant.last_call)
+            except UntraceableError as reason:
+                if has_run:
+                    self._give_up(reason)
+                    return
+                variant.graph, variant.run, variant.route = None, None, "eager"
+
+    def _give_up(self, reason: UntraceableError) -> None:
+        self._enabled = False
+        self._variants.clear()
+        self._warn(f"runs eagerly, at Pyro's speed, because {reason}.")
 
     def count(self, calls: int) -> None:
         """Add calls whose number was not known at the last `prepare`."""
@@ -237,7 +273,8 @@ class Program(Resumable):
         if not agrees:
             raise UntraceableError("a recording of it gives another result; it has hidden state")
         variant.graph, variant.run, variant.route = graph, None, "graph"
-        variant.recorded_at, variant.audit_after = variant.calls, variant.calls + _FIRST_AUDIT
+        variant.recorded_at = variant.audited_at = variant.calls
+        variant.audit_after = variant.calls + _FIRST_AUDIT
         saving = graph.operations * _SAVING_PER_OPERATION + graph.elements * _SAVING_PER_ELEMENT
         variant.native_after = _COMPILE_SECONDS / max(saving, _SAVING_PER_OPERATION)
 
@@ -245,13 +282,19 @@ class Program(Resumable):
         self, variant: _Variant, graph: Graph, function: Function, arguments: Sequence[Tensor]
     ) -> None:
         """The backstop for values that the watch cannot reach."""
+        self._compare(variant, graph, function, arguments)
         age = variant.calls - variant.recorded_at
+        variant.audit_after = variant.calls + min(age, _LONGEST_AUDIT_GAP)
+
+    def _compare(
+        self, variant: _Variant, graph: Graph, function: Function, arguments: Sequence[Tensor]
+    ) -> None:
         if not graph.agree(function, graph.bind(graph.plain), arguments):
             raise UntraceableError(
                 "it reads a value that changed out of the engine's sight: up to the last "
-                f"{min(age, _LONGEST_AUDIT_GAP)} steps used the old value"
+                f"{variant.calls - variant.audited_at} steps used the old value"
             )
-        variant.audit_after = variant.calls + min(age, _LONGEST_AUDIT_GAP)
+        variant.audited_at = variant.calls
 
     def _compile(self, variant: _Variant, graph: Graph, arguments: Sequence[Tensor]) -> None:
         try:
@@ -263,6 +306,15 @@ class Program(Resumable):
                 f"compiler ({_first_line(error)}). Its recorded graph runs eagerly instead, "
                 "with the same results."
             )
+
+
+_live: "weakref.WeakSet[Program]" = weakref.WeakSet()
+
+
+def audit_programs_of(root: Any) -> None:
+    """Before a result is handed out, audit whatever has been training `root`."""
+    for program in [p for p in _live if any(root is own for own in p._roots)]:
+        program.audit()
 
 
 def _first_line(error: Exception) -> str:

@@ -125,6 +125,8 @@ class Walk:
             self._names.update(names)
             yield from (Slot(n, scope, n, scope[n]) for n in dict.fromkeys(names) if n in scope)
             yield from _fixed(code.co_name, [function.__defaults__, function.__kwdefaults__])
+            self.namespaces += _fixed(code.co_name, [vars(function)])
+            self._unnamed += _attributes(code.co_name, function)
 
     def _instance_slots(self, path: str, value: Any) -> Iterator[Slot]:
         classes = type(value).__mro__

@@ -21,6 +21,7 @@ aten = torch.ops.aten
 Function = Callable[..., tuple[Tensor, ...]]
 
 _READ_VALUES = (Tensor.item, Tensor.tolist, Tensor.numpy, Tensor.__array__)
+_storage = torch_private.storage_key
 _BUILD_FROM_PYTHON = (torch.tensor, torch.as_tensor, Tensor.new_tensor)
 
 
@@ -38,7 +39,8 @@ class Example(NamedTuple):
 
     @classmethod
     def of(cls, tensor: Tensor) -> "Example":
-        return cls(tensor.shape, tensor.stride(), tensor.dtype, tensor.device)
+        stride = tensor.stride() if tensor.layout is torch.strided else ()
+        return cls(tensor.shape, stride, tensor.dtype, tensor.device)
 
 
 @dataclass
@@ -111,10 +113,6 @@ def _nests_tensor(value: Any) -> bool:
     return isinstance(value, list | tuple) and any(
         isinstance(item, Tensor) or _nests_tensor(item) for item in value
     )
-
-
-def _storage(tensor: Tensor) -> int:
-    return tensor.untyped_storage().data_ptr()
 
 
 class _Recorder(torch_private.DispatchMode):

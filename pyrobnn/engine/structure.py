@@ -1,9 +1,9 @@
 """What one careful run of a model tells: its sites, their starting values, its data's format."""
 
-from collections.abc import Callable, Iterable
-from contextlib import suppress
-from dataclasses import dataclass
-from functools import reduce
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import nullcontext, suppress
+from dataclasses import dataclass, field
+from functools import partial, reduce
 from typing import Any, NamedTuple
 
 import pyro
@@ -15,10 +15,14 @@ from torch import Tensor
 from pyrobnn import checks, data, sites
 from pyrobnn.calls import Call, Model, unwrap
 from pyrobnn.data import TensorFormat
-from pyrobnn.engine import layout
+from pyrobnn.engine import layout, pyro_modules, roles
+from pyrobnn.engine.batching import in_turn
+from pyrobnn.engine.enumeration import Enumerate, Summed
 from pyrobnn.engine.frozen import evaluating
 from pyrobnn.engine.reach import reachable_modules
-from pyrobnn.randomness import forked_random_state
+from pyrobnn.engine.subsamples import ChosenRows, over_all_rows
+from pyrobnn.errors import warn
+from pyrobnn.randomness import forked_random_state, seeded
 from pyrobnn.sites import Site
 
 Start = Callable[[Site], Tensor]
@@ -64,12 +68,13 @@ def _from_prior(site: Site, draws: int) -> Tensor:
     return bijection(free.nan_to_num(0.0, 0.0, 0.0))
 
 
-class _StartAt(sites.CheckObservations):
+class _StartAt(roles.MarkConditioned, sites.CheckObservations):
     def __init__(self, start: Start, targets: Iterable[str]) -> None:
         super().__init__()
         self._start, self._targets = start, set(targets)
 
     def _pyro_sample(self, msg: Site) -> None:
+        super()._pyro_sample(msg)
         if msg["value"] is None and not site_is_subsample(msg) and msg["name"] not in self._targets:
             with torch.no_grad():
                 value = self._start(msg).detach().clone()
@@ -82,6 +87,10 @@ class Outline(NamedTuple):
 
     observed: tuple[str, ...]
     param_names: tuple[str, ...]
+    # Summed out, but shared by rows: what the data say of them is kept as draws.
+    shared_discrete: tuple[str, ...] = ()
+    # For each latent site of `obs_mask`, a checksum of the rows that its values belong to.
+    row_checksums: Mapping[str, str] = {}
 
 
 @dataclass(frozen=True)
@@ -93,15 +102,26 @@ class Structure:
     trace: Any
     # Latent too, but with a value for each row that only its guide knows.
     attention: dict[str, Site]
+    summed: Summed = field(default_factory=Summed)  # latent too, but left out of `latents`
 
     @property
     def weights(self) -> list[str]:
         """The latent sites that are parameters of a `BayesianNet`."""
-        return [name for name, site in self.latents.items() if site["infer"].get(sites.IS_WEIGHT)]
+        return [
+            name
+            for name, site in self.latents.items()
+            if site["infer"].get(sites.IS_WEIGHT) and not site["infer"].get(sites.IS_PYRO_SAMPLE)
+        ]
+
+    @property
+    def samples(self) -> dict[str, Site]:
+        return dict(sites.sample_sites(self.trace))
 
     @property
     def outline(self) -> Outline:
-        return Outline(tuple(self.observed), self.param_names)
+        found = self.samples
+        shared = tuple(n for n in self.summed.discrete if not roles.is_local(found[n], found))
+        return Outline(tuple(self.observed), self.param_names, shared, roles.row_checksums(found))
 
     def starts(self) -> dict[str, Tensor]:
         return {name: site["value"].detach() for name, site in self.latents.items()}
@@ -120,6 +140,15 @@ class Structure:
         site = self.subsamples.get(plate)
         return site is not None and getattr(site["fn"], "subsample_size", None) is not None
 
+    def require_local_sums(self, plate: str) -> None:
+        """The log of a sum over all rows has no unbiased estimate from some of them."""
+        for name in self.summed.discrete:
+            if not sites.plate_frame(self.samples[name], plate):
+                raise ValueError(
+                    f"The discrete site {name!r} is shared by the rows of the plate {plate!r}, so "
+                    "it cannot be summed out one batch at a time. Use the whole data set at once."
+                )
+
     def require_continuous(self, method: str) -> None:
         """Refuse latent sites that have no fixed map to the real line."""
         if self.attention:
@@ -129,14 +158,21 @@ class Structure:
             )
         if not self.latents:
             raise ValueError(
-                f"{method} needs a model with at least one latent site; this has none."
+                f"{method} needs a model with at least one latent site; this has none"
+                f"{' that is continuous' * bool(self.summed.discrete)}."
             )
         for name, site in self.latents.items():
             support = site["fn"].support
             if support.is_discrete:
                 raise ValueError(
-                    f"{method} needs continuous latent sites, but {name!r} is discrete. If it is "
-                    "the target, pass the observations; otherwise sum it out in the model."
+                    f"{name!r} is discrete, and {method} cannot sum it out: that needs finitely "
+                    "many values, and data that depend on them. If it is the target, pass the "
+                    "observations; otherwise sum it out in the model."
+                )
+            if site["value"].element_size() < 4:
+                warn(
+                    f"The site {name!r} is {site['value'].dtype}, in which small updates round "
+                    "away and the posterior comes out wrong. Give its prior float32 parameters."
                 )
             if any(getattr(b, "requires_grad", False) for b in layout.bounds(support).values()):
                 raise ValueError(
@@ -152,27 +188,62 @@ def declared_targets(model: Model) -> tuple[str, ...]:
 
 def inspect_model(model: Model, call: Call, start: Start = default_start) -> Structure:
     """Run the model once, without touching its state, and check its observations."""
-    targets = declared_targets(model)
-    with (
-        poutine.block(),
-        evaluating(reachable_modules(model).values()),
-        torch.enable_grad(),
-        pyro.validation_enabled(False),
-        poutine.trace() as tracer,
-        _StartAt(start, targets),
-    ):
-        call(model)
-    trace = tracer.trace
-    samples = dict(sites.sample_sites(trace))
+    targets, modules = declared_targets(model), reachable_modules(model).values()
+    with evaluating(modules):
+        with (
+            poutine.block(),
+            torch.enable_grad(),
+            pyro.validation_enabled(False),
+            poutine.trace() as tracer,
+            _StartAt(start, targets),
+            pyro_modules.MarkWeights(modules),
+        ):
+            call(model)
+        trace = tracer.trace
+        samples = dict(sites.sample_sites(trace))
+        fixed, summed = roles.of(partial(call, model), samples, targets)
     attention = {n: samples.pop(n) for n, s in list(samples.items()) if sites.SCORES in s["infer"]}
+    left_out = {*targets, *summed.names}
     return Structure(
-        {n: s for n, s in samples.items() if not s["is_observed"] and n not in targets},
-        {n: s for n, s in samples.items() if sites.is_data(s)},
+        {n: s for n, s in samples.items() if not s["is_observed"] and n not in left_out},
+        {n: s for n, s in samples.items() if sites.is_data(s) and n not in fixed},
         {n: s for n, s in trace.nodes.items() if site_is_subsample(s)},
         tuple(n for n, s in trace.nodes.items() if s["type"] == "param"),
         trace,
         attention,
+        summed,
     )
+
+
+def check_enumeration(model: Model, call: Call, summed: Summed) -> None:
+    """Refuse a program whose discrete sites cannot take all their values at once."""
+    if not summed.discrete:
+        return
+    fixed: dict[str, Tensor] = {}
+
+    def run(values: Mapping[str, Tensor], handler: Any) -> dict[str, Site]:
+        def start(site: Site) -> Tensor:
+            name = site["name"]
+            if name not in fixed and name not in values:
+                fixed[name] = default_start(site)
+                if layout.is_real(site["fn"].support):  # a layer of zeros would hide a wrong index
+                    fixed[name] = fixed[name] + 0.1 * torch.randn_like(fixed[name])
+            return values[name] if name in values else fixed[name]
+
+        inner = handler or nullcontext()
+        with seeded(0), poutine.trace() as tracer, _StartAt(start, ()), ChosenRows(), inner:
+            call(model)
+        return dict(sites.sample_sites(tracer.trace))
+
+    with (
+        seeded(1),
+        poutine.block(),
+        evaluating(reachable_modules(model).values()),
+        pyro.validation_enabled(False),
+        torch.no_grad(),
+    ):
+        run({}, None)
+        Enumerate(summed).check(run)
 
 
 def data_format(model: Model, call: Call) -> TensorFormat:
@@ -222,5 +293,51 @@ def convert(model: Model, call: Call, tensor_format: TensorFormat) -> Call:
 def prepare(model: Model, call: Call, tensor_format: TensorFormat | None = None) -> Call:
     """The call with its arrays as tensors in the model's format, and checked."""
     call = convert(model, call, tensor_format or data_format(model, call))
-    call.check_values()
+    check_data(model, call)
     return call
+
+
+def check_data(model: Model, call: Call) -> bool:
+    """Refuse NaN and infinities, unless the model masks them. Returns whether there are any."""
+    try:
+        call.check_values()
+    except data.NonFiniteDataError:
+        if not _is_finite(model, call):
+            raise
+        return True
+    return False
+
+
+def _is_finite(model: Model, call: Call) -> bool:
+    """Whether the model's density and its gradient are, at some point and on all rows."""
+
+    def on_rows(chosen: Any) -> dict[str, Tensor]:
+        rows = ChosenRows(chosen)
+        with poutine.trace() as tracer, _StartAt(default_start, declared_targets(model)), rows:
+            call(model)
+        plates.blocks, plates.sizes = rows.blocks, rows.sizes
+        nodes = tracer.trace.nodes.values()
+        total = sum(sites.log_density(site) for _, site in sites.sample_sites(tracer.trace))
+        leaves = [s["value"] for s in nodes if getattr(s.get("value"), "requires_grad", False)]
+        slopes = torch.autograd.grad(total, leaves, materialize_grads=True) if leaves else ()
+        if not all(part.isfinite().all() for part in (total, *slopes)):
+            raise FloatingPointError
+        return {}
+
+    plates, store = ChosenRows(), pyro.get_param_store()
+    with (
+        forked_random_state(),
+        store.scope(store.get_state()),
+        poutine.block(),
+        evaluating(reachable_modules(model).values()),
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        pyro.validation_enabled(False),
+    ):
+        try:
+            on_rows({})
+            if plates.blocks:
+                over_all_rows(on_rows, plates, {}, in_turn)
+        except (FloatingPointError, data.NonFiniteDataError, RuntimeError, IndexError):
+            return False
+    return True

@@ -48,6 +48,14 @@ def written_arguments(operator: Any, args: Sequence[Any], kwargs: Any) -> Iterat
                 yield from value if isinstance(value, list | tuple) else [value]
 
 
+def storage_key(tensor: Tensor) -> int:
+    """Equal for tensors that share memory. One without plain memory shares with none."""
+    try:
+        return tensor.untyped_storage().data_ptr()
+    except (RuntimeError, NotImplementedError):
+        return id(tensor)
+
+
 is_all_true = getattr(torch, "_is_all_true", None)
 gradient_hooks = attrgetter("_backward_hooks", "_post_accumulate_grad_hooks")
 

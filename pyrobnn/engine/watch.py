@@ -12,7 +12,7 @@ import torch
 
 from pyrobnn.engine.reach import CELL, TABLES, Slot, Walk
 
-_LARGEST_COMPARED_ARRAY = 2**16  # bytes
+_LARGEST_COMPARED_ARRAY = 2**14  # entries
 # Each read of these gives another value, and nothing shows it from outside.
 _STREAMS = (Iterator, np.random.Generator, np.random.RandomState, random.Random, torch.Generator)
 _cell_contents = attrgetter("cell_contents")
@@ -34,18 +34,14 @@ class Watch:
         self._sized += walk.namespaces
         self._sets = [(s, set(s.value)) for s in slots if isinstance(s.value, set)]
         self.stream = next((s.path for s in slots if isinstance(s.value, _STREAMS)), None)
-        self._arrays = [
-            s
-            for s in slots
-            if isinstance(s.value, np.ndarray) and s.value.nbytes <= _LARGEST_COMPARED_ARRAY
-        ]
+        self._arrays = [s for s in slots if _is_small_array(s.value)]
         # Parallel lists let `map` compare everything without a Python-level loop.
         self._holders = [s.holder for s in self._items]
         self._keys = [s.key for s in self._items]
         self._values = [s.value for s in self._items]
         self._containers = [s.value for s in self._sized]
         self._lengths = list(map(len, self._containers))
-        self._bytes = [s.value.tobytes() for s in self._arrays]
+        self._bytes = [_contents(s.value) for s in self._arrays]
 
     def changed(self) -> str | None:
         """The path to a value that is no longer what it was, if there is one."""
@@ -60,7 +56,7 @@ class Watch:
             if not _holds_equal_value(slot):
                 return slot.path
         for slot, contents in zip(self._arrays, self._bytes, strict=True):
-            if slot.value.tobytes() != contents:
+            if _contents(slot.value) != contents:
                 return slot.path
         for slot, members in self._sets:
             if slot.value != members:
@@ -78,6 +74,17 @@ class Watch:
             if hasattr(slot.holder, "__setitem__") and not _holds_equal_value(slot):
                 with suppress(LookupError):
                     slot.holder[slot.key] = slot.value
+
+
+def _is_small_array(value: Any) -> bool:
+    """NumPy's, or a pandas table or column. Larger ones are left to the audits."""
+    is_array = isinstance(value, np.ndarray) or type(value).__module__.startswith("pandas")
+    return is_array and hasattr(value, "__array__") and value.size <= _LARGEST_COMPARED_ARRAY
+
+
+def _contents(array: Any) -> Any:
+    values = np.asarray(array)
+    return repr(values.tolist()) if values.dtype == object else values.tobytes()
 
 
 def _holds_equal_value(slot: Slot) -> bool:

@@ -72,6 +72,7 @@ class Descent:
             self.positions, memory, self.buffers = moved, rest[:memories], rest[memories:]
             self.losses.append(losses)
             yield step + 1
+        self.program.audit()
 
     def join(self, processes: Processes) -> None:
         """Hold the members of all processes."""

@@ -12,13 +12,21 @@ from pyrobnn import sites
 from pyrobnn.calls import Call, Model
 from pyrobnn.engine.batch_sources import Batch
 from pyrobnn.engine.batching import Mapper
-from pyrobnn.engine.frozen import ModelState, depends_on_mode, is_state, only_sites, param_key
+from pyrobnn.engine.frozen import (
+    ModelState,
+    depends_on_mode,
+    has_power_iteration,
+    is_state,
+    only_sites,
+    param_key,
+)
 from pyrobnn.engine.layout import Layout
 from pyrobnn.engine.potential import Batching, Potential
 from pyrobnn.engine.program import CompileMode
 from pyrobnn.kernels import starts
 from pyrobnn.models import BayesianNet
 from pyrobnn.posterior import Posterior
+from pyrobnn.posterior.conversion import completed
 from pyrobnn.posterior.sources import Draws, NoSites, Source, StoredDraws
 from pyrobnn.posterior.storage import Contents
 
@@ -91,7 +99,8 @@ class Members:
         brought: Draws = {}
         if isinstance(init, Posterior):
             brought = self._brought_by(init, size)
-            init = only_sites(brought)
+            summed = self.potential.structure.summed
+            init = {n: v for n, v in only_sites(brought).items() if n not in summed.names}
         named = init if isinstance(init, str) else None
         potential = self.potential
         if not self.site_count:
@@ -162,12 +171,15 @@ class Members:
         state = {name: value for name, value in values.items() if is_state(name)}
         common = {name for name, value in state.items() if (value == value[0]).all()}
         draws = {name: value[None].clone() for name, value in values.items() if name not in common}
-        return Contents(
+        outline = self.potential.structure.outline
+        contents = Contents(
             source or (StoredDraws(draws) if draws else NoSites()),
             self.frozen.state_with({name: value[0] for name, value in state.items()}),
-            self.potential.structure.outline.observed or None,
+            outline.observed or None,
             method,
+            row_checksums=outline.row_checksums,
         )
+        return completed(self.frozen.model, contents, self.potential.call, outline.shared_discrete)
 
 
 def _is_pretrained(layer: nn.Module) -> bool:
@@ -177,5 +189,5 @@ def _is_pretrained(layer: nn.Module) -> bool:
 
 def _may_move_buffers(layer: nn.Module) -> bool:
     if type(layer).__module__.startswith(("torch.", "pyrobnn.")):
-        return bool(getattr(layer, "track_running_stats", False))
+        return bool(getattr(layer, "track_running_stats", False)) or has_power_iteration(layer)
     return depends_on_mode(layer)

@@ -14,7 +14,7 @@ from torch import Tensor
 from pyrobnn import checks, data
 from pyrobnn.engine.batching import Mapper
 from pyrobnn.posterior import Posterior
-from pyrobnn.posterior.plan import run_at
+from pyrobnn.posterior.runs import run_at
 from pyrobnn.randomness import seeded
 
 Index = Sequence[int] | None

@@ -109,7 +109,9 @@ def _shuffled_start(site: sites.Site) -> Tensor:
 
 
 def shuffled(tensor: Tensor) -> Tensor:
-    return tensor.take(torch.randperm(tensor.numel(), device=tensor.device)).reshape(tensor.shape)
+    """Zeros keep their places: they may be a row of padding, or pruned."""
+    order, is_set = torch.randperm(tensor.numel(), device=tensor.device), tensor != 0
+    return tensor.masked_scatter(is_set, tensor.take(order)[is_set.take(order)])
 
 
 def _jittered(layout: Layout, name: str, values: Tensor) -> Tensor:
@@ -130,7 +132,8 @@ def _given_values(
         init = Posterior.from_guide(model, init, *call.args, num_samples=chains, **call.kwargs)
     if isinstance(init, Posterior):
         _warn_of_lost_training(potential, init)
-        init = init._chain_starts(chains)
+        summed = potential.structure.summed.names
+        init = {n: v for n, v in init._chain_starts(chains).items() if n not in summed}
     if not isinstance(init, Mapping):
         raise TypeError(
             "init must be 'network', 'fresh', 'prior', 'map', 'optimised', a guide, a Posterior or "

@@ -26,12 +26,17 @@ from pyrobnn.sites import Site
 
 
 def check_model(potential: Potential, names: Sequence[str], is_empirical: bool) -> None:
-    latents = potential.structure.latents
-    for name, site in sites.sample_sites(potential.structure.trace):
-        if name in latents:
-            _check_independent(site, latents)
-        elif not sites.is_deterministic(site):
+    structure, latents = potential.structure, potential.structure.latents
+    if structure.summed.discrete:
+        raise ValueError(
+            f"Laplace cannot take the curvature of a sum over {list(structure.summed.discrete)}. "
+            "Use a guide, a kernel or an Ensemble, or write the sum as a MixtureSameFamily."
+        )
+    for name, site in structure.samples.items():
+        if name in structure.observed or sites.is_factor(site):
             information.check_likelihood(site, potential.plate, is_empirical)
+        elif name not in structure.summed.unread and not sites.is_deterministic(site):
+            _check_independent(site, latents)
     for name in names:
         prior = sites.base_distribution(latents[name]["fn"])
         is_plain = isinstance(prior, torch.distributions.Normal)

@@ -20,7 +20,7 @@ from torch.distributions import Distribution
 from torch.nn.functional import logsigmoid
 
 from pyrobnn import checks, data, sites
-from pyrobnn.likelihoods.base import Likelihood, as_likelihood
+from pyrobnn.likelihoods.base import Likelihood, Wrapping
 from pyrobnn.likelihoods.evidential import Evidential
 
 Transform = Callable[[Any], Any]
@@ -28,7 +28,7 @@ Transform = Callable[[Any], Any]
 _USUAL_VIEWS = 8
 
 
-class Augmented(Likelihood):
+class Augmented(Wrapping):
     """`likelihood`, with "losses", "probabilities" or "logits" averaged over views of each row.
 
     `views` is a random function of a batch of inputs, called `num_views` times (8 by default); or
@@ -44,8 +44,7 @@ class Augmented(Likelihood):
         average: str = "probabilities",
         num_views: int | None = None,
     ) -> None:
-        super().__init__()
-        self.base = as_likelihood(likelihood)
+        super().__init__(likelihood)
         if isinstance(self.base, Augmented):
             raise ValueError("The likelihood is augmented already; compose the transforms instead.")
         if isinstance(self.base, Evidential) and average != "logits":
@@ -73,15 +72,6 @@ class Augmented(Likelihood):
 
     def extra_repr(self) -> str:
         return f"average={self.average!r}"
-
-    def latents(self, like: Tensor) -> dict[str, Distribution]:
-        return self.base.latents(like)
-
-    def num_targets(self, outputs: int) -> int:
-        return self.base.num_targets(outputs)
-
-    def starts(self) -> dict[str, float]:
-        return self.base.starts()
 
     def inputs(self, x: Any) -> tuple[Any, int]:
         """Every view as a row of its own, those of one row together; and how many a row has."""

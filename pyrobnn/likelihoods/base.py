@@ -19,6 +19,9 @@ class Likelihood(nn.Module):
     `nn.Parameter`s are learned by SVI, and saved with a posterior, as are their buffers.
     """
 
+    takes_logits = False  # so that a network's own final softmax or sigmoid would be a second one
+    takes_infinite_targets = False
+
     def latents(self, like: Tensor) -> dict[str, Distribution]:
         """The priors of this likelihood's unknowns, which have one entry per output.
 
@@ -30,7 +33,7 @@ class Likelihood(nn.Module):
         """How many entries each unknown has, where that is not the network's number of outputs."""
         return outputs
 
-    def starts(self) -> dict[str, float]:
+    def starts(self) -> dict[str, Any]:
         """Where inference should start, for those unknowns where it matters."""
         return {}
 
@@ -40,6 +43,30 @@ class Likelihood(nn.Module):
         Each of `latents` broadcasts against `output`. No `to_event` is needed.
         """
         raise TypeError(f"{type(self).__name__} must define distribution(output).")
+
+    def of_targets(self, distribution: Distribution) -> Distribution:
+        """What is observed, where the targets are not values of the predicted `distribution`."""
+        return distribution
+
+
+class Wrapping(Likelihood):
+    """A likelihood that changes another, its `base`, and has the unknowns of that one."""
+
+    def __init__(self, likelihood: Likelihood | Callable[[Tensor], Any]) -> None:
+        super().__init__()
+        self.base = as_likelihood(likelihood)
+
+    def latents(self, like: Tensor) -> dict[str, Distribution]:
+        return self.base.latents(like)
+
+    def num_targets(self, outputs: int) -> int:
+        return self.base.num_targets(outputs)
+
+    def starts(self) -> dict[str, Any]:
+        return self.base.starts()
+
+    def of_targets(self, distribution: Distribution) -> Distribution:
+        return self.base.of_targets(distribution)
 
 
 class WithPositiveSettings(Likelihood):

@@ -48,3 +48,49 @@ class StudentT(_WithNoiseScale):
     def distribution(self, output: Tensor, **latents: Tensor) -> Distribution:
         df, scale = (self.setting(name, output, latents) for name in ("df", "scale"))
         return dist.StudentT(df, output.squeeze(-1), scale)
+
+
+class LogNormal(_WithNoiseScale):
+    """Positive targets, with log y ~ N(output, scale²).
+
+    Args:
+        scale: As in `Gaussian`.
+
+    Example:
+        >>> model = BNN(nn.Linear(4, 1), likelihood=LogNormal())
+    """
+
+    def __init__(self, scale: Setting = None) -> None:
+        super().__init__(scale=scale)
+
+    def starts(self) -> dict[str, float]:
+        return {"scale": 0.5} if self.priors.get("scale", False) is None else {}
+
+    def distribution(self, output: Tensor, **latents: Tensor) -> Distribution:
+        return dist.LogNormal(output.squeeze(-1), self.setting("scale", output, latents))
+
+
+class Weibull(WithPositiveSettings):
+    """Positive targets such as lifetimes, with P(y > t) = exp(-(t / exp(output)) ** concentration).
+
+    Args:
+        concentration: `None` infers one for each output under LogNormal(0, 1), a number fixes it,
+            and a distribution is its prior. At 1 the targets are exponential.
+
+    Example:
+        >>> model = BNN(nn.Linear(4, 1), likelihood=Weibull())
+    """
+
+    def __init__(self, concentration: Setting = None) -> None:
+        super().__init__(concentration=concentration)
+
+    def default_prior(self, name: str, like: Tensor) -> Distribution:
+        return dist.LogNormal(like, 1.0)
+
+    def starts(self) -> dict[str, float]:
+        return {"concentration": 1.0} if self.priors.get("concentration", False) is None else {}
+
+    def distribution(self, output: Tensor, **latents: Tensor) -> Distribution:
+        return dist.Weibull(
+            output.squeeze(-1).exp(), self.setting("concentration", output, latents)
+        )

@@ -4,11 +4,18 @@ import pyro.distributions as dist
 from torch import Tensor
 from torch.distributions import Distribution
 
+from pyrobnn import checks
+from pyrobnn.distributions.soft_labels import SoftLabels
 from pyrobnn.likelihoods.base import Likelihood, Setting, WithPositiveSettings
 
 
 class Categorical(Likelihood):
-    """Labels 0 to C - 1, from a network that gives C logits."""
+    """Labels 0 to C - 1, from a network that gives C logits.
+
+    Targets with a probability for each class, as `cross_entropy` takes them, are soft labels.
+    """
+
+    takes_logits = True
 
     def distribution(self, output: Tensor, **latents: Tensor) -> Distribution:
         if output.shape[-1] < 2:
@@ -20,7 +27,21 @@ class Categorical(Likelihood):
 
 
 class Bernoulli(Likelihood):
-    """Labels 0 or 1, from one logit each; several outputs are independent labels."""
+    """Labels 0 or 1, from one logit each; several outputs are independent labels.
+
+    Args:
+        soft_labels: Whether a target may be any probability between 0 and 1.
+    """
+
+    takes_logits = True
+    soft_labels = False
+
+    def __init__(self, *, soft_labels: bool = False) -> None:
+        super().__init__()
+        self.soft_labels = checks.one_of("soft_labels", soft_labels, (False, True))
+
+    def of_targets(self, distribution: Distribution) -> Distribution:
+        return SoftLabels(distribution) if self.soft_labels else distribution
 
     def distribution(self, output: Tensor, **latents: Tensor) -> Distribution:
         return dist.Bernoulli(logits=output.squeeze(-1))

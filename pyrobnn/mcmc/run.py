@@ -88,7 +88,7 @@ class Run:
         counts = {"total": goal * len(steps), "initial": sum(min(step, goal) for step in steps)}
         bar = tqdm(disable=not progress, unit="step", desc="Warm-up", **counts)  # type: ignore[call-overload]
         self._is_whole = False
-        with self._random.in_use(), bar:
+        with self._random.in_use(), bar, sampler.program.audited():
             for report in sampler.advance(goal, goal):
                 for draws in report.draws:
                     self.record.keep(draws)

@@ -17,7 +17,9 @@ from pyrobnn.kernels.unadjusted import MinibatchKernel
 from pyrobnn.mcmc.checkpoint import Checkpoint
 from pyrobnn.mcmc.run import Run
 from pyrobnn.mcmc.split_data import SplitPotential, split_sampler
+from pyrobnn.mcmc.summary import summary
 from pyrobnn.posterior import Posterior
+from pyrobnn.posterior.conversion import completed
 from pyrobnn.posterior.sources import StoredDraws
 from pyrobnn.posterior.storage import Contents
 from pyrobnn.processes import Processes
@@ -155,9 +157,13 @@ class MCMC:
         return _copied(run.constrained(run.position))
 
     def get_samples(self, group_by_chain: bool = False) -> dict[str, Tensor]:
-        """The draws of each site: (chains * draws, ...), or (chains, draws, ...) if grouped."""
-        run = self._started()
-        draws = _copied(run.constrained(run.kept.positions()))
+        """The draws of each site: (chains * draws, ...), or (chains, draws, ...) if grouped.
+
+        Of the discrete sites that were summed out, those that rows share are drawn given the data.
+        """
+        source = self._contents().source
+        assert isinstance(source, StoredDraws)
+        draws = _copied(source.draws)
         return draws if group_by_chain else {name: v.flatten(0, 1) for name, v in draws.items()}
 
     def sample_stats(self) -> dict[str, Tensor]:
@@ -182,8 +188,25 @@ class MCMC:
 
     def posterior(self) -> Posterior:
         """With a checkpoint, it reads the draws from there as it needs them."""
+        return Posterior(self.kernel.target, self._contents())
+
+    def summary(self, prob: float = 0.9, *, max_rows: int | None = 20) -> None:
+        """Print Pyro's table of the draws, with the predictions for the training rows first.
+
+        Args:
+            prob: The mass of the highest-density intervals.
+            max_rows: The most entries to show of one site. They are evenly spread, and include
+                the one with the worst R-hat. `None` shows all.
+        """
+        call = self._started().sampler.potential.example_call
+        predictions = self.posterior()._predicted_means(call)
+        diverging = self.sample_stats().get("diverging")
+        print(summary(predictions, self.get_samples(True), diverging, prob, max_rows))
+
+    def _contents(self) -> Contents:
         run, model = self._started(), self.kernel.target
         potential = run.sampler.potential
+        outline, unread = potential.structure.outline, potential.structure.summed.unread
         contents = Contents(
             StoredDraws(run.constrained(run.kept.positions())),
             potential.frozen.state,
@@ -191,8 +214,11 @@ class MCMC:
             "mcmc",
             self.sample_stats(),
             self.kernel.settings,
+            row_checksums=outline.row_checksums,
         )
-        return Posterior(model, contents)
+        # Minibatches are for data so large that a draw of each missing value would not fit.
+        names = outline.shared_discrete + (unread if unread and not potential.is_noisy else ())
+        return completed(model, contents, potential.call, names)
 
     def _started(self) -> Run:
         if self._run is None:

@@ -26,7 +26,7 @@ from pyrobnn.engine.structure import inspect_model, prepare
 from pyrobnn.ensembles import Ensemble
 from pyrobnn.meta.learned_prior import OF_LIKELIHOOD, LearnedPrior, require_bnn
 from pyrobnn.models import BNN
-from pyrobnn.posterior.plan import run_at
+from pyrobnn.posterior.runs import run_at
 from pyrobnn.randomness import seeded
 
 _SHARED_UNIT = 0.05  # so that one learning rate suits standard units and bare weights
@@ -180,7 +180,9 @@ def _checked(model: BNN, tasks: Iterable[Sequence[Any]]) -> list[Call]:
         except (ValueError, RuntimeError) as error:
             error.args = (f"In task {index}: {error}",)
             raise
-        calls.append(Call((call.args[0], target["value"]), {}, call.names))
+        # The site's own value has lost the marks of what is ignored.
+        y = target["value"] if model.ignore is None else call.args[1].reshape_as(target["value"])
+        calls.append(Call((call.args[0], y), {}, call.names))
     if not calls:
         raise ValueError("PACOH was given no tasks.")
     shapes = [[tuple(t.shape[1:]) for t in call.flatten().tensors] for call in calls]

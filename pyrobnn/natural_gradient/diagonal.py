@@ -111,9 +111,11 @@ class VOGN(IVON):
     @torch.no_grad()
     def updates(self, particle: Particle) -> Updates:
         squares: dict[str, Tensor] = {}
-        for tap, gradient in particle.taps.gradients(particle.data_loss).items():
+        with torch.enable_grad():
+            loss = particle.root_loss()
+        for tap, gradient in particle.taps.gradients(loss).items():
             _check_rows(tap.site, len(gradient), particle)
-            matrix = summed_squares(tap.inputs(), tap.by_position(gradient)) / particle.row_weight
+            matrix = summed_squares(tap.inputs(), tap.by_position(gradient))
             weight = tap.layer.weight
             columns = matrix[:, : weight[0].numel()].reshape(weight.shape), matrix[:, -1]
             squares.update(zip(tap.names, columns, strict=False))
@@ -122,7 +124,7 @@ class VOGN(IVON):
 
 
 def _check_rows(name: str, rows: int, particle: Particle) -> None:
-    frames = [sites.plate_frame(site, sites.DATA_PLATE) for site in particle.observed]
+    frames = [sites.plate_frame(site, sites.DATA_PLATE) for site in particle.evidence]
     if sizes := {frame.size for frame in frames if frame} - {rows}:
         raise ValueError(
             f"VOGN needs one row of the layer {name!r} for each observation, but it has {rows} "

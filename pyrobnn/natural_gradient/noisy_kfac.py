@@ -86,10 +86,7 @@ class NoisyKFAC(NaturalGradient):
 
     def _measure(self, particle: Particle) -> dict[tuple[str, ...], tuple[Tap, Tensor]]:
         """For each layer, the gradients of each row's own loss at its outputs."""
-        loss = particle.data_loss / particle.row_weight
-        if self._draws_labels:
-            drawn = [s | {"value": s["fn"].sample(), "scale": 1.0} for s in particle.observed]
-            loss = -torch.stack([sites.log_density(site) for site in drawn]).sum()
+        loss = particle.root_loss(self._draws_labels) / particle.batch_weight.sqrt()
         return {tap.names: (tap, g) for tap, g in particle.taps.gradients(loss).items()}
 
     def _refreshed(
@@ -110,7 +107,7 @@ class NoisyKFAC(NaturalGradient):
         # In units of each input's prior deviation, weights and bias have one prior.
         priors = [_prior_precision(particle.sites[name]) for name in tap.names]
         units = layer.join(*priors).mean(0).rsqrt()
-        share = 1 / (particle.row_weight * len(gradient))
+        share = 1 / (particle.batch_weight * len(gradient))
         inputs, outputs = damped_inverse_roots(
             units[:, None] * factors[0] * units, factors[1], share
         )
@@ -164,7 +161,7 @@ class _KroneckerGuide(FactorisedGuide):
             reached = taps.gradients(torch.stack(densities).sum())
         if not reached:
             raise ValueError(
-                "NoisyKFAC found no dense or convolutional layer of a BayesianNet or BNN that is "
+                "NoisyKFAC found no dense or convolutional layer with random weights that is "
                 "used once, with rows first. Use IVON."
             )
         return [

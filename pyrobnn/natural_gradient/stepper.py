@@ -14,7 +14,9 @@ from torch import Tensor
 
 from pyrobnn import checks, sites
 from pyrobnn.calls import Call, Model
+from pyrobnn.curvature.information import rooted_log_density
 from pyrobnn.curvature.taps import Taps
+from pyrobnn.engine.enumeration import Enumerate
 from pyrobnn.engine.minibatch import ScaleData
 from pyrobnn.engine.program import CompileMode
 from pyrobnn.guides.factorised import FactorisedGuide, takes_rule
@@ -22,7 +24,7 @@ from pyrobnn.ownership import is_owned, local_name
 from pyrobnn.posterior import Posterior
 from pyrobnn.svi import ELBO, SVI, finite
 from pyrobnn.svi.elbo import Schedule, total
-from pyrobnn.svi.terms import Sites, loss_terms, run_particle
+from pyrobnn.svi.terms import Sites, loss_terms
 
 Updates = list[tuple[str, Tensor, Tensor]]  # a site, a tensor of its state, and the next value
 
@@ -32,26 +34,51 @@ class Particle:
     """One draw, differentiated. The loss is `data` + `kl`, and targets the posterior."""
 
     sites: Sites
+    enumeration: Enumerate
     taps: Taps
-    data_loss: Tensor  # minus the log-likelihood, scaled to the data set and by 1 / kl_weight
-    data: dict[str, Tensor]  # its gradient for each parameter of the guide
+    # For each parameter of the guide, the gradient of minus the log-likelihood, scaled to the
+    # data set and by 1 / kl_weight; and that of the KL.
+    data: dict[str, Tensor]
     kl: dict[str, Tensor]
     settings: dict[str, Tensor]  # numbers that may change from step to step
 
     @property
-    def observed(self) -> list[Any]:
-        return sites.observed(self.sites)
+    def evidence(self) -> list[Any]:
+        """The observed sites and the factors."""
+        return [s for s in self.sites.values() if sites.is_data(s) or sites.is_factor(s)]
+
+    def root_loss(self, draws_labels: bool = False) -> Tensor:
+        """A loss whose squared gradients, summed over the rows, estimate the curvature of `data`.
+
+        A row of weight w counts w times, so here it has the weight √w. With `draws_labels` the
+        model's own draws stand in for the observations.
+        """
+        evidence = self.evidence
+        readers = [site for site in evidence if self.enumeration.is_read_by(site)]
+        if draws_labels and (readers or any(map(_is_factor_of_rows, evidence))):
+            raise ValueError(
+                "fisher='true' draws labels from the model, which a pyro.factor of the rows or a "
+                "discrete latent site does not give. Use fisher='empirical'."
+            )
+        terms = [
+            rooted_log_density(site, draws_labels)
+            for site in evidence
+            if not any(site is reader for reader in readers)
+        ]
+        for factor in self.enumeration.marginals(readers, is_weighted=False):
+            terms.append((self.sites[factor.sites[0]]["scale"] ** 0.5 * factor.values).sum())
+        return -torch.stack(terms).sum() / self.settings["kl_weight"].sqrt()
 
     @property
-    def row_weight(self) -> Any:
-        """The factor on each row's own loss within `data_loss`."""
-        scales = [site["scale"] for site in self.observed]
-        if not scales or any(torch.is_tensor(s) or s != scales[0] for s in scales):
-            raise ValueError(
-                "Per-example gradients need observed sites that all have one plain number as "
-                f"their scale; this model's are {scales}. Use IVON."
-            )
-        return scales[0] / self.settings["kl_weight"]
+    def batch_weight(self) -> Any:
+        """The factor by which the batch counts, leaving aside any weights of single rows."""
+        rows = [site for site in self.evidence if site["cond_indep_stack"]] or self.evidence
+        scale = rows[0]["scale"]
+        return (scale.mean() if torch.is_tensor(scale) else scale) / self.settings["kl_weight"]
+
+
+def _is_factor_of_rows(site: Any) -> bool:
+    return sites.is_factor(site) and bool(site["cond_indep_stack"])
 
 
 class NaturalGradient(SVI):
@@ -168,12 +195,12 @@ class NaturalGradient(SVI):
     def _python_step(
         self, call: Call, scale: ScaleData | None, settings: dict[str, Tensor]
     ) -> tuple[float, list[Tensor]]:
-        call.check_values()
         if self.guide.prototype_trace is None:
             self.guide._setup_prototype(*call.args, **call.kwargs)
         step, backup = self.objective.step, finite.Backup(finite.moving_buffers(self._modules))
         try:
-            loss, updates, gradients = self._propose(call, scale, settings)
+            with self._checked(call):
+                loss, updates, gradients = self._propose(call, scale, settings)
             finite.check_tensors(dict(zip(self._learned, gradients, strict=True)), "gradient", step)
             for name, _, new in updates:
                 finite.check_tensors({name: new}, "new value", step)
@@ -200,7 +227,6 @@ class NaturalGradient(SVI):
             finite.Backup(finite.moving_buffers(self._modules)),
         )
         with checks.collected() as conditions:
-            call.check_values()
             settings = dict(zip(names, numbers, strict=True))
             loss, updates, gradients = self._propose(call, scale, settings)
         with torch.no_grad():
@@ -224,8 +250,8 @@ class NaturalGradient(SVI):
             poutine.trace(param_only=True) as capture,
             scale or nullcontext(),
         ):
-            model_sites, guide_sites = run_particle(self.model, taps(self.guide), call)
-            terms = loss_terms(model_sites, guide_sites, 1.0, None)
+            drawn = self.objective.particles(self.model, taps(self.guide), call)
+            terms, guide_sites = loss_terms(drawn, 1.0, None), drawn.guide_sites
             if checks.are_immediate():
                 finite.check_terms(terms, self.objective.step)
             zero = {"": like.new_zeros(())}
@@ -240,7 +266,7 @@ class NaturalGradient(SVI):
                 for slope in slopes
             ]
             updates = self.updates(
-                Particle(model_sites, taps, data, by_role[0], by_role[1], settings)
+                Particle(drawn.model_sites, drawn.enumeration, taps, *by_role, settings)
             )
         learned = {name: leaf for name, leaf in leaves.items() if id(leaf) not in own}
         if checks.are_immediate():

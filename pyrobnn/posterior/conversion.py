@@ -1,6 +1,6 @@
 """The contents of a posterior, from a guide, from Pyro's MCMC, from bare draws or from none."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -9,15 +9,18 @@ from pyro.infer.autoguide import AutoGuide
 from torch import Tensor, nn
 
 from pyrobnn import data
-from pyrobnn.calls import Call, Model
-from pyrobnn.engine.frozen import ModelState
+from pyrobnn.calls import Call, Model, positional_parameters
+from pyrobnn.engine.frozen import FrozenModel, ModelState
+from pyrobnn.engine.program import audit_programs_of
 from pyrobnn.engine.reach import reachable_modules
 from pyrobnn.engine.structure import Outline, declared_targets, inspect_model, prepare
 from pyrobnn.likelihoods import Likelihood
-from pyrobnn.posterior.from_guides import guide_source
+from pyrobnn.posterior.evaluator import Evaluator
+from pyrobnn.posterior.from_guides import are_rows_held_out, guide_source
+from pyrobnn.posterior.plan import Redraw, Training
 from pyrobnn.posterior.sources import NoSites, Source, StoredDraws
 from pyrobnn.posterior.storage import Contents
-from pyrobnn.randomness import forked_random_state
+from pyrobnn.randomness import forked_random_state, seeded
 
 Arguments = tuple[Any, ...]
 
@@ -31,10 +34,13 @@ def guide_contents(
         call = prepare(model, call)
     elif getattr(guide, "model", None) is model:
         outline = getattr(guide, "outline", None)
+    audit_programs_of(guide)
     source = guide_source(guide, call, num_samples)
     ignored = list(guide.parameters()) if isinstance(guide, nn.Module) else []
     method = "point" if isinstance(source, NoSites) else "variational"
-    return _contents(model, source, outline, method, ignored)
+    contents = _contents(model, source, outline, method, ignored)
+    has_data = bool(args or kwargs or not positional_parameters(model)) and not are_rows_held_out()
+    return _completed(model, contents, outline, args, kwargs, num_samples) if has_data else contents
 
 
 def sampled_model(kernel: Any) -> Model:
@@ -98,7 +104,9 @@ def sample_contents(
         axes = "(chains, draws)" if group_by_chain else "draws"
         raise ValueError(f"Every site needs the same leading {axes}; got {sizes}.")
     source = StoredDraws(draws if group_by_chain else {n: v[None] for n, v in draws.items()})
-    return _contents(model, source, outline, "samples", [])
+    return _completed(
+        model, _contents(model, source, outline, "samples", []), outline, args, kwargs
+    )
 
 
 def model_contents(model: Model, args: Arguments, kwargs: dict[str, Any]) -> Contents:
@@ -117,6 +125,37 @@ def model_contents(model: Model, args: Arguments, kwargs: dict[str, Any]) -> Con
     return _contents(model, NoSites(), _outline(model, args, kwargs), "point", [])
 
 
+def completed(
+    model: Model, contents: Contents, call: Call, names: Sequence[str], count: int = 1000
+) -> Contents:
+    """With draws of the sites `names`, which the fit summed out, given the data of `call`.
+
+    A distribution is replaced by `count` draws. The result is the same each time.
+    """
+    source = contents.source
+    names = tuple(name for name in names if name not in source.example())
+    if not names:
+        return contents
+    training = Training(contents.observed, contents.row_checksums)
+    evaluator = Evaluator(FrozenModel(model, contents.state), source.example(), training)
+    count = source.size if isinstance(source, StoredDraws) and source.size else count
+    with seeded(0):
+        blocks = list(source.blocks(count))
+        found = evaluator.run(call, blocks, count, (), redraw=Redraw(inferred=names)).outputs
+    draws = data.join(torch.cat, blocks) | {name: found[name] for name in names}
+    by_chain = {name: value.unflatten(0, (source.chains, -1)) for name, value in draws.items()}
+    return replace(contents, source=StoredDraws(by_chain))
+
+
+def _completed(
+    model: Model, contents: Contents, outline: Outline | None, args: Any, kwargs: Any, *count: int
+) -> Contents:
+    if outline is None or not outline.shared_discrete:
+        return contents
+    call = prepare(model, Call.padded(model, args, kwargs))
+    return completed(model, contents, call, outline.shared_discrete, *count)
+
+
 def _outline(model: Model, args: Arguments, kwargs: dict[str, Any]) -> Outline | None:
     if not args and not kwargs:
         return None
@@ -127,6 +166,10 @@ def _outline(model: Model, args: Arguments, kwargs: dict[str, Any]) -> Outline |
 def _contents(
     model: Model, source: Source, outline: Outline | None, method: str, ignored: list[Any]
 ) -> Contents:
+    for module in reachable_modules(model).values():
+        for owner in module.modules():
+            getattr(owner, "take_loaded", lambda: None)()
     observed = declared_targets(model) or (outline.observed if outline else ())
     state = ModelState.capture(model, outline.param_names if outline else None, ignored)
-    return Contents(source, state, observed or None, method)
+    checksums = outline.row_checksums if outline else {}
+    return Contents(source, state, observed or None, method, row_checksums=checksums)

@@ -1,17 +1,73 @@
 """From evaluated draws to the arrays and dimension names that ArviZ takes."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor
 
 from pyrobnn import sites
-from pyrobnn.posterior.evaluator import Results, row_axis
+from pyrobnn.engine.subsamples import plate_axes, whole_shape
 from pyrobnn.posterior.plan import Plan
+from pyrobnn.posterior.pointwise import row_axis
+from pyrobnn.posterior.task import Results
 from pyrobnn.sites import Site
 
 _ROW = "row"
 _WEIGHT_AXES = {1: ["out"], 2: ["out", "in"], 3: ["out", "in", "x"], 4: ["out", "in", "y", "x"]}
+
+
+class Export(NamedTuple):
+    """The arguments of `diagnostics.build_inference_data`."""
+
+    groups: dict[str, dict[str, np.ndarray]]
+    dims: dict[str, list[str]]
+    attributes: dict[str, Any]
+    kept: dict[str, np.ndarray]  # for a "group/variable" without its masked rows, those that it has
+    coords: dict[str, Any]
+
+    @property
+    def draws(self) -> int:
+        group = self.groups["posterior_predictive"] or self.groups["log_likelihood"]
+        return int(np.prod(next(iter(group.values())).shape[:2]))
+
+    def renamed(self, dims: Mapping[str, Sequence[str]], coords: Mapping[str, Any]) -> "Export":
+        """With the user's names. A new name for a target's rows holds wherever they appear."""
+        for name, axes in dims.items():
+            if name not in self.dims or isinstance(axes, str) or len(axes) > len(self.dims[name]):
+                raise ValueError(
+                    f"dims has {name!r}: {axes!r}, but it needs a list of names for the axes of "
+                    f"one of these variables, without chain and draw: {self.dims}."
+                )
+        targets = [name for name in dims if name in self.groups["observed_data"] and dims[name]]
+        rows = {self.dims[name][0]: dims[name][0] for name in targets}
+        named = {name: [rows.get(axis, axis) for axis in axes] for name, axes in self.dims.items()}
+        named |= {name: [*axes, *named[name][len(axes) :]] for name, axes in dims.items()}
+        used = {axis for axes in named.values() for axis in axes}
+        if sites.DATA_PLATE in coords and sites.DATA_PLATE not in used:
+            coords = {_ROW if axis == sites.DATA_PLATE else axis: v for axis, v in coords.items()}
+        return self._replace(dims=named, coords={**self.coords, **coords})
+
+
+def pooled(exports: Sequence[Export], picks: Sequence[np.ndarray], labels: np.ndarray) -> Export:
+    """The picked draws of several exports as one chain, of the variables that all have alike."""
+
+    def joined(group: str, chosen: Sequence[Any]) -> dict[str, np.ndarray]:
+        pairs = [
+            (e.groups[group], c) for e, c in zip(exports, chosen, strict=True) if group in e.groups
+        ]
+        return {
+            name: np.concatenate([t[name].reshape(-1, *first.shape[2:])[c] for t, c in pairs])[None]
+            for name, first in (pairs[0][0].items() if pairs else ())
+            if all(name in t and t[name].shape[2:] == first.shape[2:] for t, _ in pairs)
+        }
+
+    of_draws = ("posterior", "posterior_predictive", "log_likelihood", "predictions")
+    groups = {group: joined(group, picks) for group in of_draws}
+    groups |= {g: joined(g, [slice(None)] * len(exports)) for g in ("prior", "prior_predictive")}
+    groups["posterior"]["component"] = labels[None]
+    groups["observed_data"] = exports[0].groups["observed_data"]
+    return exports[0]._replace(groups=groups, attributes={"inference_method": "mixture"})
 
 
 def by_chain(values: Mapping[str, Tensor], chains: int) -> dict[str, np.ndarray]:
@@ -43,17 +99,11 @@ def predicted_means(results: Results) -> dict[str, Tensor]:
     return means
 
 
-def observations(plan: Plan, results: Results) -> dict[str, Tensor]:
-    return {
-        name: results.predictions[name].aligned(plan.sites[name]["value"], check=False)
-        for name in plan.observed
-    }
-
-
 def dimensions(plan: Plan, values: Mapping[str, Tensor]) -> dict[str, list[str]]:
     """Names for the axes of each variable, after the leading one of draws."""
     rows = {name: len(values[name][0]) for name in plan.targets if values[name].dim() > 1}
-    row_names = {name: _ROW if len(set(rows.values())) == 1 else f"{name}_{_ROW}" for name in rows}
+    is_one_length = len(set(rows.values())) == 1
+    row_names = {n: row_dimension(plan, n, _ROW if is_one_length else None) for n in rows}
     named = {}
     for name, value in values.items():
         shape = value.shape[1:]
@@ -62,22 +112,25 @@ def dimensions(plan: Plan, values: Mapping[str, Tensor]) -> dict[str, list[str]]
         if site and site["infer"].get(sites.IS_WEIGHT) and len(shape) in _WEIGHT_AXES:
             axes = [f"{name}_{axis}" for axis in _WEIGHT_AXES[len(shape)]]
         elif name in rows:
-            axes[0] = _plate_axes(site).get(row_axis(site), row_names[name])
-        elif site and site["cond_indep_stack"] and site["value"].shape == shape:
-            axes = [_plate_axes(site).get(axis, default) for axis, default in enumerate(axes)]
+            others = [p for a, p in sorted(_plates(plan, site).items()) if a != row_axis(site)]
+            axes = [row_names[name], *others, *axes[1 + len(others) :]][: len(shape)]
+        elif site and site["cond_indep_stack"] and whole_shape(site) == shape:
+            axes = [_plates(plan, site).get(axis, default) for axis, default in enumerate(axes)]
         elif shape and set(rows.values()) == {shape[0]} and (not site or site["is_observed"]):
-            first = next(iter(rows))
-            axes[0] = _plate_axes(plan.sites[first]).get(row_axis(plan.sites[first]), _ROW)
+            axes[0] = next(iter(row_names.values()))
         named[name] = axes
     return named
 
 
-def _plate_axes(site: Site) -> dict[int, str]:
-    batch_dims = site["value"].dim() - len(site["fn"].event_shape)
+def row_dimension(plan: Plan, name: str, default: str | None = None) -> str:
+    site = plan.sites[name]
+    return _plates(plan, site).get(row_axis(site), default or f"{name}_{_ROW}")
+
+
+def _plates(plan: Plan, site: Site) -> dict[int, str]:
+    """The data plate is called "row", unless the model has another use for that name."""
+    is_taken = _ROW in plan.sites or _ROW in plan.plates.indices
     return {
-        batch_dims + frame.dim: _ROW if frame.name == sites.DATA_PLATE else frame.name
-        for frame in site["cond_indep_stack"]
-        if frame.dim is not None
-        and batch_dims + frame.dim >= 0
-        and site["value"].shape[batch_dims + frame.dim] == frame.size
+        axis: _ROW if name == sites.DATA_PLATE and not is_taken else name
+        for name, axis in plate_axes(site).items()
     }

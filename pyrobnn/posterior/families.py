@@ -1,8 +1,6 @@
-"""What prediction needs from a family of distributions: stacking draws, a CDF, and rescaling."""
+"""What prediction needs from a family of distributions: a CDF, and rescaling."""
 
-import inspect
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable
 from typing import Any
 
 import pyro
@@ -10,23 +8,22 @@ import pyro.distributions as dist
 import torch
 from torch import Tensor
 from torch import distributions as td
-from torch.distributions.utils import lazy_property
 
-from pyrobnn import sites
+from pyrobnn import masking, sites
 from pyrobnn.distributions.evidential import EvidentialStudentT
 from pyrobnn.distributions.student_t import StudentTPair
-from pyrobnn.randomness import forked_random_state
+from pyrobnn.distributions.zero_inflated import ZeroInflated
 
 CLASSES = (td.Categorical, td.OneHotCategorical, td.Bernoulli)
 GAUSSIANS = (td.Normal, td.MultivariateNormal, td.LowRankMultivariateNormal)
 _LOCATION_SCALE = (td.Normal, td.StudentT, td.Laplace, td.Cauchy, dist.Logistic, StudentTPair)
-# A distribution takes one of each group and derives the others.
-_ALTERNATIVES = ({"probs", "logits"}, {"covariance_matrix", "precision_matrix", "scale_tril"})
 
 
 def elementwise(distribution: Any, value: Tensor | None = None) -> Any:
     """The distribution of single entries, expanded to cover `value`."""
-    base = sites.base_distribution(distribution)
+    base = masking.without_nan_mask(sites.base_distribution(distribution))
+    if sites.indirect(distribution):
+        return base
     shape = distribution.batch_shape + distribution.event_shape
     if value is not None:
         shape = torch.broadcast_shapes(shape, value.shape)
@@ -34,50 +31,17 @@ def elementwise(distribution: Any, value: Tensor | None = None) -> Any:
     return base if base.batch_shape == batch_shape else base.expand(batch_shape)
 
 
-@dataclass(frozen=True)
-class Family:
-    """A class of distributions, and the tensors that its constructor needs."""
-
-    kind: type
-    names: tuple[str, ...]
-
-    @classmethod
-    def of(cls, example: Any) -> "Family | None":
-        """`None` if `example` cannot be built again from its parameters."""
-        accepted = inspect.signature(type(example)).parameters
-        try:
-            names = [
-                name
-                for name in example.arg_constraints
-                if name in accepted and not _is_derived(example, name)
-            ]
-            family = cls(type(example), tuple(names))
-            twin = family.build({n: p[None] for n, p in family.parameters(example).items()})
-            with forked_random_state():
-                value = example.sample()
-            same = torch.allclose(twin.log_prob(value)[0], example.log_prob(value), atol=1e-5)
-        except (TypeError, ValueError, RuntimeError, AttributeError, IndexError):
-            return None
-        return family if same and twin.batch_shape == (1, *example.batch_shape) else None
-
-    def parameters(self, distribution: Any) -> dict[str, Tensor]:
-        parameters = {}
-        for name in self.names:
-            value = getattr(distribution, name)
-            event_shape = value.shape[value.dim() - distribution.arg_constraints[name].event_dim :]
-            parameters[name] = value.expand(distribution.batch_shape + event_shape)
-        return parameters
-
-    def build(self, parameters: Mapping[str, Tensor]) -> Any:
-        return self.kind(**parameters, validate_args=False)
-
-
-def _is_derived(distribution: Any, name: str) -> bool:
-    if not isinstance(getattr(type(distribution), name, None), lazy_property):
-        group = next((group for group in _ALTERNATIVES if name in group), None)
-        return group is not None and name != ("logits" if "logits" in group else "scale_tril")
-    group = next((group for group in _ALTERNATIVES if name in group), {name})
-    return name != next((key for key in vars(distribution) if key in group), None)
+def rescaled(distribution: Any, loc: Tensor, scale: Tensor) -> Any:
+    """The distribution of `loc + scale * y`."""
+    if isinstance(distribution, td.MixtureSameFamily):
+        parts = distribution.component_distribution
+        moved_parts = rewrapped(parts, lambda part: rescaled(part, loc, scale))
+        return type(distribution)(distribution.mixture_distribution, moved_parts)
+    if not has_location_and_scale(distribution):
+        raise ValueError(
+            f"{type(distribution).__name__} has no location and scale, so it cannot be rescaled."
+        )
+    return moved(distribution, loc + scale * distribution.loc, scale)
 
 
 def has_location_and_scale(distribution: Any) -> bool:
@@ -115,15 +79,17 @@ def tempered(distribution: Any, temperature: float) -> Any:
 
 
 def rewrapped(distribution: Any, change: Callable[[Any], Any]) -> Any:
-    """With `change` applied under any `to_event` and `mask`, and without any penalty."""
+    """With `change` applied under any `to_event` and `mask`, and without weights or a penalty."""
     if isinstance(distribution, td.Independent):
         inner = rewrapped(distribution.base_dist, change)
         return inner.to_event(distribution.reinterpreted_batch_ndims)
     if isinstance(distribution, dist.MaskedDistribution):
         return rewrapped(distribution.base_dist, change).mask(vars(distribution)["_mask"])
-    return change(
-        distribution.base_dist if isinstance(distribution, sites.Penalised) else distribution
-    )
+    if isinstance(distribution, sites.Indirect):
+        return distribution.around(rewrapped(distribution.base_dist, change))
+    if isinstance(distribution, masking.Weighted | sites.Penalised):
+        return rewrapped(distribution.base_dist, change)
+    return change(distribution)
 
 
 def variance_parts(distribution: Any) -> tuple[Tensor, Tensor]:
@@ -141,6 +107,17 @@ def cdf(distribution: Any, value: Tensor) -> Tensor:
     if isinstance(distribution, StudentTPair):
         first, second = (cdf(component, value) for component in distribution.components())
         return first + distribution.share * (second - first)
+    if isinstance(distribution, td.MixtureSameFamily):
+        event = len(distribution.event_shape)
+        parts = sites.base_distribution(distribution.component_distribution)
+        shares = distribution.mixture_distribution.probs[(..., *[None] * event)]
+        return (shares * cdf(parts, value.unsqueeze(-1 - event))).sum(-1 - event)
+    if isinstance(distribution, ZeroInflated | dist.ZeroInflatedDistribution):
+        gate = distribution.gate_logits.sigmoid()
+        return gate * (value >= 0) + (1 - gate) * cdf(distribution.base_dist, value)
+    if isinstance(distribution, td.LogNormal | td.Weibull | td.Exponential | td.Gamma):
+        with pyro.validation_enabled(False):
+            return torch.where(value > 0, distribution.cdf(torch.where(value > 0, value, 1)), 0.0)
     if isinstance(distribution, td.Poisson | td.NegativeBinomial):
         above = value.floor().clamp(min=0) + 1
         if isinstance(distribution, td.Poisson):

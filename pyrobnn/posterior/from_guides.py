@@ -1,5 +1,6 @@
 """From any guide to a source of draws."""
 
+from collections.abc import Mapping
 from contextvars import ContextVar
 from operator import attrgetter
 from typing import Any
@@ -12,9 +13,18 @@ from pyro.infer import autoguide
 
 from pyrobnn import checks, sites
 from pyrobnn.calls import Call
+from pyrobnn.engine.batching import in_turn
 from pyrobnn.engine.frozen import evaluating
 from pyrobnn.engine.layout import Layout
 from pyrobnn.engine.reach import reachable_modules
+from pyrobnn.engine.subsamples import (
+    ChosenRows,
+    Indices,
+    over_all_rows,
+    plate_axes,
+    subsampled_frames,
+    whole_shape,
+)
 from pyrobnn.posterior.sources import (
     GaussianDraws,
     NoSites,
@@ -65,10 +75,12 @@ def _known_source(guide: Any) -> Source | None:
     if kind not in (autoguide.AutoNormal, autoguide.AutoDelta, *_JOINT_GAUSSIANS):
         return None
     latents = dict(guide.prototype_trace.iter_stochastic_nodes())
-    frames = [frame for site in latents.values() for frame in site["cond_indep_stack"]]
-    if any(frame.full_size not in (None, frame.size) for frame in frames):
+    if kind in _JOINT_GAUSSIANS and any(map(subsampled_frames, latents.values())):
         return None
-    shapes = {name: site["value"].shape for name, site in latents.items()}
+    shapes = {
+        name: whole_shape(site) if subsampled_frames(site) else site["value"].shape
+        for name, site in latents.items()
+    }
     if kind is autoguide.AutoDelta:
         layout = Layout(shapes, dict.fromkeys(shapes, constraints.real))
         loc = layout.flatten({name: attrgetter(name)(guide) for name in shapes})
@@ -101,9 +113,23 @@ def _stored_draws(guide: Any, call: Call, count: int) -> Source:
     return StoredDraws(draws)
 
 
-def _draw(guide: Any, call: Call) -> dict[str, torch.Tensor]:
+def _draw(guide: Any, call: Call) -> Mapping[Any, torch.Tensor]:
+    """Of all rows, also where the guide's plates draw a subsample."""
+    found = _latents(guide, call, plates := ChosenRows())
+    axes = {name: plate_axes(site) for name, site in found.items()}
+    shared = {n: s["value"] for n, s in found.items() if plates.blocks.keys().isdisjoint(axes[n])}
+
+    def of_rows(rows: Indices) -> dict[str, torch.Tensor]:
+        again = _latents(poutine.condition(guide, shared), call, ChosenRows(rows))
+        return shared | {n: site["value"] for n, site in again.items() if n not in shared}
+
+    return over_all_rows(of_rows, plates, axes, in_turn) if len(shared) < len(found) else shared
+
+
+def _latents(guide: Any, call: Call, rows: ChosenRows) -> dict[str, sites.Site]:
     try:
-        trace = poutine.trace(guide).get_trace(*call.args, **call.kwargs)
+        with rows:
+            trace = poutine.trace(guide).get_trace(*call.args, **call.kwargs)
     except (TypeError, AttributeError, ValueError) as error:
         if call.args or any(value is not None for value in call.kwargs.values()):
             raise
@@ -111,7 +137,7 @@ def _draw(guide: Any, call: Call) -> dict[str, torch.Tensor]:
             "This guide needs its arguments: call Posterior.from_guide(model, guide, x, y)."
         ) from error
     return {
-        name: site["value"]
+        name: site
         for name, site in sites.sample_sites(trace)
         if not site["is_observed"] and not site["infer"].get("is_auxiliary")
     }

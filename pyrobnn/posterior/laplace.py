@@ -13,8 +13,8 @@ from pyrobnn.data import copies
 from pyrobnn.distributions.matrix_normal import noise_like
 from pyrobnn.engine.batching import Mapper
 from pyrobnn.engine.minibatch import Rows
-from pyrobnn.posterior.plan import run_at
 from pyrobnn.posterior.posterior import Posterior
+from pyrobnn.posterior.runs import run_at
 from pyrobnn.posterior.sources import Draws, GaussianDraws, Parametric, Product, grouped, ungrouped
 
 _MOST_GRADIENTS = 2**22  # entries, of all the rows of a chunk

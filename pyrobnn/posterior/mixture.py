@@ -12,9 +12,11 @@ from pyrobnn import checks, diagnostics
 from pyrobnn.calls import Model
 from pyrobnn.data import join, split_targets
 from pyrobnn.engine.frozen import ModelState
-from pyrobnn.posterior import report, shares, stacking, storage
+from pyrobnn.posterior import shares, stacking, storage
+from pyrobnn.posterior.export import Export, pooled
 from pyrobnn.posterior.posterior import DRAWS_TO_EXPORT, DRAWS_TO_PREDICT, Posterior
 from pyrobnn.posterior.prediction import Prediction
+from pyrobnn.posterior.report import ExportOptions
 from pyrobnn.randomness import seeded
 
 Posteriors = Iterable[Posterior] | Mapping[str, Posterior]
@@ -122,20 +124,18 @@ class Mixture(Posterior):
             for name, mean in means.items()
         }
 
-    def _exported(
-        self, data: Any, kwargs: Any, count: int | None, weights: bool, prior_count: int
-    ) -> report.Export:
-        total = self._count(count, DRAWS_TO_EXPORT)
-        counts, prior_counts = (shares.allot(self.weights, n) for n in (total, prior_count))
+    def _exported(self, data: Any, kwargs: Any, options: ExportOptions) -> Export:
+        totals = self._count(options.count, DRAWS_TO_EXPORT), options.prior_count
+        counts, prior_counts = (shares.allot(self.weights, total) for total in totals)
         parts = [
-            (part._exported(data, kwargs, own, weights, from_prior), own)
+            (part._exported(data, kwargs, options._replace(count=own, prior_count=from_prior)), own)
             for part, own, from_prior in zip(self.components, counts, prior_counts, strict=True)
             if own
         ]
         _require_same_targets([export.groups["posterior_predictive"] for export, _ in parts])
         picks = [shares.spread_over(export.draws, own).numpy() for export, own in parts]
         labels = np.repeat(np.arange(len(counts)), counts)
-        return report.pooled([export for export, _ in parts], picks, labels)
+        return pooled([export for export, _ in parts], picks, labels)
 
     def _count(self, requested: int | None, default: int) -> int:
         return default if requested is None else checks.count("num_samples", requested)

@@ -1,129 +1,219 @@
 """One checked run of a model at one draw, which tells how to run it at all the others."""
 
 import weakref
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+from functools import partial
+from typing import Any, NamedTuple
 
-import pyro
 import torch
-from pyro import poutine
-from pyro.poutine.messenger import Messenger
-from pyro.poutine.util import site_is_subsample
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from pyrobnn import checks, sites
+from pyrobnn import sites
 from pyrobnn.calls import Call
-from pyrobnn.engine.frozen import FrozenModel, is_state, only_sites
+from pyrobnn.engine import roles
+from pyrobnn.engine.enumeration import Summed
+from pyrobnn.engine.frozen import FrozenModel, only_sites
+from pyrobnn.engine.subsamples import ChosenRows, whole_shape
 from pyrobnn.errors import warn
-from pyrobnn.randomness import forked_random_state
+from pyrobnn.posterior.pointwise import RowGroup, row_groups
+from pyrobnn.posterior.runs import Conditioned, Sites, fits, run_at
+from pyrobnn.randomness import forked_random_state, seeded
 from pyrobnn.sites import Site
 
-
-class Conditioned(Messenger):
-    """Gives latent sites their drawn values, and keeps every finished site."""
-
-    def __init__(self, values: Mapping[str, Tensor]) -> None:
-        super().__init__()
-        self._values = values
-        self.sites: dict[str, Site] = {}
-
-    def _pyro_sample(self, msg: Site) -> None:
-        name = msg["name"]
-        if site_is_subsample(msg):
-            drawn = getattr(msg["fn"], "subsample_size", None)
-            if msg["value"] is None and drawn is not None and drawn < msg["fn"].size:
-                raise ValueError(
-                    f"The plate {name!r} draws a random subsample, so predictions would not line "
-                    "up with the rows. Make subsample_size an argument, and pass None here."
-                )
-        elif msg["value"] is None and name in self._values:
-            value, shape = self._values[name], msg["fn"].shape()
-            if [n for n in value.shape if n != 1] != [n for n in shape if n != 1]:
-                raise ValueError(
-                    f"The posterior has shape {tuple(value.shape)} at {name!r}, where the model "
-                    f"has {tuple(shape)}. It belongs to another model, or the site has one value "
-                    "for each training row and so says nothing about new rows."
-                )
-            msg["value"] = value.reshape(shape)
-
-    def _pyro_post_sample(self, msg: Site) -> None:
-        if not site_is_subsample(msg):
-            self.sites[msg["name"]] = msg
+# Pyro's reparametrisers keep the randomness of a site under these names.
+_AUXILIARY = ("_decentered", "_base")
 
 
-def run_at(
-    model: FrozenModel, call: Call, values: Mapping[str, Tensor], handler: Any = None
-) -> tuple[dict[str, Site], dict[str, Tensor]]:
-    """The model's sites and its networks' outputs, given the values of some sites.
+@dataclass(frozen=True)
+class Training:
+    """What the fit knew of its data."""
 
-    A draw may also bring tensors of the model's state, as a member of an ensemble does.
-    """
-    with (
-        poutine.block(),
-        checks.skipped(),
-        pyro.validation_enabled(False),
-        sites.recorded_outputs() as outputs,
-        Conditioned(values) as conditioned,
-        handler or nullcontext(),
-    ):
-        call(model.with_own({name: value for name, value in values.items() if is_state(name)}))
-    return conditioned.sites, outputs
+    observed: tuple[str, ...] | None  # `None` where it did not tell
+    row_checksums: Mapping[str, str] = field(default_factory=dict)  # as in `Outline`
+
+
+class Redraw(NamedTuple):
+    """The latent sites that are not taken from the draws."""
+
+    patterns: tuple[str, ...] = ()  # the user's: these come from their prior
+    inferred: tuple[str, ...] = ()  # these are drawn given the data
+    is_prior: bool = False  # whatever the draws lack comes from the prior
 
 
 @dataclass(frozen=True)
 class Plan:
-    sites: dict[str, Site]
+    sites: Sites
     outputs: dict[str, Tensor]
     targets: tuple[str, ...]  # the data sites, observed in this call or not
     observed: tuple[str, ...]  # those of them that this call observes
-    per_row_latents: list[str]
+    drawn: tuple[str, ...]  # the latent sites that take their values from the draws
+    fresh: tuple[str, ...]  # those that are sampled as the model runs
+    summed: Summed  # and those that are enumerated
+    rows: list[RowGroup]
+    plates: ChosenRows
     placeholders: dict[str, Tensor]  # a value for a final target, which need not be sampled
     largest_per_draw: int  # elements of the largest tensor that depends on the draw
     largest_shared: int  # and of the largest that a chunk of draws computes only once
+
+    @property
+    def per_row_latents(self) -> list[str]:
+        in_plate = (n for n in self.drawn if sites.plate_frame(self.sites[n], sites.DATA_PLATE))
+        return [name for name in in_plate if not sites.observed_half(name, self.sites)]
+
+    @property
+    def samples_afresh(self) -> bool:
+        """Whether a site with a density comes after one that is sampled as the model runs."""
+        names = [name for name, site in self.sites.items() if not sites.is_deterministic(site)]
+        return any(name in self.fresh for name in names[:-1])
+
+    def choose_site(self, site: str | None) -> str:
+        """The site that `predict(site=site)` means."""
+        withheld = [name for name in self.targets if name not in self.observed]
+        if site is None and len(candidates := withheld or self.targets) == 1:
+            return candidates[0]
+        if f"{site}{sites.OBSERVED}" in withheld:
+            return f"{site}{sites.OBSERVED}"
+        listed = (*self.targets, *self.fresh, *self.summed.discrete)
+        options = [n for n, s in self.sites.items() if n in listed or sites.is_deterministic(s)]
+        if site not in options:
+            raise ValueError(
+                f"Say which site to predict: site= must be one of {options}; got {site!r}. "
+                "For latent sites, use sample()."
+            )
+        return site
 
 
 def make_plan(
     model: FrozenModel,
     call: Call,
     draw: Mapping[str, Tensor],
-    observed: tuple[str, ...] | None,
-    handler: Any,
+    training: Training,
+    redraw: Redraw,
+    handler: Callable[[], Any],
 ) -> Plan:
+    kept = {n: v for n, v in draw.items() if not any(_matches(n, p) for p in redraw.patterns)}
+    is_stale = None if redraw.is_prior else partial(_is_of_other_rows, kept, training)
+    first = Conditioned(kept, is_stale=is_stale)
     with (
         forked_random_state(),
         torch.no_grad(),
         _warning_of_layers(model),
         _LargestTensors(draw.values()) as sizes,
     ):
-        found, outputs = run_at(model, call, draw, handler)
-    draw = only_sites(draw)
-    if unknown := draw.keys() - found.keys():
+        found, outputs = run_at(model, call, first, handler())
+    _refuse_random_rows(first, lambda again: run_at(model, call, again, handler()))
+    unknown = [n for n in only_sites(kept) if n not in found and not n.endswith(sites.UNOBSERVED)]
+    if unknown:
         raise ValueError(
             f"The posterior belongs to another model: this one has no site {sorted(unknown)}."
         )
     given = [name for name, site in found.items() if sites.is_data(site)]
     for name in given:
         sites.check_observation(name, found[name])
-    given = [name for name in given if observed is None or name in observed]
-    undrawn = [name for name, site in found.items() if not site["is_observed"] and name not in draw]
-    if observed is None:
+    latent = [name for name, site in found.items() if not site["is_observed"]]
+    _check_patterns(redraw.patterns, latent)
+    drawn = [name for name in latent if name in kept and name not in first.stale]
+    fresh = [
+        name
+        for name in latent
+        if name not in drawn
+        if name in redraw.inferred
+        or sites.observed_half(name, found)
+        or any(_matches(name, pattern) for pattern in redraw.patterns)
+    ]
+    undrawn = [name for name in latent if name not in drawn and name not in fresh]
+    last = [name for name, site in found.items() if not sites.is_deterministic(site)][-1:]
+
+    def may_be_summed(name: str) -> bool:
+        return bool(found[name]["fn"].has_enumerate_support) and [name] != last
+
+    if training.observed is None:
+        fixed = roles.of(partial(call, model), found, ())[0] if given else set()
+        given = [name for name in given if name not in fixed]
         # With nothing else to go by, a single site without draws must be the target.
-        observed = tuple(undrawn) if len(undrawn) == 1 and not given else ()
-    if missing := [name for name in undrawn if name not in observed]:
-        raise ValueError(
-            f"The posterior has no draws of {missing}, which would come from the prior. If some "
-            "of these are targets, pass the training data when you make the posterior."
+        withheld = [name for name in undrawn if not may_be_summed(name)]
+        withheld = withheld if len(withheld) == 1 and not given else []
+    else:
+        stems = set(map(sites.target_name, training.observed))
+        given, withheld = (
+            [n for n in ns if sites.target_name(n) in stems] for ns in (given, undrawn)
         )
-    last = next(reversed(found), None)
-    placeholders = {last: found[last]["value"]} if last in undrawn and last is not None else {}
-    targets = tuple(name for name in found if name in given or name in undrawn)
-    per_row = [name for name in draw if sites.plate_frame(found[name], sites.DATA_PLATE)]
-    return Plan(
-        found, outputs, targets, tuple(given), per_row, placeholders, sizes.per_draw, sizes.shared
+    targets = tuple(name for name in found if name in given or name in withheld)
+    fresh = [name for name in fresh if name not in targets]
+    others = [name for name in latent if name not in drawn and name not in targets]
+    discrete = tuple(
+        name
+        for name in others
+        if may_be_summed(name) and not redraw.is_prior
+        if name in redraw.inferred or roles.is_local(found[name], found, targets)
     )
+    if not redraw.is_prior and (missing := [n for n in others if n not in (*fresh, *discrete)]):
+        raise ValueError(
+            f"The posterior has no draws of {missing}, which would come from the prior; "
+            f"resample={missing} asks for that. If some of these are targets, or discrete sites "
+            "that the fit summed out, pass the training data when you make the posterior."
+        )
+    final = next(reversed(found), None)
+    return Plan(
+        found,
+        outputs,
+        targets,
+        tuple(given),
+        tuple(drawn),
+        tuple(name for name in others if name not in discrete),
+        Summed(discrete, (), roles.nesting(found) if discrete else 0),
+        row_groups(found, given),
+        first,
+        {name: found[name]["value"] for name in withheld if name == final},
+        sizes.per_draw,
+        sizes.shared,
+    )
+
+
+def _matches(name: str, pattern: str) -> bool:
+    return any(fnmatchcase(name, pattern + suffix) for suffix in ("", *_AUXILIARY))
+
+
+def _check_patterns(patterns: Iterable[str], latent: list[str]) -> None:
+    for pattern in patterns:
+        if not any(_matches(name, pattern) for name in latent):
+            raise ValueError(
+                f"The pattern {pattern!r} in resample matches no latent site. It can match: "
+                f"{', '.join(latent) or 'nothing'}."
+            )
+
+
+def _is_of_other_rows(
+    draw: Mapping[str, Tensor], training: Training, site: Site, earlier: Sites
+) -> bool:
+    """Whether the site holds the missing values of an `obs_mask`, for other rows than these."""
+    name, half = site["name"], sites.observed_half(site["name"], earlier)
+    if half is None:
+        return False
+    if not half["is_observed"] or not fits(draw[name], whole_shape(site)):
+        return True
+    known = training.row_checksums.get(name)
+    return known is not None and known != roles.row_checksums({**earlier, name: site}).get(name)
+
+
+def _refuse_random_rows(first: Conditioned, run: Callable[[Conditioned], Any]) -> None:
+    if not first.cut_by_hand:
+        return
+    values = {name: value for name, value in first.values.items() if name not in first.stale}
+    for seed in range(2):
+        with seeded(seed), torch.no_grad():
+            run(again := Conditioned(values))
+        for name in first.cut_by_hand:
+            if not torch.as_tensor(first.indices[name]).equal(torch.as_tensor(again.indices[name])):
+                raise ValueError(
+                    f"The model gives the plate {name!r} random rows of its own choice, so "
+                    "predictions would not line up with the rows. Let the plate draw them, with "
+                    "subsample_size=, or pass them as an argument."
+                )
 
 
 class _LargestTensors(TorchFunctionMode):

@@ -1,7 +1,8 @@
 """The result of every inference method."""
 
+import math
 import os
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -10,24 +11,27 @@ import torch
 from torch import Tensor
 
 from pyrobnn import checks, sites
-from pyrobnn.calls import Call, Model
+from pyrobnn.calls import ABSENT, Call, Model, yielding
 from pyrobnn.data import TensorFormat, join
 from pyrobnn.diagnostics import Diagnosis, build_inference_data
 from pyrobnn.engine.frozen import FrozenModel, ModelState, is_state, only_sites
 from pyrobnn.engine.program import CompileMode, check_mode
 from pyrobnn.engine.structure import declared_targets, inspect_model, prepare
 from pyrobnn.errors import warn
-from pyrobnn.posterior import conversion, storage
+from pyrobnn.posterior import conversion, given_predictions, storage
 from pyrobnn.posterior.evaluator import Evaluator
-from pyrobnn.posterior.plan import Plan, run_at
+from pyrobnn.posterior.export import Export
+from pyrobnn.posterior.plan import Plan, Redraw, Training
 from pyrobnn.posterior.prediction import Prediction
 from pyrobnn.posterior.prior import prior_blocks, prior_draw
-from pyrobnn.posterior.report import Export, Report
+from pyrobnn.posterior.report import ExportOptions, Report
+from pyrobnn.posterior.runs import run_at
+from pyrobnn.posterior.sources import Draws
 from pyrobnn.randomness import forked_random_state, seeded
 
 DRAWS_TO_PREDICT = 500
 DRAWS_TO_EXPORT = 1000
-_OF_PREDICT = ("num_samples", "site", "chunk_size", "seed", "compile")
+_OF_PREDICT = ("num_samples", "site", "resample", "chunk_size", "seed", "compile")
 
 
 class Posterior:
@@ -35,7 +39,8 @@ class Posterior:
 
     Get one from `guide.posterior()`, `mcmc.posterior()`, `pyrobnn.load` or a `from_*` method.
     The model always runs in evaluation mode here. With `seed`, a method repeats its result and
-    leaves the global random state alone. Keyword arguments that are not listed go to the model.
+    leaves the global random state alone. Keyword arguments that are not listed go to the model,
+    as do `resample`, `coords`, `dims` and `predictions` if it has an argument of that name.
     """
 
     def __init__(self, model: Model, contents: storage.Contents) -> None:
@@ -46,7 +51,7 @@ class Posterior:
         self._evaluator = Evaluator(
             self._frozen,
             self._source.example(),
-            contents.observed,
+            Training(contents.observed, contents.row_checksums),
             contents.temperatures,
             self._source,
         )
@@ -124,17 +129,19 @@ class Posterior:
         return only_sites(means), only_sites(deviations)
 
     def sample(self, n: int, *, seed: int | None = None) -> dict[str, Tensor]:
-        """`n` draws of each site. Stored draws are taken evenly, and repeat if they are fewer."""
+        """`n` draws of each site.
+
+        Stored draws are taken evenly, from a random start, and repeat if they are fewer.
+        """
         with seeded(seed):
-            blocks = self._source.blocks(checks.count("n", n))
-            draws: dict[str, Tensor] = join(torch.cat, [*map(only_sites, blocks)])
-        return draws
+            return _joined(self._source.random_blocks(checks.count("n", n)))
 
     def predict(
         self,
         *inputs: Any,
         num_samples: int | None = None,
         site: str | None = None,
+        resample: Any = ABSENT,
         chunk_size: int | None = None,
         seed: int | None = None,
         compile: CompileMode = "auto",
@@ -142,36 +149,62 @@ class Posterior:
     ) -> Prediction:
         """The predictive distribution of the target, or of any other `site`.
 
-        It uses all stored draws, or 500 from a distribution. They run `chunk_size` at a time, by
-        default as many as keep an activation within a few megabytes.
+        Args:
+            *inputs: The model's arguments, without the targets.
+            num_samples: How many draws to use: by default all that are stored, or 500 from a
+                distribution. Stored draws are repeated up to 500 if sites are drawn afresh.
+            site: A target, a deterministic site, or a latent site that is summed out or drawn
+                afresh. By default, the one target that is not observed.
+            resample: Glob patterns for latent sites to draw afresh from their prior, such as the
+                effects of new groups, or a latent variable of each new row.
+            chunk_size: How many draws run at once. By default, as many as keep an activation
+                within a few megabytes.
+            seed: Repeats the result.
+            compile: As in `SVI`.
+            **kwargs: The model's keyword arguments.
         """
-        call = self._call(inputs, kwargs)
-        count = self._count(num_samples, DRAWS_TO_PREDICT)
-        plan = self._evaluator.plan(call)
-        name = _choose_site(plan, site)
-        if plan.per_row_latents:
+        (resample,), kwargs = yielding(self.model, kwargs, resample=resample)
+        call, redraw = self._call(inputs, kwargs), Redraw(_patterns(resample))
+        plan = self._evaluator.plan(call, redraw)
+        name, count = plan.choose_site(site), self._count_for(plan, num_samples)
+        if per_row := plan.per_row_latents:
             warn(
-                f"The latent sites {plan.per_row_latents} have one value for each training row, so "
-                "this prediction is right for those rows only, in their order."
+                f"The latent sites {per_row} have one value for each training row, so this "
+                "prediction is right for those rows only, in their order. For new rows, pass "
+                f"resample={per_row}."
             )
         with seeded(seed):
             results = self._evaluator.run(
                 call,
-                self._source.blocks(count),
+                self._source.random_blocks(count),
                 count,
                 [name],
+                redraw=redraw,
                 chunk_size=None if chunk_size is None else checks.count("chunk_size", chunk_size),
                 compile=check_mode(compile),
             )
         return results.predictions[name]
 
     def log_likelihood(
-        self, *data: Any, num_samples: int | None = None, seed: int | None = None, **kwargs: Any
+        self,
+        *data: Any,
+        num_samples: int | None = None,
+        resample: Any = ABSENT,
+        seed: int | None = None,
+        **kwargs: Any,
     ) -> dict[str, Tensor]:
-        """For each observed site, the unscaled log-likelihood with shape (draws, rows)."""
-        call, count = self._call(data, kwargs), self._count(num_samples, DRAWS_TO_PREDICT)
+        """For each observed site, the unscaled log-likelihood with shape (draws, rows).
+
+        A masked observation counts as zero. A `pyro.factor` of the rows is added to their observed
+        site or, if they have several, stands beside them. The arguments are as in `predict`, with
+        the targets among `data`.
+        """
+        (resample,), kwargs = yielding(self.model, kwargs, resample=resample)
+        call, redraw = self._call(data, kwargs), Redraw(_patterns(resample))
+        count = self._count_for(self._evaluator.plan(call, redraw), num_samples)
         with seeded(seed):
-            results = self._evaluator.run(call, self._source.blocks(count), count, [], export=True)
+            blocks = self._source.blocks(count)
+            results = self._evaluator.run(call, blocks, count, [], export=True, redraw=redraw)
         if not results.log_likelihood:
             raise ValueError("The log-likelihood needs the targets as well as the inputs.")
         return results.log_likelihood
@@ -182,18 +215,44 @@ class Posterior:
         num_samples: int | None = None,
         num_prior_samples: int = 200,
         weights: bool = True,
+        coords: Any = ABSENT,
+        dims: Any = ABSENT,
+        predictions: Any = ABSENT,
+        resample: Any = ABSENT,
         seed: int | None = None,
         **kwargs: Any,
     ) -> Any:
-        """An `InferenceData` under ArviZ 0.23, or a `DataTree` under 1.x.
+        """An `InferenceData` under ArviZ 0.23, or a `DataTree` under 1.x, ready for `az.loo`.
 
-        It holds all stored draws, or 1,000 from a distribution as one chain. `weights=False`
-        leaves out the latent sites and keeps the networks' outputs, which is enough for LOO.
+        Args:
+            *data: The model's arguments, targets included: the training data.
+            num_samples: How many draws to export: by default all that are stored, or 1,000 from a
+                distribution, as one chain.
+            num_prior_samples: How many draws the prior groups hold.
+            weights: `False` leaves out the latent sites and keeps the networks' outputs, which is
+                enough for LOO.
+            coords: A dict from the name of a dimension to its labels, masked rows included.
+            dims: A dict from the name of a variable to the names of its axes.
+            predictions: For the group `predictions`, new inputs, or a tuple of the model's
+                arguments. Or finished ones: a `Prediction`, or a dict from target to its draws.
+            resample: As in `predict`, for those new inputs.
+            seed: Repeats the result.
+            **kwargs: The model's keyword arguments.
         """
+        (coords, dims, predictions, resample), kwargs = yielding(
+            self.model, kwargs, coords=coords, dims=dims, predictions=predictions, resample=resample
+        )
+        targets = [n for leaf in self._leaves() for n in leaf._contents.observed or ()]
+        inputs = given_predictions.as_inputs(predictions, targets)
+        if resample and inputs is None:
+            raise ValueError("In to_arviz, resample is for the new inputs that predictions= gives.")
         prior_count = checks.count("num_prior_samples", num_prior_samples, minimum=0)
+        options = ExportOptions(num_samples, weights, prior_count, inputs, _patterns(resample))
         with seeded(seed):
-            export = self._exported(data, kwargs, num_samples, weights, prior_count)
-        return build_inference_data(*export)
+            export = self._exported(data, kwargs, options)
+            if predictions is not None and inputs is None:
+                export.groups["predictions"] = given_predictions.as_group(predictions, export)
+        return build_inference_data(*export.renamed(dims or {}, coords or {}))
 
     def diagnose(
         self, *data: Any, num_samples: int | None = None, seed: int | None = None, **kwargs: Any
@@ -209,10 +268,13 @@ class Posterior:
     def _described(self) -> storage.Described:
         return storage.describe(self._contents)
 
-    def _exported(
-        self, data: Any, kwargs: Any, count: int | None, weights: bool, prior_count: int
-    ) -> Export:
-        return self._report(data, kwargs, count).export(weights, prior_count)
+    def _exported(self, data: Any, kwargs: Any, options: ExportOptions) -> Export:
+        new = None if options.new_inputs is None else self._call(options.new_inputs, {})
+        return self._report(data, kwargs, options.count).export(options, new)
+
+    def _predicted_means(self, call: Call) -> dict[str, Tensor]:
+        with seeded(0):
+            return self._report(call.args, call.kwargs, None).predicted_means()
 
     def _temperatures(self) -> set[float]:
         return set(self._contents.temperatures.values()) or {1.0}
@@ -220,19 +282,25 @@ class Posterior:
     def _tempered(self, temperature: float, inputs: Any, kwargs: dict[str, Any]) -> "Posterior":
         """With the site tempered that `predict(*inputs, **kwargs)` gives."""
         own = {name: value for name, value in kwargs.items() if name not in _OF_PREDICT}
-        site = _choose_site(self._evaluator.plan(self._call(inputs, own)), kwargs.get("site"))
+        (resample,), own = yielding(self.model, own, resample=kwargs.get("resample", ABSENT))
+        plan = self._evaluator.plan(self._call(inputs, own), Redraw(_patterns(resample)))
+        site = plan.choose_site(kwargs.get("site"))
         known = self._contents.temperatures
         temperatures = known | {site: known.get(site, 1.0) * temperature}
         return type(self)(self.model, replace(self._contents, temperatures=temperatures))
 
     def _state_for(self, model: Model) -> ModelState | None:
         """A posterior of the same model brings its learned parameters to whatever it starts."""
-        return self._contents.state if self.model is model else None
+        return (
+            replace(self._contents.state, takes_output_as_is=False) if self.model is model else None
+        )
 
     def _chain_starts(self, count: int) -> dict[str, Tensor]:
         """Draws that suit the state of `_state_for`, which is the first member's."""
         example = self._source.example()
-        return only_sites(example) if any(map(is_state, example)) else self.sample(count)
+        if any(map(is_state, example)):
+            return only_sites(example)
+        return _joined(self._source.blocks(count))
 
     def _member_starts(self, count: int, keys: Collection[str]) -> dict[str, Tensor]:
         """Draws, each with its own value of these tensors of the model's state, if it has one."""
@@ -260,6 +328,15 @@ class Posterior:
             return size or default
         return min(checks.count("num_samples", requested), size or requested)
 
+    def _count_for(self, plan: Plan, requested: int | None) -> int:
+        """A few stored draws would be as few draws of whatever is sampled afresh."""
+        size = self._source.size
+        if not (size and plan.samples_afresh):
+            return self._count(requested, DRAWS_TO_PREDICT)
+        if requested is None:
+            return size * math.ceil(DRAWS_TO_PREDICT / size)
+        return checks.count("num_samples", requested)
+
     def _report(self, data: tuple[Any, ...], kwargs: dict[str, Any], count: int | None) -> Report:
         chains = self._source.chains
         count = max(self._count(count, DRAWS_TO_EXPORT) // chains, 1) * chains
@@ -280,29 +357,31 @@ def prior_predictive(
     count = checks.count("num_samples", num_samples)
     call = prepare(model, Call.padded(model, inputs, kwargs))
     with forked_random_state():
-        names = inspect_model(model, call).param_names
-        frozen = FrozenModel(model, ModelState.capture(model, names))
+        structure = inspect_model(model, call)
+        frozen = FrozenModel(model, ModelState.capture(model, structure.param_names))
         found, _ = run_at(frozen, call, {})
-    random = [name for name, found_site in found.items() if not found_site["is_observed"]]
-    observed = [name for name, found_site in found.items() if sites.is_data(found_site)]
-    targets = declared_targets(model) or tuple(
-        [site] if site in random else observed or random[-1:]
-    )
+    random = [
+        n for n, s in found.items() if not (s["is_observed"] or sites.observed_half(n, found))
+    ]
+    observed = [name for name in structure.observed if name in found]
+    # The last site is a target too if it is not observed, as under a `poutine.condition`.
+    last = [name for name in random[-1:] if not observed or name == next(reversed(found))]
+    targets = declared_targets(model) or tuple([site] if site in random else observed + last)
     with seeded(seed):
         example = prior_draw(frozen, call, targets)
-        evaluator = Evaluator(frozen, example, targets)
-        name = _choose_site(evaluator.plan(call), site)
+        evaluator, redraw = Evaluator(frozen, example, Training(targets)), Redraw(is_prior=True)
+        name = evaluator.plan(call, redraw).choose_site(site)
         blocks = prior_blocks(frozen, call, targets, example, count)
-        return evaluator.run(call, blocks, count, [name]).predictions[name]
+        return evaluator.run(call, blocks, count, [name], redraw=redraw).predictions[name]
 
 
-def _choose_site(plan: Plan, site: str | None) -> str:
-    options = [n for n, s in plan.sites.items() if n in plan.targets or sites.is_deterministic(s)]
-    if site is None and len(plan.targets) == 1:
-        return plan.targets[0]
-    if site not in options:
-        raise ValueError(
-            f"Say which site to predict: site= must be one of {options}; got {site!r}. "
-            "For latent sites, use sample()."
-        )
-    return site
+def _patterns(resample: Any) -> tuple[str, ...]:
+    given = [resample] if isinstance(resample, str) else resample or ()
+    if not isinstance(given, Collection) or not all(isinstance(item, str) for item in given):
+        raise TypeError(f"resample must be a list of site names or patterns; got {resample!r}.")
+    return tuple(given)
+
+
+def _joined(blocks: Iterable[Draws]) -> Draws:
+    draws: Draws = join(torch.cat, [*map(only_sites, blocks)])
+    return draws

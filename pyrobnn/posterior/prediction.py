@@ -188,7 +188,7 @@ class Prediction:
     def quantile(self, level: float) -> Tensor:
         """The least value at which the mixture's CDF reaches `level`.
 
-        Exact for Poisson and negative binomial targets, and for real-valued families with a CDF.
+        Exact for the built-in likelihoods, and for real-valued families with a CDF.
         For others it is read from a fixed set of 4,000 samples.
         """
         checks.fraction("level", level)
@@ -211,10 +211,9 @@ class Prediction:
 
     def rescale(self, loc: Any, scale: Any) -> "Prediction":
         """The prediction of `loc + scale * y`, which undoes a standardisation of the targets."""
-        if not all(families.has_location_and_scale(block.draws) for block in self._blocks):
-            raise ValueError(f"{self!r} has no location and scale, so it cannot be rescaled.")
+        like = self._format
         loc, scale = (
-            data.as_tensor(v, "loc and scale").to(self._example.loc) for v in (loc, scale)
+            data.as_tensor(v, "loc and scale").to(like.device, like.dtype) for v in (loc, scale)
         )
         for value in (loc, scale):
             if value.numel() != 1 and (
@@ -227,7 +226,7 @@ class Prediction:
         if not (loc.isfinite().all() and scale.isfinite().all() and (scale > 0).all()):
             raise ValueError(f"loc must be finite and scale positive; got {loc} and {scale}.")
         loc, scale = loc.squeeze(), scale.squeeze()
-        return self._changed(lambda draws: families.moved(draws, loc + scale * draws.loc, scale))
+        return self._changed(lambda draws: families.rescaled(draws, loc, scale))
 
     def tempered(self, temperature: float) -> "Prediction":
         """Each draw with its logits divided by `temperature`, or its variance multiplied by it."""

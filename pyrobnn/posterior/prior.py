@@ -8,7 +8,8 @@ from pyrobnn.calls import Call
 from pyrobnn.data import join
 from pyrobnn.distributions.log_uniform import LogUniform
 from pyrobnn.engine.frozen import FrozenModel
-from pyrobnn.posterior.plan import run_at
+from pyrobnn.engine.subsamples import subsampled_frames
+from pyrobnn.posterior.runs import run_at
 from pyrobnn.posterior.sources import Draws, block_sizes
 from pyrobnn.sites import base_distribution
 
@@ -29,7 +30,8 @@ def prior_draw(model: FrozenModel, call: Call, targets: Sequence[str]) -> Draws:
             raise ImproperPriorError(f"The log-uniform prior of {name!r} is improper.")
         if site["mask"] is False or vars(site["fn"]).get("_mask") is False:
             raise ImproperPriorError(f"The prior of {name!r} is masked out, so it has no draws.")
-    return {name: site["value"] for name, site in latents.items()}
+    # What is left out here is drawn as the model runs through all its rows.
+    return {name: site["value"] for name, site in latents.items() if not subsampled_frames(site)}
 
 
 def prior_blocks(

@@ -1,56 +1,36 @@
 """A posterior evaluated on its data, for ArviZ and for the diagnosis."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from pyrobnn import diagnostics
+from pyrobnn import diagnostics, sites
 from pyrobnn.calls import Call
 from pyrobnn.data import join
 from pyrobnn.engine.frozen import FrozenModel, only_sites
+from pyrobnn.engine.subsamples import whole_shape
 from pyrobnn.errors import warn
 from pyrobnn.posterior import export
-from pyrobnn.posterior.evaluator import Evaluator, Results
+from pyrobnn.posterior.evaluator import Evaluator
+from pyrobnn.posterior.observed import Observed
+from pyrobnn.posterior.plan import Redraw, Training
 from pyrobnn.posterior.prior import ImproperPriorError, prior_blocks, prior_draw
 from pyrobnn.posterior.sources import Draws, StoredDraws
 from pyrobnn.posterior.storage import Contents
+from pyrobnn.posterior.task import Results
+from pyrobnn.randomness import forked_random_state
 
 _LARGEST_EXPORT = 2**31  # bytes of weights
 
 
-class Export(NamedTuple):
-    """The arguments of `diagnostics.build_inference_data`."""
-
-    groups: dict[str, dict[str, np.ndarray]]
-    dims: dict[str, list[str]]
-    attributes: dict[str, Any]
-
-    @property
-    def draws(self) -> int:
-        return int(np.prod(next(iter(self.groups["posterior_predictive"].values())).shape[:2]))
-
-
-def pooled(exports: Sequence[Export], picks: Sequence[np.ndarray], labels: np.ndarray) -> Export:
-    """The picked draws of several exports as one chain, of the variables that all have alike."""
-
-    def joined(group: str, chosen: Sequence[Any]) -> dict[str, np.ndarray]:
-        pairs = [
-            (e.groups[group], c) for e, c in zip(exports, chosen, strict=True) if group in e.groups
-        ]
-        return {
-            name: np.concatenate([t[name].reshape(-1, *first.shape[2:])[c] for t, c in pairs])[None]
-            for name, first in (pairs[0][0].items() if pairs else ())
-            if all(name in t and t[name].shape[2:] == first.shape[2:] for t, _ in pairs)
-        }
-
-    groups = {g: joined(g, picks) for g in ("posterior", "posterior_predictive", "log_likelihood")}
-    groups |= {g: joined(g, [slice(None)] * len(exports)) for g in ("prior", "prior_predictive")}
-    groups["posterior"]["component"] = labels[None]
-    groups["observed_data"] = exports[0].groups["observed_data"]
-    return Export(groups, exports[0].dims, {"inference_method": "mixture"})
+class ExportOptions(NamedTuple):
+    count: int | None
+    weights: bool
+    prior_count: int
+    new_inputs: tuple[Any, ...] | None  # for the group "predictions"
+    resample: tuple[str, ...]
 
 
 class Report:
@@ -62,78 +42,88 @@ class Report:
         self._plan = evaluator.plan(call)
         self._chains = contents.source.chains
 
-    def export(self, weights: bool, prior_count: int) -> Export:
+    def export(self, options: ExportOptions, new: Call | None) -> export.Export:
         source, plan = self._contents.source, self._plan
-        example = source.example()
-        size = (self._count + prior_count) * sum(value.nbytes for value in example.values())
-        if weights and size > _LARGEST_EXPORT:
+        size = (self._count + options.prior_count) * sum(
+            v.nbytes for v in source.example().values()
+        )
+        if options.weights and size > _LARGEST_EXPORT:
             raise ValueError(
                 f"The draws of the weights would take {size / 2**30:.1f} GiB. Pass weights=False "
                 "to export only outputs and log-likelihoods, or a smaller num_samples."
             )
-        latent, results = self._evaluate(source.blocks(self._count), self._count, weights)
+        predictions = self._new_predictions(new, Redraw(options.resample)) if new else {}
+        latent, results = self._evaluate(source.blocks(self._count), self._count, options.weights)
         posterior = {**latent, **export.function_values(plan, results)}
         predictive = {name: value.sample() for name, value in results.predictions.items()}
-        observed = export.observations(plan, results)
+        observed = Observed(plan, results, self._evaluator.observations(self._call))
         dims = export.dimensions(plan, {**posterior, **predictive})
+        dims |= observed.dimensions(dims)
+        predicted = {name: value.sample() for name, value in predictions.items()}
+        for name in predicted.keys() & {sites.target_name(name) for name in plan.targets}:
+            dims.setdefault(name, dims.get(name + sites.OBSERVED, []))
         groups = {
             "posterior": export.by_chain(posterior, self._chains),
-            "posterior_predictive": export.by_chain(predictive, self._chains),
-            "log_likelihood": export.by_chain(results.log_likelihood, self._chains),
+            "posterior_predictive": export.by_chain(observed.cut(predictive), self._chains),
+            "log_likelihood": export.by_chain(observed.log_likelihood(), self._chains),
+            "predictions": export.by_chain(predicted, self._chains),
             "sample_stats": export.by_chain(self._sample_stats(), self._chains),
-            "observed_data": {name: export.to_numpy(value) for name, value in observed.items()},
-            **self._prior_groups(prior_count, weights),
+            "observed_data": observed.arrays(),
+            **self._prior_groups(options.prior_count, options.weights, observed),
         }
         attributes = {"inference_method": self._contents.method, **self._contents.settings}
-        return Export(groups, dims, attributes)
+        return export.Export(groups, dims, attributes, observed.kept(), observed.coords())
 
     def diagnose(self) -> diagnostics.Diagnosis:
         blocks = self._contents.source.blocks(self._count)
         _, results = self._evaluate(blocks, self._count, keep_draws=False)
         if not results.log_likelihood:
             raise ValueError("diagnose needs the training data, targets included: diagnose(x, y).")
-        coverage = {}
-        for name, target in export.observations(self._plan, results).items():
-            prediction, site = results.predictions[name], self._plan.sites[name]
-            if site["mask"] is not None or "_mask" in vars(site["fn"]):
-                continue  # some of its values are not observations
-            if prediction.is_classification:
-                coverage[name] = _set_coverage(prediction.probs, target)
-            else:
-                lower, upper = prediction.interval(diagnostics.COVERAGE_MASS)
-                inside = (lower <= target) & (target <= upper)
-                coverage[name] = diagnostics.Coverage(
-                    export.to_numpy(inside), prediction.is_discrete
-                )
+        observed = Observed(self._plan, results, self._evaluator.observations(self._call))
         return diagnostics.diagnose(
             method=self._contents.method,
             settings=self._contents.settings,
             predictions=export.by_chain(export.predicted_means(results), self._chains),
-            log_likelihood=export.by_chain(results.log_likelihood, self._chains),
+            log_likelihood=export.by_chain(observed.log_likelihood(), self._chains),
             sample_stats={n: export.to_numpy(v) for n, v in self._contents.sample_stats.items()},
-            coverage=coverage,
+            coverage=observed.coverage(),
+            left_out=observed.left_out(),
         )
+
+    def predicted_means(self) -> dict[str, Tensor]:
+        """Of each target, with shape (chains, draws, rows, ...)."""
+        blocks, names = self._contents.source.blocks(self._count), self._plan.targets
+        means = export.predicted_means(self._evaluator.run(self._call, blocks, self._count, names))
+        return {f"{n}_mean": v.unflatten(0, (self._chains, -1)) for n, v in means.items()}
+
+    def _new_predictions(self, call: Call, redraw: Redraw) -> dict[str, Any]:
+        plan = self._evaluator.plan(call, redraw)
+        names = [name for name in plan.targets if name not in plan.observed] or plan.targets
+        with forked_random_state():  # so that the other groups get the same draws
+            blocks = self._contents.source.blocks(self._count)
+            return self._evaluator.run(call, blocks, self._count, names, redraw=redraw).predictions
 
     def _evaluate(
         self,
         blocks: Iterable[Draws],
         count: int,
         keep_draws: bool,
-        evaluator: Evaluator | None = None,
+        of_prior: Evaluator | None = None,
     ) -> tuple[Draws, Results]:
-        kept: list[Draws] = []
+        evaluator, redraw = of_prior or self._evaluator, Redraw(is_prior=of_prior is not None)
+        plan, kept = evaluator.plan(self._call, redraw) if of_prior else self._plan, []
 
         def keeping() -> Iterator[Draws]:
             for block in blocks:
                 kept.extend([only_sites(block)] if keep_draws else [])
                 yield block
 
-        evaluator = evaluator or self._evaluator
-        results = evaluator.run(self._call, keeping(), count, self._plan.targets, export=True)
-        draws = join(torch.cat, kept) if kept else {}
-        plan = evaluator.plan(self._call)
-        shapes = {name: plan.sites[name]["value"].shape for name in draws}
-        return {name: value.reshape(count, *shapes[name]) for name, value in draws.items()}, results
+        targets = self._plan.targets
+        results = evaluator.run(self._call, keeping(), count, targets, export=True, redraw=redraw)
+        draws = {
+            n: v for n, v in (join(torch.cat, kept) if kept else {}).items() if n in plan.drawn
+        }
+        return {name: _shaped(value, plan.sites[name]) for name, value in draws.items()}, results
 
     def _sample_stats(self) -> dict[str, Tensor]:
         source = self._contents.source
@@ -142,7 +132,7 @@ class Report:
         index = source.positions(self._count)
         return {name: values[index] for name, values in self._contents.sample_stats.items()}
 
-    def _prior_groups(self, count: int, weights: bool) -> dict[str, Any]:
+    def _prior_groups(self, count: int, weights: bool, observed: Observed) -> dict[str, Any]:
         if not count:
             return {}
         context = self._model, self._call, self._plan.targets
@@ -152,19 +142,16 @@ class Report:
             warn(f"{reason} The prior groups are left out; num_prior_samples=0 asks for that.")
             return {}
         # The prior's draws meet the model itself, and not what the posterior has made of it.
-        plain = Evaluator(self._model, example, self._plan.targets)
+        plain = Evaluator(self._model, example, Training(self._plan.targets))
         blocks = prior_blocks(*context, example, count)
         latent, results = self._evaluate(blocks, count, weights, plain)
         predictive = {name: value.sample() for name, value in results.predictions.items()}
         return {
             "prior": export.by_chain({**latent, **export.function_values(self._plan, results)}, 1),
-            "prior_predictive": export.by_chain(predictive, 1),
+            "prior_predictive": export.by_chain(observed.cut(predictive), 1),
         }
 
 
-def _set_coverage(probs: Tensor, labels: Tensor) -> diagnostics.Coverage:
-    """Whether each label is among the likeliest classes that together reach the nominal mass."""
-    labels = labels.argmax(-1) if labels.shape == probs.shape else labels.long()
-    own = probs.gather(-1, labels.unsqueeze(-1))
-    ahead = (probs * (probs > own)).sum(-1)
-    return diagnostics.Coverage(export.to_numpy(ahead < diagnostics.COVERAGE_MASS), True)
+def _shaped(draws: Tensor, site: sites.Site) -> Tensor:
+    is_whole = draws[0].numel() == whole_shape(site).numel()
+    return draws.reshape(len(draws), *(whole_shape(site) if is_whole else site["value"].shape))

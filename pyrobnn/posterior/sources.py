@@ -42,6 +42,10 @@ class Source(ABC):
     def blocks(self, count: int) -> Iterator[Draws]:
         """`count` draws, a bounded amount of memory at a time."""
 
+    def random_blocks(self, count: int) -> Iterator[Draws]:
+        """As `blocks`, but stored draws too differ from one call to the next."""
+        return self.blocks(count)
+
     @abstractmethod
     def example(self) -> Draws:
         """One value of each site, found without random numbers."""
@@ -158,14 +162,20 @@ class StoredDraws(Source):
         floats = [value for value in self.draws.values() if value.is_floating_point()]
         return TensorFormat.of(floats[0]) if floats else TensorFormat.default()
 
-    def positions(self, count: int) -> tuple[Tensor, Tensor]:
+    def positions(self, count: int, offset: int = 0) -> tuple[Tensor, Tensor]:
         """The chain and the place in it of `count` evenly spaced draws."""
-        spaced = torch.arange(count) * (self.chains * self._length) // count
+        spaced = (torch.arange(count) * (self.chains * self._length) + offset) // count
         return spaced // self._length, spaced % self._length
 
-    def blocks(self, count: int) -> Iterator[Draws]:
+    def random_blocks(self, count: int) -> Iterator[Draws]:
+        """Systematic sampling: still evenly spaced, and every draw is as likely as any other."""
+        size = self.chains * self._length
+        return self.blocks(count, int(torch.randint(size, ())) if count % size else 0)
+
+    def blocks(self, count: int, offset: int = 0) -> Iterator[Draws]:
         sizes = block_sizes(count, sum(value[0, 0].numel() for value in self.draws.values()))
-        for index in zip(*(part.split(sizes) for part in self.positions(count)), strict=True):
+        positions = self.positions(count, offset)
+        for index in zip(*(part.split(sizes) for part in positions), strict=True):
             yield {name: value[index] for name, value in self.draws.items()}
 
     def example(self) -> Draws:

@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
+import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
@@ -19,6 +20,7 @@ from pyrobnn.posterior.sources import SOURCES, Source, grouped, ungrouped
 
 FORMAT = "pyrobnn.posterior"
 FORMAT_VERSION = 1
+_SPARSE_PARTS = ("$indices", "$values", "$shape")
 
 _Result = TypeVar("_Result")
 
@@ -34,6 +36,7 @@ class Contents:
     sample_stats: dict[str, Tensor] = field(default_factory=dict)  # each (chains, draws)
     settings: dict[str, Any] = field(default_factory=dict)  # of the sampler
     temperatures: dict[str, float] = field(default_factory=dict)  # of temperature scaling, by site
+    row_checksums: Mapping[str, str] = field(default_factory=dict)  # as in `Outline`
 
 
 class Described(NamedTuple):
@@ -62,6 +65,8 @@ def describe(contents: Contents) -> Described:
         "observed": contents.observed,
         "method": contents.method,
         "settings": contents.settings,
+        "row_checksums": dict(contents.row_checksums),
+        "output_as_is": contents.state.takes_output_as_is,
     }
     return Described(grouped(groups), header)
 
@@ -104,14 +109,32 @@ def write_file(
         )
     unfinished = target.with_name(f".{target.name}.{uuid.uuid4().hex}.tmp")
     try:
-        save_file(
-            {n: t.detach().cpu().contiguous() for n, t in tensors.items()}, unfinished, metadata
-        )
+        save_file(_dense_entries(tensors), unfinished, metadata)
         with unfinished.open("rb+") as file:
             os.fsync(file.fileno())
         unfinished.replace(target)
     finally:
         unfinished.unlink(missing_ok=True)
+
+
+def _dense_entries(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    entries = {}
+    for name, tensor in tensors.items():
+        if tensor.layout is torch.strided:
+            entries[name] = tensor
+        else:
+            sparse = tensor.detach().to_sparse_coo().coalesce()
+            parts = sparse.indices().clone(), sparse.values().clone(), torch.tensor(sparse.shape)
+            entries |= {name + end: part for end, part in zip(_SPARSE_PARTS, parts, strict=True)}
+    return {name: tensor.detach().cpu().contiguous() for name, tensor in entries.items()}
+
+
+def _with_sparse(entries: dict[str, Tensor]) -> dict[str, Tensor]:
+    for name in [n.removesuffix(_SPARSE_PARTS[0]) for n in entries if n.endswith(_SPARSE_PARTS[0])]:
+        indices, values, shape = (entries.pop(name + end) for end in _SPARSE_PARTS)
+        sparse = torch.sparse_coo_tensor(indices, values, shape.tolist(), check_invariants=True)
+        entries[name] = sparse.coalesce()
+    return entries
 
 
 def read(path: str | os.PathLike[str], tensor_format: TensorFormat | None) -> Contents:
@@ -144,7 +167,7 @@ def read_file(
             "Upgrade pyrobnn."
         )
     try:
-        return build(json.loads(metadata["header"]), tensors)
+        return build(json.loads(metadata["header"]), _with_sparse(tensors))
     except (KeyError, TypeError, json.JSONDecodeError) as error:
         raise ValueError(
             f"{path} is damaged, or from a newer release: its header fails at {error}."
@@ -167,10 +190,11 @@ def assemble(
         source, temperatures = source["source"], source["temperatures"]
     return Contents(
         SOURCES[source["kind"]].from_state(group("source"), source["description"]),
-        ModelState(modules, group("params")),
+        ModelState(modules, group("params"), header.get("output_as_is", True)),
         None if header["observed"] is None else tuple(header["observed"]),
         header["method"],
         group("sample_stats", convert=False),
         header["settings"],
         temperatures,
+        header.get("row_checksums", {}),
     )

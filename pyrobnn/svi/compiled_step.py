@@ -135,7 +135,6 @@ class CompiledStep:
             poutine.trace(param_only=True) as capture,
             self._scale or nullcontext(),
         ):
-            call.check_values()
             loss = self._objective(call, numbers)
             gradients = torch.autograd.grad(loss, self._parameters)
         if set(map(id, finite.leaves(capture.trace).values())) != set(map(id, self._leaves)):

@@ -12,7 +12,7 @@ from pyrobnn import checks
 from pyrobnn.calls import Call, Model
 from pyrobnn.engine.batching import Mapper, PerMemberNoise
 from pyrobnn.svi import finite
-from pyrobnn.svi.terms import loss_terms, run_particle
+from pyrobnn.svi.terms import Particles, loss_terms
 
 Schedule = float | Callable[[int], float]
 
@@ -39,7 +39,7 @@ class ELBO(pyro.infer.ELBO):
         self.kl_weight = kl_weight
         self.temperature = temperature
         self.step = 0
-        self._mapper = Mapper()
+        self._mapper, self.particles = Mapper(), Particles()
         self._has_run: set[int] = set()
         self.controls()
 
@@ -66,7 +66,7 @@ class ELBO(pyro.infer.ELBO):
         """Each site's share of the loss, with no branch on a tensor's value."""
 
         def particle() -> dict[str, Tensor]:
-            return loss_terms(*run_particle(model, guide, call), kl_weight, temperature)
+            return loss_terms(self.particles(model, guide, call), kl_weight, temperature)
 
         def mapped_particle(member: Tensor) -> dict[str, Tensor]:
             with PerMemberNoise(member):

@@ -19,7 +19,7 @@ from pyrobnn.engine.loaders import (
     rows_in,
 )
 from pyrobnn.engine.minibatch import Rows, ScaleData, check_declared_rows
-from pyrobnn.engine.structure import Structure, inspect_model
+from pyrobnn.engine.structure import Structure, check_data, inspect_model
 from pyrobnn.processes import checksum
 from pyrobnn.randomness import RandomState, forked_random_state
 
@@ -56,7 +56,7 @@ def make_epochs(
             raise ValueError("A DataLoader makes its own batches; leave batch_size out.")
         return _from_loader(svi, data[0], kwargs, batch_args, plate)
     call = svi._converted(data, kwargs)
-    call.check_values()
+    check_data(svi.model, call)
     processes = svi._processes
     if processes.split:
         processes.require_same("the data's checksum", checksum(*call.flatten().tensors))
@@ -97,7 +97,7 @@ def _from_loader(
             call = svi._converted(given.args, {**given.kwargs, **kwargs})
             rows = Rows(call, batch_args or [*call.names, *given.kwargs])
             if not is_checked:
-                call.check_values()
+                check_data(svi.model, call)
                 _check_batches(svi, rows, rows.count, count, plate)
                 is_checked = True
             yield call, ScaleData(plate, count / rows.count) if count else None
@@ -131,11 +131,19 @@ def _check_batches(svi: Any, rows: Rows, batch_size: int, count: int | None, pla
 
 
 def _refuse_local_latents(guide: Any, structure: Structure, plate: str) -> None:
+    structure.require_local_sums(plate)
     if isinstance(guide, AutoGuide) and guide.create_plates is None:
-        for name, site in structure.latents.items():
+        latents, unread = dict(structure.latents), structure.summed.unread
+        if hasattr(guide, "leave_out"):
+            guide.leave_out(unread)
+        else:
+            latents |= {name: structure.samples[name] for name in unread}
+        for name, site in latents.items():
             if sites.plate_frame(site, plate):
                 raise ValueError(
                     f"The latent site {name!r} has one value per row, and the guide cannot tell "
                     "which rows a batch holds. Fit the whole data set at once, or pass the row "
                     "numbers as an argument and give the guide create_plates."
+                    + " The guides of pyrobnn.guides sum it out."
+                    * (name in unread)
                 )

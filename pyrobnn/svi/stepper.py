@@ -2,13 +2,14 @@
 
 import math
 import os
-from collections.abc import Hashable, Iterable, Sequence
-from contextlib import nullcontext
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from typing import Any, NoReturn
 
 import pyro
 import torch
 from pyro import poutine
+from pyro.infer.autoguide import AutoGuide
 from pyro.infer.util import torch_item
 from torch import Tensor
 
@@ -18,7 +19,7 @@ from pyrobnn.data import TensorFormat
 from pyrobnn.engine.minibatch import ScaleData
 from pyrobnn.engine.program import CHANGING_ARGUMENTS, CompileMode, Program, Route
 from pyrobnn.engine.reach import reachable_modules
-from pyrobnn.engine.structure import convert, data_format
+from pyrobnn.engine.structure import check_data, convert, data_format
 from pyrobnn.errors import NonFiniteError, warn
 from pyrobnn.models import BNN
 from pyrobnn.processes import Processes
@@ -40,8 +41,11 @@ class SVI(pyro.infer.SVI):
     """Pyro's `SVI`, with `loss` defaulting to `ELBO()` and `optim` to Adam at rate 0.01.
 
     `compile=True` builds native code at the second step, `False` always runs the Pyro program,
-    and `"auto"` moves from one to the other as the run grows long enough to repay it. A step that
-    turns non-finite raises `NonFiniteError` and changes nothing.
+    and `"auto"` moves from one to the other as the run grows long enough to repay it. `"graph"`
+    replays a recording from the second step, and never builds native code. A step that turns
+    non-finite raises `NonFiniteError` and changes nothing.
+
+    With the default loss, discrete latent sites that the guide leaves out are summed out.
 
     Under `torchrun`, `split="data"` gives each process a part of every batch.
     """
@@ -75,9 +79,11 @@ class SVI(pyro.infer.SVI):
         )
         self._format: TensorFormat | None = None
         self._unscaled_rows: set[int] = set()
+        self._masks_gaps = False  # whether the data have held NaN, and the model has masked it
         self._averages: dict[str, Tensor] = {}  # of a subclass's own update rule
         self._processes = Processes(split, ["data"])
         self._shared = SharedSteps(self._processes) if self._processes.split else None
+        _warn_of_another_model(model, guide)
 
     @property
     def route(self) -> Route:
@@ -90,7 +96,7 @@ class SVI(pyro.infer.SVI):
 
     def evaluate_loss(self, *args: Any, **kwargs: Any) -> float:
         call = self._converted(args, kwargs)
-        call.check_values()
+        check_data(self.model, call)
         # Held-out rows must not reach the running statistics.
         with finite.preserved(finite.moving_buffers(self._modules)):
             return float(super().evaluate_loss(*call.args, **call.kwargs))
@@ -124,7 +130,7 @@ class SVI(pyro.infer.SVI):
         that file exists, the run goes on from there.
         """
         seconds = checks.positive("checkpoint_seconds", checkpoint_seconds, or_zero=True)
-        with seeded(seed):
+        with seeded(seed), self._program.audited():
             source = make_epochs(self, data, kwargs, batch_size, batch_args, data_plate)
             saver = None if checkpoint is None else FitCheckpoint(self, source, checkpoint, seconds)
             fit = Fit(self, source, validation, patience, list(callbacks), saver)
@@ -218,10 +224,9 @@ class SVI(pyro.infer.SVI):
         )
 
     def _eager_step(self, call: Call, scale: ScaleData | None) -> float:
-        call.check_values()
         step, backup = self._step_number, finite.Backup(finite.moving_buffers(self._modules))
         try:
-            with scale or nullcontext():
+            with self._checked(call), scale or nullcontext():
                 loss, parameters = self._loss_and_gradients(call, step)
             self._trained = {name: p for name, p in parameters.items() if p.grad is not None}
             if not self._shared:
@@ -232,6 +237,18 @@ class SVI(pyro.infer.SVI):
             raise
         self._parameters = parameters
         return loss
+
+    @contextmanager
+    def _checked(self, call: Call) -> Iterator[None]:
+        """Accepting NaN takes a run of the model, so later ones are looked at only on a failure."""
+        is_trusted = self._masks_gaps
+        self._masks_gaps = is_trusted or check_data(self.model, call)
+        try:
+            yield
+        except (ValueError, RuntimeError, IndexError):
+            if is_trusted:
+                check_data(self.model, call)
+            raise
 
     def _loss_and_gradients(self, call: Call, step: int) -> tuple[Any, dict[str, Tensor]]:
         with poutine.trace(param_only=True) as capture:
@@ -275,3 +292,22 @@ class SVI(pyro.infer.SVI):
                     f"Steps have had {sorted(self._unscaled_rows)} rows, and each is taken for the "
                     "whole data set. For minibatches, give BNN num_data=len(x)."
                 )
+
+
+def _warn_of_another_model(model: Model, guide: Any) -> None:
+    """A deep copy of a guide has a copy of the model, which this fit would leave behind."""
+    if isinstance(guide, AutoGuide) and hasattr(guide, "posterior"):
+        trained, shown = (
+            {
+                id(p)
+                for m in reachable_modules(root).values()
+                for p in m.parameters()
+                if p.requires_grad
+            }
+            for root in (model, guide.model)
+        )
+        if trained and shown and trained.isdisjoint(shown):
+            warn(
+                "The guide belongs to another copy of the model, whose learned parameters this SVI "
+                "does not train but guide.posterior() would use. Pass guide.model as the model."
+            )

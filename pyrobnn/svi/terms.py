@@ -1,7 +1,9 @@
 """The negative ELBO of one particle, site by site."""
 
+from collections import defaultdict
 from collections.abc import Iterator
-from typing import Any
+from contextlib import nullcontext
+from typing import Any, NamedTuple
 
 import pyro.distributions as dist
 import torch
@@ -10,26 +12,43 @@ from pyro.poutine.guide import GuideMessenger
 from torch import Tensor
 from torch.distributions import kl_divergence
 
-from pyrobnn import sites
+from pyrobnn import checks, sites
 from pyrobnn.calls import Call, Model
 from pyrobnn.distributions.matrix_normal import MatrixNormal
 from pyrobnn.engine import layout
+from pyrobnn.engine.enumeration import Enumerate, Summed
+from pyrobnn.engine.pyro_modules import traced_with_rules
+from pyrobnn.engine.structure import check_enumeration, inspect_model
+from pyrobnn.layer_rules import Reach
+from pyrobnn.models import BNN
+from pyrobnn.randomness import forked_random_state
 from pyrobnn.sites import Site
 
 Sites = dict[str, Site]
 
 
-def run_particle(model: Model, guide: Model, call: Call) -> tuple[Sites, Sites]:
-    """The sites of the guide, and of the model at the guide's draw."""
+def run_particle(
+    model: Model, guide: Model, call: Call, inner: Any = None, reach: Reach | None = None
+) -> tuple[Sites, Sites]:
+    """The sites of the model at the guide's draw and under the handler `inner`, and the guide's.
+
+    With `reach`, the guide's layer rules apply to the weights of a `PyroModule` too.
+    """
     if isinstance(guide, GuideMessenger):  # it runs the model itself
         call(guide)
         model_trace, guide_trace = guide.get_traces()
     else:
         with poutine.trace() as guide_tracer:
             call(guide)
-        with poutine.trace() as model_tracer, poutine.replay(trace=guide_tracer.trace):
-            call(model)
-        model_trace, guide_trace = model_tracer.trace, guide_tracer.trace
+        guide_trace = guide_tracer.trace
+        handlers = [poutine.replay(trace=guide_trace), inner or nullcontext()]
+        has_rules = any(sites.LAYER_RULE in s["infer"] for _, s in sites.sample_sites(guide_trace))
+        if reach and has_rules and not isinstance(model, BNN):
+            model_trace = traced_with_rules(model, call, handlers, reach)
+        else:
+            with poutine.trace() as model_tracer, handlers[0], handlers[1]:
+                call(model)
+            model_trace = model_tracer.trace
     model_sites = dict(sites.sample_sites(model_trace))
     for name, site in model_sites.items():
         if sites.is_data(site):
@@ -37,36 +56,85 @@ def run_particle(model: Model, guide: Model, call: Call) -> tuple[Sites, Sites]:
     return model_sites, dict(sites.sample_sites(guide_trace))
 
 
+class Particle(NamedTuple):
+    model_sites: Sites  # without those that are summed out
+    guide_sites: Sites
+    enumeration: Enumerate
+
+
+class Particles:
+    """Runs a guide and its model, summing out the sites that the guide can leave to the model."""
+
+    def __init__(self) -> None:
+        self._summed: dict[int, Summed] = {}  # by the identity of the model
+        self._reach: defaultdict[int, Reach] = defaultdict(Reach)
+
+    def __call__(self, model: Model, guide: Model, call: Call) -> Particle:
+        key = id(getattr(model, "__self__", model))  # a bound method is made anew at each read
+        particle = self._run(model, guide, call, key)
+        missing = _missing(*particle[:2])
+        if missing and checks.are_immediate() and not isinstance(guide, GuideMessenger):
+            with forked_random_state():
+                known = inspect_model(model, call).summed
+            discrete, unread = (
+                tuple(name for name in names if name not in particle.guide_sites)
+                for names in (known.discrete, known.unread)
+            )
+            if missing <= {*discrete, *unread}:
+                summed = Summed(discrete, unread, known.nesting)
+                check_enumeration(model, call, summed)
+                self._summed[key] = summed
+                particle = self._run(model, guide, call, key)
+        return particle
+
+    def _run(self, model: Model, guide: Model, call: Call, key: int) -> Particle:
+        enumeration = Enumerate(summed := self._summed.get(key, Summed()))
+        with checks.assigned(sites.in_own_loss, True):
+            found, drawn = run_particle(
+                model, guide, call, enumeration if summed else None, self._reach[key]
+            )
+        left_out = {*enumeration.variables, *summed.unread} - drawn.keys()
+        return Particle({n: s for n, s in found.items() if n not in left_out}, drawn, enumeration)
+
+
 def loss_terms(
-    model_sites: Sites,
-    guide_sites: Sites,
-    kl_weight: float | Tensor,
-    temperature: float | Tensor | None,
+    particle: Particle, kl_weight: float | Tensor, temperature: float | Tensor | None
 ) -> dict[str, Tensor]:
     """Terms of -E log p(data | z) + kl_weight (KL + (1 - temperature) H).
 
     H is the guide's entropy over the unconstrained values. `None` stands for temperature 1.
     """
+    model_sites, guide_sites, enumeration = particle
     check_pairing(model_sites, guide_sites)
     in_closed_form = set(_with_ordered_parents(model_sites, guide_sites))
+    readers = {name: site for name, site in model_sites.items() if enumeration.is_read_by(site)}
     terms = {}
     for name in {**model_sites, **guide_sites}:
         p: Site = model_sites.get(name)
         q: Site = guide_sites.get(name)
         if p is not None and p["is_observed"]:
-            if p["mask"] is not False and not p["infer"].get(sites.IS_CORRECTION):
+            is_idle = p["mask"] is False or p["infer"].get(sites.IS_CORRECTION)
+            if not is_idle and name not in readers:
                 terms[name] = -checked_log_density(p)
             continue
         if sites.STAND_IN in q["infer"]:
             stand_in, draw = q["infer"][sites.STAND_IN]
             q, p = {**q, "fn": stand_in, "value": draw}, {**p, "value": draw}
-        if p is None:  # an auxiliary site or a factor of the guide
+        if sites.IS_READ in q["infer"]:
+            q = {**q, "mask": p["mask"]}
+            if not q["infer"][sites.IS_READ]:
+                # The guide of these missing values follows the fit, and tells it nothing.
+                p = {**p, "fn": dist.util.detach(p["fn"])}
+        if p is None or name in readers:  # the former: an auxiliary site or a factor of the guide
             divergence = sites.log_density(q)
         else:
             divergence = _divergence(q, p, name in in_closed_form)
         if temperature is not None:
             divergence = divergence + (1 - temperature) * _unconstrained_entropy(q, p)
         terms[name] = kl_weight * divergence
+    for name, log_density in enumeration.log_densities(readers).items():
+        weight = 1 if readers[name]["is_observed"] else kl_weight
+        terms[name] = terms.get(name, 0) - weight * log_density
     return terms
 
 
@@ -80,12 +148,16 @@ def checked_log_density(site: Site) -> Tensor:
     return torch.where(((base.probs >= 0) & (base.probs <= 1)).all(), term, torch.nan)
 
 
+def _missing(model_sites: Sites, guide_sites: Sites) -> set[str]:
+    return {n for n, site in model_sites.items() if not site["is_observed"]} - guide_sites.keys()
+
+
 def check_pairing(model_sites: Sites, guide_sites: Sites) -> None:
     latent = {name for name, site in model_sites.items() if not site["is_observed"]}
-    if missing := latent - guide_sites.keys():
+    if missing := _missing(model_sites, guide_sites):
         raise ValueError(
             f"The guide does not sample {sorted(missing)}. If these are targets, pass their "
-            "observations; if they are to be summed out, use pyro.infer.TraceEnum_ELBO."
+            "observations. Only a site with finitely many values is summed out instead."
         )
     for name, site in guide_sites.items():
         if site["is_observed"]:
@@ -98,7 +170,8 @@ def check_pairing(model_sites: Sites, guide_sites: Sites) -> None:
         if not site["fn"].has_rsample:
             raise ValueError(
                 f"The guide's site {name!r} has no reparameterised sampler, which pyrobnn.ELBO "
-                "needs. Use pyro.infer.TraceGraph_ELBO or TraceEnum_ELBO."
+                "needs. Leave a discrete site out of the guide, so that it is summed out, or use "
+                "pyro.infer.TraceGraph_ELBO or TraceEnum_ELBO."
             )
         if name in latent and site["fn"].shape() != (shape := model_sites[name]["fn"].shape()):
             raise ValueError(

@@ -1,0 +1,80 @@
+"""Classes with an order: the cumulative logit model (McCullagh 1980)."""
+
+from typing import Any
+
+import pyro.distributions as dist
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.distributions import Distribution
+
+from pyrobnn import checks, data
+from pyrobnn.likelihoods.base import Likelihood
+
+_PRIOR_SCALE = 3.0
+_SMALLEST_GAP = 1e-6
+
+
+class Ordinal(Likelihood):
+    """Labels 0 to C - 1 in order, with P(y <= k) = sigmoid(cutpoint k - output).
+
+    The network has one output. The C - 1 cutpoints are the sorted values of the site
+    `likelihood.cutpoints`.
+
+    Args:
+        num_classes: The number of classes, C.
+        cutpoints: `None` infers them under Normal(0, 3), a scalar distribution is their prior, and
+            C - 1 increasing numbers fix them.
+
+    Example:
+        >>> model = BNN(nn.Linear(4, 1), likelihood=Ordinal(5))
+    """
+
+    def __init__(self, num_classes: int, cutpoints: Any = None) -> None:
+        super().__init__()
+        self.num_classes = checks.count("num_classes", num_classes, minimum=2)
+        self.is_inferred = cutpoints is None or isinstance(cutpoints, Distribution)
+        self.prior = cutpoints if self.is_inferred else None
+        if not self.is_inferred:
+            fixed = data.as_tensor(cutpoints, "cutpoints").detach().to(torch.float64, copy=True)
+            if fixed.shape != (num_classes - 1,) or not (
+                fixed.isfinite().all() and (fixed.diff() > 0).all()
+            ):
+                raise ValueError(
+                    f"cutpoints must be {num_classes - 1} increasing numbers; got {fixed.tolist()}."
+                )
+            self.cutpoints: Tensor
+            self.register_buffer("cutpoints", fixed)
+
+    @property
+    def saved_label(self) -> str:
+        return f"Ordinal({self.num_classes})"
+
+    def extra_repr(self) -> str:
+        return str(self.num_classes)
+
+    def latents(self, like: Tensor) -> dict[str, Distribution]:
+        default = dist.Normal(like, _PRIOR_SCALE)
+        return {"cutpoints": self.prior or default} if self.is_inferred else {}
+
+    def num_targets(self, outputs: int) -> int:
+        return self.num_classes - 1
+
+    def starts(self) -> dict[str, Any]:
+        """Where an output of zero makes all classes equally likely."""
+        shares = torch.arange(1, self.num_classes) / self.num_classes
+        return {"cutpoints": shares.logit().squeeze()} if self.is_inferred else {}
+
+    def distribution(self, output: Tensor, **latents: Tensor) -> Distribution:
+        if output.shape[-1] != 1:
+            raise ValueError(
+                f"Ordinal needs a network with one output, and this has {output.shape[-1]}. For "
+                "one logit for each class, use Categorical."
+            )
+        cutpoints = latents["cutpoints"].sort(-1).values if latents else self.cutpoints.to(output)
+        # σ(b) - σ(a) = σ(b) σ(-a) (1 - exp(a - b)), which loses nothing in the tails.
+        gaps = (-(-cutpoints.diff().clamp(min=_SMALLEST_GAP)).expm1()).log()
+        below, above = (F.logsigmoid(sign * (cutpoints - output)) for sign in (1, -1))
+        return dist.Categorical(
+            logits=F.pad(below, (0, 1)) + F.pad(above, (1, 0)) + F.pad(gaps, (1, 1))
+        )
