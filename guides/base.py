@@ -48,7 +48,7 @@ class Guide(AutoGuide):
 
     def __getstate__(self) -> dict[str, Any]:
         """Pyro's own takes the model away from the live guide."""
-        state = dict(self.__dict__) | {"master": None, "plates": {}}
+        state: dict[str, Any] = dict(self.__dict__) | {"master": None, "plates": {}}
         for parameter in self.parameters():
             vars(parameter).pop("unconstrained", None)  # the param store's weak reference
         return state

@@ -107,8 +107,8 @@ class AutoInducingPoint(LayerwiseGuide):
         widths = {w["name"]: w["value"][0].numel() + (b is not None) for w, b in self.layers()}
         if strangers := [name for name in widths if not takes_rule(self._latents[name])]:
             raise ValueError(
-                "AutoInducingPoint needs the weights of a BayesianNet, of a BNN or of torch's "
-                f"layers in a PyroModule, and {strangers} are not. Use one of those, or "
+                f"AutoInducingPoint needs the weights of a BayesianNet or BNN, and {strangers} are "
+                "not, nor those of a torch layer in a PyroModule. Wrap the network in one, or use "
                 "AutoMatrixNormal."
             )
         counts = {name: min(_USUAL_COUNT, width // 2) for name, width in widths.items()}
@@ -180,7 +180,7 @@ class _InducingPart(MatrixPart):
                 name, dist.Delta(value, event_dim=distribution.event_dim), infer=infer
             )
 
-    def _correct_stock_loss(self, site: Site, value: Tensor, stand_in: Any, draw: Tensor) -> None:
+    def _correct_stock_loss(self, site: Site, value: Any, stand_in: Any, draw: Tensor) -> None:
         """A `BayesianNet` does this for its own weights, and `pyrobnn.ELBO` has no need of it."""
         if not site["infer"].get(sites.IS_PYRO_SAMPLE) or sites.in_own_loss.get():
             return

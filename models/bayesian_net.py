@@ -249,7 +249,8 @@ class BayesianNet(PyroModule):
         finally:
             for table, key, value in computed:
                 table[key] = value
-        if forward.may_stop_gradients and checks.are_immediate():
+        # A rule may read its guide's parameters in place of the weight.
+        if forward.may_stop_gradients and checks.are_immediate() and isinstance(rules, nullcontext):
             self._warn_of_stopped_gradients(output, {n: weights[n] for n in sorted(forward.used)})
         return forward.finish(output)
 
@@ -262,7 +263,8 @@ class BayesianNet(PyroModule):
         mode = ApplyRules(weights, dict.fromkeys(weights, Unchanged()), {rows + 1}, Reach())
         with torch.no_grad(), forked_random_state(), evaluating([self.module]), poutine.block():
             try:
-                self._pass(weights, *data.map_arrays(longer, given, ""), Ending(), mode)
+                inputs, keywords = data.map_arrays(longer, given, "")
+                self._pass(weights, inputs, keywords, Ending(), mode)
             except (RuntimeError, IndexError, ValueError):
                 return set(weights)  # its rows cannot be changed, so nothing can be told
         return mode.applied
@@ -292,9 +294,10 @@ class BayesianNet(PyroModule):
 
 
 def _copy_of(net: nn.Module) -> nn.Module:
-    # Pruning and the older normalisations leave a computed weight, which `deepcopy` refuses.
-    computed = {id(value): value.detach().clone() for _, _, value in _computed_weights(net)}
-    twin = copy.deepcopy(net, computed)
+    # `deepcopy` refuses compressed sparse tensors, and the weight that pruning has computed.
+    refused = [value for *_, value in _computed_weights(net)]
+    refused += [buffer for buffer in net.buffers() if buffer.layout is not torch.strided]
+    twin = copy.deepcopy(net, {id(value): value.detach().clone() for value in refused})
     _widen(twin)
     originals = {id(p) for p in net.parameters()} | {id(m) for m in net.modules()}
     for slot in reachable_slots([twin]):

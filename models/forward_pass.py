@@ -95,7 +95,7 @@ class ForwardPass(TorchFunctionMode):
     def _lookup(self, func: Any, input: Tensor, weight: Tensor, **options: Any) -> Tensor:
         """With a true, dense gradient, a padding row that stays fixed, and no writing in place."""
         limit, padding = options.get("max_norm"), options.get("padding_idx")
-        plain = options | {"max_norm": None, "scale_grad_by_freq": False, "sparse": False}
+        plain: Any = options | {"max_norm": None, "scale_grad_by_freq": False, "sparse": False}
 
         def bounded(rows: Tensor) -> Tensor:
             if limit is None:

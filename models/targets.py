@@ -8,7 +8,7 @@ from torch import Tensor
 from torch import distributions as td
 
 from pyrobnn import checks, data, masking, sites
-from pyrobnn.distributions.soft_labels import SoftLabels, Tilted
+from pyrobnn.likelihoods.soft_labels import SoftLabels, Tilted
 from pyrobnn.likelihoods import Likelihood
 
 

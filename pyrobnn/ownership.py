@@ -4,10 +4,12 @@ import itertools
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Mapping
+from typing import Any
 
 import pyro
 import torch
 from pyro.infer.autoguide import AutoGuide
+from pyro.poutine.runtime import effectful
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
@@ -20,6 +22,7 @@ _prefixes: "weakref.WeakKeyDictionary[nn.Module, str]" = weakref.WeakKeyDictiona
 _abandoned: list[str] = []
 # Any other tensor under an owner's name was put in the store by `load` or `set_state`.
 _announced = WeakIdKeyDictionary()
+_offered = WeakIdKeyDictionary()  # for such a tensor, the prefixes of the owners that have seen it
 
 
 def owned_param(owner: nn.Module, name: str, parameter: Tensor) -> Tensor:
@@ -32,6 +35,12 @@ def owned_param(owner: nn.Module, name: str, parameter: Tensor) -> Tensor:
     if full_name in store and store[full_name] is not parameter:
         del store[full_name]
     _announced[parameter] = True
+    if pyro.settings.get("module_local_params"):
+        # A module's own store takes `unconstrained` off its tensors before stock SVI reads it.
+        view: Any = parameter.view_as(parameter)
+        view.unconstrained = weakref.ref(parameter)
+        announce = effectful(lambda *_, **__: view, type="param")
+        return announce(full_name, parameter, name=full_name, event_dim=None)
     return pyro.param(full_name, parameter)
 
 
@@ -40,38 +49,45 @@ def take_loaded(owner: nn.Module, parameters: Callable[[], Mapping[str, Tensor]]
 
     They may have been saved by an earlier object of its class, under another serial number.
     """
-    store, kind = pyro.get_param_store(), f"{type(owner).__name__}{_MARK}"
+    store, prefix = pyro.get_param_store(), _prefix(owner)
     loaded: defaultdict[str, dict[str, Tensor]] = defaultdict(dict)
     for name, tensor in store.named_parameters():
-        if name.startswith(kind) and tensor not in _announced:
+        is_alike = name.partition(_MARK)[0] == type(owner).__name__ and is_owned(name)
+        if is_alike and tensor not in _announced and prefix not in _offered.setdefault(tensor, []):
             loaded[name.partition(".")[0] + "."][local_name(name)] = tensor
-    if not loaded:
-        return
-    own = {name: value for name, value in parameters().items() if _is_trained(value)}
-    prefix, others = _prefix(owner), {p for o, p in _prefixes.items() if o is not owner}
-    has_run = any(name.startswith(prefix) for name in store)
+            _offered[tensor].append(prefix)
+    own = {n: value for n, value in parameters().items() if _is_trained(value)} if loaded else {}
     fitting = [
         saver
         for saver, values in loaded.items()
         if all(n in own and own[n].shape == value.shape for n, value in values.items())
-        if not (has_run and saver in others)  # those are the other object's to take
     ]
     if not fitting:
         return
-    saver = prefix if prefix in fitting else fitting[-1]
+    saver, kind = prefix if prefix in fitting else fitting[-1], type(owner).__name__
+    is_of_another = saver != prefix and saver in _prefixes.values()
+    if is_of_another and any(value._version for value in own.values()):
+        warn(
+            f"The param store has loaded the parameters of another {kind}, which still exists. This "
+            "one has been trained, so it keeps its own; to replace them, use load_state_dict."
+        )
+        return
     if saver != prefix and len(fitting) > 1:
         warn(
-            f"The param store has loaded the parameters of {len(fitting)} objects like this "
-            f"{type(owner).__name__}, which takes those of the last. To tell them apart, save "
-            "each one's state_dict()."
+            f"The param store has loaded the parameters of {len(fitting)} objects like this {kind}, "
+            "which takes those of the last. To tell them apart, save each one's state_dict()."
         )
     for name, value in loaded[saver].items():
         with torch.no_grad():
             own[name].copy_(value)
-        if saver not in others:
+        if not is_of_another:
             del store[saver + name]
-        with pyro.poutine.block():
-            owned_param(owner, name, own[name])
+
+
+def has_loaded() -> bool:
+    """Whether the param store holds loaded values that no owner has looked at."""
+    stored = pyro.get_param_store().named_parameters()
+    return any(is_owned(n) and t not in _announced and t not in _offered for n, t in stored)
 
 
 def is_owned(store_name: str) -> bool:

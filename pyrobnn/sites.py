@@ -131,8 +131,10 @@ def indirect(distribution: Any) -> Indirect | None:
 def plain_shape(site: Site) -> torch.Size:
     """The shape of the site's distribution, without any axes that enumerate other sites."""
     batch = site["fn"].batch_shape
-    extra = max(len(batch) - site["infer"].get(PLATE_NESTING, len(batch)), 0)
-    return torch.Size(batch[extra:] + site["fn"].event_shape)
+    if len(batch) > site["infer"].get(PLATE_NESTING, len(batch)):
+        plates = (-frame.dim for frame in site["cond_indep_stack"] if frame.vectorized)
+        batch = batch[len(batch) - max(plates, default=0) :]
+    return torch.Size(batch + site["fn"].event_shape)
 
 
 def batch_depth(site: Site) -> int:

@@ -42,7 +42,8 @@ class Family:
 
     @classmethod
     def of(cls, example: Any) -> "Family":
-        kind, leading = type(example), []
+        kind: Any = type(example)
+        leading = []
         for attribute in _LEADING.get(kind, ()):
             part = getattr(example, attribute)
             leading.append((attribute, cls.of(part) if isinstance(part, td.Distribution) else part))
@@ -73,8 +74,9 @@ class Family:
         parameters, batch = {}, distribution.batch_shape
         for name in self.tensors:
             value = getattr(distribution, name)
-            event_shape = value.shape[value.dim() - distribution.arg_constraints[name].event_dim :]
-            parameters[name] = value.expand(batch + event_shape)
+            is_point = isinstance(distribution, dist.Delta)  # its constraint does not tell
+            event_dim = 0 if is_point else distribution.arg_constraints[name].event_dim
+            parameters[name] = value.expand(batch + value.shape[value.dim() - event_dim :])
         for attribute, family in self._parts().items():
             part = getattr(distribution, attribute)
             if part.batch_shape[: len(batch)] != batch:

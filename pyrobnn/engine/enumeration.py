@@ -100,7 +100,7 @@ class Enumerate(Messenger):
 
     def _pyro_post_sample(self, msg: Site) -> None:
         if self.variables and not site_is_subsample(msg):  # again, as a replay replaces `infer`
-            msg["infer"] = {**msg["infer"], sites.PLATE_NESTING: self.summed.nesting}
+            msg["infer"][sites.PLATE_NESTING] = self.summed.nesting
 
     def is_read_by(self, site: Site) -> bool:
         """Whether the site's density has an axis that enumerates."""

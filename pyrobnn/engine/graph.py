@@ -51,6 +51,10 @@ class Graph:
         self.elements = sum(map(_fusable_elements, graph.nodes))
         self._captured = recording.captured
         self._aliases = [tensor.detach() for tensor in self._captured]
+        self._dense = [tensor for tensor in self._captured if tensor.layout is torch.strided]
+        examples = (node.meta["example"] for node in graph.nodes if "example" in node.meta)
+        # Inductor takes no sparse tensor, and only those lack strides.
+        self.is_dense = all(len(example.stride) == len(example.shape) for example in examples)
         self._written = recording.written
         self._layout = self._present_layout()
 
@@ -64,7 +68,7 @@ class Graph:
         return self._present_layout() == self._layout
 
     def _present_layout(self) -> tuple[list[int], list[bool]]:
-        return list(map(Tensor.data_ptr, self._captured)), list(map(_requires_grad, self._captured))
+        return list(map(Tensor.data_ptr, self._dense)), list(map(_requires_grad, self._captured))
 
     def inputs(self, arguments: Sequence[Tensor]) -> list[Tensor]:
         return [*arguments, *self._aliases, *map(call, self._draws)]

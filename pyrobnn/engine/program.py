@@ -4,7 +4,7 @@ Every choice depends on counts, never on the clock or on the cache, so a seed re
 """
 
 import weakref
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -60,6 +60,13 @@ class _Variant:
     earlier_use: int = 0  # calls of the graph before a run was resumed
     audited_at: int = 0
     last_call: tuple[Function, Sequence[Tensor]] | None = None
+    is_current: Callable[[], bool] = lambda: True
+
+    def can_repeat(self) -> bool:
+        """Whether its last call would still do the same, as far as can be seen."""
+        if self.graph is None or self.last_call is None or not self.is_current():
+            return False
+        return not self.watch.changed() and self.graph.is_intact()
 
 
 class Program(Resumable):
@@ -117,13 +124,15 @@ class Program(Resumable):
         calls: int = 1,
         upcoming: float = 0,
         smooth: slice = ALL_OUTPUTS,
+        is_current: Callable[[], bool] | None = None,
     ) -> Function | None:
         """A stand-in for `function`, good for the next `calls` calls; `None` means run it as is.
 
         `key` tells apart functions, and whatever else they depend on besides the arguments'
         shapes and types. `upcoming` is the number of calls still to come, where that is known.
         Native code rounds differently, so it is checked on the `smooth` outputs alone: those that
-        no threshold or difference of large numbers makes sensitive to that.
+        no threshold or difference of large numbers makes sensitive to that. `is_current` tells a
+        later `audit` whether the function still belongs to this `key`.
         """
         self.route = "eager"
         if not self._enabled or self._is_intercepted() or any(t.requires_grad for t in arguments):
@@ -139,6 +148,7 @@ class Program(Resumable):
                 if variant.calls >= variant.audit_after:
                     self._audit(variant, variant.graph, function, arguments)
                 variant.last_call = function, arguments
+                variant.is_current = is_current or variant.is_current
                 if variant.route == "graph" and self._should_compile(variant, upcoming):
                     self._compile(variant, variant.graph, arguments)
                 variant.run = variant.run or variant.graph.bind(
@@ -162,28 +172,31 @@ class Program(Resumable):
         self.audit()
 
     def audit(self, *, is_resuming: bool = False) -> None:
-        """Compare each graph that has run since its last audit; on resuming, each that has not too.
+        """Compare the latest graph with Pyro, if it has run since they agreed or is about to again.
 
-        One that differs without having run since it last agreed is simply recorded again.
+        Graphs that differ without having run in the meantime are simply recorded anew.
         """
-        for variant in list(self._variants.values()) if not self._is_intercepted() else ():
-            has_run = variant.calls > variant.audited_at
-            if variant.graph is None or not (variant.last_call and (has_run or is_resuming)):
-                continue
-            if variant.watch.changed() or not variant.graph.is_intact():
-                continue  # in plain sight, so the next step notices
-            try:
-                with suppress(torch.linalg.LinAlgError, RuntimeError, IndexError, ValueError):
+        variant = next(filter(_Variant.can_repeat, (self._latest, *self._variants.values())), None)
+        if variant is None or self._is_intercepted():
+            return
+        assert variant.graph is not None
+        assert variant.last_call is not None
+        has_run = variant.calls > variant.audited_at
+        try:
+            # Whatever else goes wrong, the next step will meet it and say so.
+            with suppress(RuntimeError, IndexError, ValueError):
+                if has_run or is_resuming:
                     self._compare(variant, variant.graph, *variant.last_call)
-            except UntraceableError as reason:
-                if has_run:
-                    self._give_up(reason)
-                    return
-                variant.graph, variant.run, variant.route = None, None, "eager"
+        except UntraceableError as reason:
+            if has_run:
+                self._give_up(reason)
+            else:
+                self.forget(self._roots)
 
     def _give_up(self, reason: UntraceableError) -> None:
         self._enabled = False
         self._variants.clear()
+        self._latest = _Variant(insists=False)
         self._warn(f"runs eagerly, at Pyro's speed, because {reason}.")
 
     def count(self, calls: int) -> None:
@@ -222,7 +235,8 @@ class Program(Resumable):
     def _should_compile(self, variant: _Variant, upcoming: float) -> bool:
         so_far = variant.earlier_use + variant.calls - variant.recorded_at
         use = max(so_far, upcoming if not variant.changes else 0)
-        return self._has_compiler and (variant.insists or use >= variant.native_after)
+        is_possible = self._has_compiler and variant.graph is not None and variant.graph.is_dense
+        return is_possible and (variant.insists or use >= variant.native_after)
 
     def _drop_if_stale(self, variant: _Variant, graph: Graph) -> None:
         changed = variant.watch.changed() or (None if graph.is_intact() else "a tensor's storage")

@@ -195,7 +195,8 @@ def inspect_model(model: Model, call: Call, start: Start = default_start) -> Str
             torch.enable_grad(),
             pyro.validation_enabled(False),
             poutine.trace() as tracer,
-            _StartAt(start, targets),
+            # A user's rule, such as the prior's mean, may not suit a site that is summed out.
+            _StartAt(lambda s: (prior_draw if s["fn"].support.is_discrete else start)(s), targets),
             pyro_modules.MarkWeights(modules),
         ):
             call(model)
@@ -317,7 +318,7 @@ def _is_finite(model: Model, call: Call) -> bool:
             call(model)
         plates.blocks, plates.sizes = rows.blocks, rows.sizes
         nodes = tracer.trace.nodes.values()
-        total = sum(sites.log_density(site) for _, site in sites.sample_sites(tracer.trace))
+        total: Any = sum(sites.log_density(site) for _, site in sites.sample_sites(tracer.trace))
         leaves = [s["value"] for s in nodes if getattr(s.get("value"), "requires_grad", False)]
         slopes = torch.autograd.grad(total, leaves, materialize_grads=True) if leaves else ()
         if not all(part.isfinite().all() for part in (total, *slopes)):

@@ -83,9 +83,14 @@ class Members:
     def _learned_supports(self) -> dict[str, Any]:
         store, supports = pyro.get_param_store(), {}
         leaves, declared = dict(store.named_parameters()), store.get_state()["constraints"]
-        for name in self.potential.structure.param_names:
-            if id(leaves[name]) in self.frozen.key_of:
-                supports[self.frozen.key_of[id(leaves[name])]] = constraints.real
+        structure = self.potential.structure
+        for name in structure.param_names:
+            leaf = leaves.get(name)
+            if leaf is None:  # under module_local_params
+                value = structure.trace.nodes[name]["value"]
+                leaf = value.unconstrained() if hasattr(value, "unconstrained") else value
+            if id(leaf) in self.frozen.key_of:
+                supports[self.frozen.key_of[id(leaf)]] = constraints.real
             else:
                 supports[param_key(name)] = declared[name]
         return supports

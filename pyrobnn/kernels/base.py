@@ -9,7 +9,7 @@ import torch
 from pyro.infer.mcmc.mcmc_kernel import MCMCKernel
 from torch import Tensor
 
-from pyrobnn import checks, ownership, sites
+from pyrobnn import checks, ownership, site_choice, sites
 from pyrobnn.calls import Call, Model, require_program
 from pyrobnn.engine.frozen import FrozenModel, ModelState, depends_on_mode, evaluating
 from pyrobnn.engine.loaders import holds_loader
@@ -93,10 +93,11 @@ class Kernel(MCMCKernel):
         if potential.is_random and not self.accepts_noisy_gradients():
             raise ValueError(
                 f"{name} needs a density that is the same each time it is computed, but this model "
-                "draws random numbers outside its sample sites (a random batch or augmentation, or "
-                f"dropout). {_TAKE_NOISE}"
+                "draws random numbers outside its sample sites (a random batch or augmentation, a "
+                f"dropout that ignores eval(), or a FractionalMaxPool). {_TAKE_NOISE}"
             )
         structure = potential.structure
+        site_choice.warn_of_spectral_norms(potential, structure.latents, name)
         if structure.param_names:
             names = ", ".join(map(ownership.local_name, structure.param_names))
             warn(f"{name} neither samples nor trains learned parameters. Held fixed: {names}.")

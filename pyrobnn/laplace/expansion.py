@@ -32,6 +32,11 @@ def check_model(potential: Potential, names: Sequence[str], is_empirical: bool) 
             f"Laplace cannot take the curvature of a sum over {list(structure.summed.discrete)}. "
             "Use a guide, a kernel or an Ensemble, or write the sum as a MixtureSameFamily."
         )
+    masks = [sites.entries(site).mask for site in structure.observed.values()]
+    if masks and all(mask is False for mask in masks):
+        raise ValueError(
+            "Masked with False, the observations give Laplace no curvature to measure."
+        )
     for name, site in structure.samples.items():
         if name in structure.observed or sites.is_factor(site):
             information.check_likelihood(site, potential.plate, is_empirical)

@@ -127,6 +127,7 @@ class Laplace(Fitter):
             if not set(chosen) & set(weights):
                 raise ValueError(f"subset={self.subset!r} names no weight of a BNN or BayesianNet.")
             names = [name for name in names if name in chosen or name not in weights]
+        site_choice.warn_of_spectral_norms(potential, names, "Laplace")
         expansion.check_model(potential, names, self.information == "empirical")
         if self.curvature == "full" and (size := potential.layout.only(names).size) > _LARGEST_FULL:
             raise ValueError(

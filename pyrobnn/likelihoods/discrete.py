@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.distributions import Distribution
 
 from pyrobnn import checks
-from pyrobnn.distributions.soft_labels import SoftLabels
+from pyrobnn.likelihoods.soft_labels import SoftLabels
 from pyrobnn.likelihoods.base import Likelihood, Setting, WithPositiveSettings
 
 

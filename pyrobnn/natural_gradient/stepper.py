@@ -167,7 +167,12 @@ class NaturalGradient(SVI):
             function = partial(self._checked_step, call, scale, tuple(settings))
             arguments = [numbers, *flat.tensors]
             run = self._program.prepare(
-                function, arguments, key=key, extra_roots=flat.objects, upcoming=upcoming
+                function,
+                arguments,
+                key=key,
+                extra_roots=flat.objects,
+                upcoming=upcoming,
+                is_current=lambda: self.phase() == key[-1] and self._has_same_parameters(),
             )
             result = _attempt(run, arguments)
         if result is None:
@@ -266,7 +271,9 @@ class NaturalGradient(SVI):
                 for slope in slopes
             ]
             updates = self.updates(
-                Particle(drawn.model_sites, drawn.enumeration, taps, *by_role, settings)
+                Particle(
+                    drawn.model_sites, drawn.enumeration, taps, by_role[0], by_role[1], settings
+                )
             )
         learned = {name: leaf for name, leaf in leaves.items() if id(leaf) not in own}
         if checks.are_immediate():

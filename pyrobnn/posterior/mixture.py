@@ -125,10 +125,15 @@ class Mixture(Posterior):
         }
 
     def _exported(self, data: Any, kwargs: Any, options: ExportOptions) -> Export:
-        totals = self._count(options.count, DRAWS_TO_EXPORT), options.prior_count
+        totals = self._count(options.num_samples, DRAWS_TO_EXPORT), options.prior_count
         counts, prior_counts = (shares.allot(self.weights, total) for total in totals)
         parts = [
-            (part._exported(data, kwargs, options._replace(count=own, prior_count=from_prior)), own)
+            (
+                part._exported(
+                    data, kwargs, options._replace(num_samples=own, prior_count=from_prior)
+                ),
+                own,
+            )
             for part, own, from_prior in zip(self.components, counts, prior_counts, strict=True)
             if own
         ]

@@ -53,6 +53,7 @@ class Plan:
     drawn: tuple[str, ...]  # the latent sites that take their values from the draws
     fresh: tuple[str, ...]  # those that are sampled as the model runs
     summed: Summed  # and those that are enumerated
+    samples_afresh: bool  # whether some density depends on a fresh site
     rows: list[RowGroup]
     plates: ChosenRows
     placeholders: dict[str, Tensor]  # a value for a final target, which need not be sampled
@@ -63,12 +64,6 @@ class Plan:
     def per_row_latents(self) -> list[str]:
         in_plate = (n for n in self.drawn if sites.plate_frame(self.sites[n], sites.DATA_PLATE))
         return [name for name in in_plate if not sites.observed_half(name, self.sites)]
-
-    @property
-    def samples_afresh(self) -> bool:
-        """Whether a site with a density comes after one that is sampled as the model runs."""
-        names = [name for name, site in self.sites.items() if not sites.is_deterministic(site)]
-        return any(name in self.fresh for name in names[:-1])
 
     def choose_site(self, site: str | None) -> str:
         """The site that `predict(site=site)` means."""
@@ -131,8 +126,8 @@ def make_plan(
     def may_be_summed(name: str) -> bool:
         return bool(found[name]["fn"].has_enumerate_support) and [name] != last
 
+    fixed, summable = roles.of(partial(call, model), found, ())
     if training.observed is None:
-        fixed = roles.of(partial(call, model), found, ())[0] if given else set()
         given = [name for name in given if name not in fixed]
         # With nothing else to go by, a single site without draws must be the target.
         withheld = [name for name in undrawn if not may_be_summed(name)]
@@ -148,7 +143,7 @@ def make_plan(
     discrete = tuple(
         name
         for name in others
-        if may_be_summed(name) and not redraw.is_prior
+        if may_be_summed(name) and not redraw.is_prior and name not in summable.unread
         if name in redraw.inferred or roles.is_local(found[name], found, targets)
     )
     if not redraw.is_prior and (missing := [n for n in others if n not in (*fresh, *discrete)]):
@@ -157,6 +152,7 @@ def make_plan(
             f"resample={missing} asks for that. If some of these are targets, or discrete sites "
             "that the fit summed out, pass the training data when you make the posterior."
         )
+    fresh = [name for name in others if name not in discrete]
     final = next(reversed(found), None)
     return Plan(
         found,
@@ -164,8 +160,9 @@ def make_plan(
         targets,
         tuple(given),
         tuple(drawn),
-        tuple(name for name in others if name not in discrete),
+        tuple(fresh),
         Summed(discrete, (), roles.nesting(found) if discrete else 0),
+        bool(set(fresh) - {*summable.unread, *last}),
         row_groups(found, given),
         first,
         {name: found[name]["value"] for name in withheld if name == final},
@@ -242,10 +239,11 @@ def _flattened(values: Iterable[Any]) -> Iterator[Any]:
 
 @contextmanager
 def _warning_of_layers(model: FrozenModel) -> Iterator[None]:
-    """Warn of layers that the snapshot does not cover, or that mix rows."""
+    """Warn of layers that the snapshot does not cover, that mix rows, or that stay random."""
     known = {id(layer) for module in model.modules for layer in module.modules()}
     strangers: set[str] = set()
     coupling: set[str] = set()
+    random: set[str] = set()
 
     def note(layer: nn.Module, _: Any) -> None:
         has_state = [*layer.parameters(False), *layer.buffers(False)] or "Dropout" in str(
@@ -255,11 +253,18 @@ def _warning_of_layers(model: FrozenModel) -> Iterator[None]:
             strangers.add(type(layer).__name__)
         if "BatchNorm" in type(layer).__name__ and getattr(layer, "running_mean", 0) is None:
             coupling.add(type(layer).__name__)
+        if isinstance(layer, nn.FractionalMaxPool2d | nn.FractionalMaxPool3d):
+            random.add(type(layer).__name__)
 
     with nn.modules.module.register_module_forward_pre_hook(note):
         yield
     if coupling:
         warn(f"{coupling.pop()} keeps no running statistics, so a prediction depends on its batch.")
+    if random:
+        warn(
+            f"{random.pop()} picks its regions at random even in evaluation mode, which a "
+            "prediction takes for doubt about the weights. AdaptiveMaxPool2d and 3d do not."
+        )
     if strangers:
         warn(
             f"The model runs layers ({', '.join(sorted(strangers))}) that it holds in no variable "

@@ -270,7 +270,7 @@ class Posterior:
 
     def _exported(self, data: Any, kwargs: Any, options: ExportOptions) -> Export:
         new = None if options.new_inputs is None else self._call(options.new_inputs, {})
-        return self._report(data, kwargs, options.count).export(options, new)
+        return self._report(data, kwargs, options.num_samples).export(options, new)
 
     def _predicted_means(self, call: Call) -> dict[str, Tensor]:
         with seeded(0):

@@ -26,7 +26,7 @@ _LARGEST_EXPORT = 2**31  # bytes of weights
 
 
 class ExportOptions(NamedTuple):
-    count: int | None
+    num_samples: int | None
     weights: bool
     prior_count: int
     new_inputs: tuple[Any, ...] | None  # for the group "predictions"

@@ -233,7 +233,8 @@ class Task:
                 return self._tensors(call, given | shared, rows)
 
         shared = self._shared_by_blocks(call, given)
-        before, tried = tensors({}), {key: {} for key in self.keys if key not in axes}
+        before = tensors({})
+        tried: dict[Key, dict[str, int]] = {key: {} for key in self.keys if key not in axes}
         for plate, blocks in plan.plates.blocks.items() if tried else ():
             after = tensors({plate: (blocks[0] + 1) % plan.plates.sizes[plate]})
             for kind, name in tried:
@@ -241,7 +242,7 @@ class Task:
                 is_inside = site is not None and plate in plate_axes(site)
                 axis = moving_axis(before[kind, name], after[kind, name], len(blocks[0]), is_inside)
                 tried[kind, name] |= {} if axis is None else {plate: axis}
-        return axes | tried
+        return {**axes, **tried}
 
 
 def _tempered(site: Site, temperatures: Mapping[str, float]) -> Site:

@@ -21,7 +21,7 @@ from pyrobnn.engine.program import Program
 from pyrobnn.engine.reach import reachable_modules
 from pyrobnn.engine.recorder import UntraceableError
 from pyrobnn.engine.torch_private import gradient_hooks
-from pyrobnn.ownership import is_owned
+from pyrobnn.ownership import has_loaded, is_owned
 from pyrobnn.svi import finite
 from pyrobnn.svi.elbo import ELBO, total
 from pyrobnn.svi.stock_losses import stock_loss
@@ -55,6 +55,7 @@ class CompiledStep:
         stored = dict(pyro.get_param_store().named_parameters())
         self._store_names = [name for name in stored if name in parameters or not is_owned(name)]
         self._stored = [stored[name] for name in self._store_names]
+        self._store_size = len(stored)
         # Numbers that change from step to step enter the graph through this tensor.
         self._numbers = torch.zeros(0, device="cpu")
         self._numbers_view = self._numbers.numpy()
@@ -66,6 +67,8 @@ class CompiledStep:
         """False once the param store or the optimiser has been reset, or the loss changed."""
         store = pyro.get_param_store().named_parameters().mapping
         if not all(map(is_, map(store.get, self._store_names), self._stored)):
+            return False
+        if len(store) != self._store_size and has_loaded():
             return False
         if _particles(self._loss) != self._particles:
             return False
@@ -94,6 +97,7 @@ class CompiledStep:
             key=(key, self._is_tempered),
             extra_roots=flat.objects,
             upcoming=upcoming,
+            is_current=self.is_current,
         )
         if run is None:
             return None

@@ -21,7 +21,6 @@ from pyrobnn.engine.pyro_modules import traced_with_rules
 from pyrobnn.engine.structure import check_enumeration, inspect_model
 from pyrobnn.layer_rules import Reach
 from pyrobnn.models import BNN
-from pyrobnn.randomness import forked_random_state
 from pyrobnn.sites import Site
 
 Sites = dict[str, Site]
@@ -71,21 +70,24 @@ class Particles:
 
     def __call__(self, model: Model, guide: Model, call: Call) -> Particle:
         key = id(getattr(model, "__self__", model))  # a bound method is made anew at each read
+        if not checks.are_immediate() or isinstance(guide, GuideMessenger):
+            return self._run(model, guide, call, key)
+        random_state = torch.get_rng_state()
         particle = self._run(model, guide, call, key)
-        missing = _missing(*particle[:2])
-        if missing and checks.are_immediate() and not isinstance(guide, GuideMessenger):
-            with forked_random_state():
-                known = inspect_model(model, call).summed
-            discrete, unread = (
-                tuple(name for name in names if name not in particle.guide_sites)
-                for names in (known.discrete, known.unread)
-            )
-            if missing <= {*discrete, *unread}:
-                summed = Summed(discrete, unread, known.nesting)
-                check_enumeration(model, call, summed)
-                self._summed[key] = summed
-                particle = self._run(model, guide, call, key)
-        return particle
+        if not (missing := _missing(particle.model_sites, particle.guide_sites)):
+            return particle
+        known = inspect_model(model, call).summed
+        discrete, unread = (
+            tuple(name for name in names if name not in particle.guide_sites)
+            for names in (known.discrete, known.unread)
+        )
+        summed = Summed(discrete, unread, known.nesting)
+        if not missing.issubset(summed.names):
+            return particle
+        check_enumeration(model, call, summed)
+        self._summed[key] = summed
+        torch.set_rng_state(random_state)
+        return self._run(model, guide, call, key)
 
     def _run(self, model: Model, guide: Model, call: Call, key: int) -> Particle:
         enumeration = Enumerate(summed := self._summed.get(key, Summed()))
@@ -173,7 +175,7 @@ def check_pairing(model_sites: Sites, guide_sites: Sites) -> None:
                 "needs. Leave a discrete site out of the guide, so that it is summed out, or use "
                 "pyro.infer.TraceGraph_ELBO or TraceEnum_ELBO."
             )
-        if name in latent and site["fn"].shape() != (shape := model_sites[name]["fn"].shape()):
+        if name in latent and site["fn"].shape() != (shape := sites.plain_shape(model_sites[name])):
             raise ValueError(
                 f"Site {name!r} has shape {tuple(shape)} in the model and "
                 f"{tuple(site['fn'].shape())} in the guide."

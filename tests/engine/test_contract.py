@@ -60,8 +60,21 @@ LIKELIHOODS = [
     "Poisson",
     "NegativeBinomial",
     "Evidential",
+    "Censored",
+    "LogNormal",
+    "Weibull",
+    "Ordinal",
+    "ZeroInflated",
+    "MixtureDensity",
 ]
-OUTPUTS = {"HeteroscedasticGaussian": 2, "Categorical": 2, "Evidential": 4}
+OUTPUTS = {
+    "HeteroscedasticGaussian": 2,
+    "Categorical": 2,
+    "Evidential": 4,
+    "ZeroInflated": 2,
+    "MixtureDensity": 6,
+}
+ARGUMENTS = {"Ordinal": [3], "MixtureDensity": [2]}
 GUIDES = {
     "weights": AutoMeanField,
     "local": lambda model: AutoMeanField(model, "local"),
@@ -118,8 +131,13 @@ def test_every_prior_likelihood_guide_and_kernel_is_under_contract():
 def problem(prior="Normal", likelihood="Gaussian"):
     outputs = OUTPUTS.get(likelihood, 1)
     net = nn.Sequential(nn.Conv1d(1, 2, 2), nn.Tanh(), nn.Flatten(), nn.Linear(4, outputs))
-    model = BNN(net, PRIORS[prior](), getattr(likelihoods, likelihood)())
-    return model, (torch.randn(6, 1, 3), torch.randint(2, (6,)))
+    model = BNN(
+        net, PRIORS[prior](), getattr(likelihoods, likelihood)(*ARGUMENTS.get(likelihood, ()))
+    )
+    x, y = torch.randn(6, 1, 3), torch.randint(2, (6,))
+    if likelihood == "Censored":
+        return model, (x, torch.stack([y - 1 / y, y + torch.arange(6) % 3], 1))
+    return model, (x, y + (likelihood in ("LogNormal", "Weibull")))
 
 
 def suited_to(guide):

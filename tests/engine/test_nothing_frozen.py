@@ -11,6 +11,7 @@ import types
 from contextlib import nullcontext
 
 import numpy as np
+import pandas as pd
 import pyro
 import pyro.distributions as dist
 import pytest
@@ -292,3 +293,96 @@ def test_a_python_argument_that_never_repeats_is_warned_of():
     e = experiment(True)
     with pytest.warns(PyrobnnWarning, match="arguments keep changing"):
         [e.svi.step(*e.args, 1 + step / 100) for step in range(70)]
+
+
+def gain_model(read):
+    def model(y):
+        pyro.sample("y", dist.Normal(pyro.sample("w", dist.Normal(0.0, 1.0)) * read(), 0.1), obs=y)
+
+    return model
+
+
+def gain_in(place, monkeypatch):
+    """A function that reads a gain, and one that sets it."""
+
+    def holder():
+        return holder.gain
+
+    holder.gain, table, large = 1.0, pd.DataFrame({"gain": [1.0]}), np.ones(10**5)
+    monkeypatch.setenv("PYROBNN_TEST_GAIN", "1")
+    return {
+        "function": (holder, lambda: setattr(holder, "gain", 2.0)),
+        "table": (lambda: float(table["gain"].iloc[0]), lambda: table.__setitem__("gain", 2.0)),
+        "large array": (lambda: float(large[0]), lambda: large.fill(2.0)),
+        "environment": (
+            lambda: float(os.environ["PYROBNN_TEST_GAIN"]),
+            lambda: monkeypatch.setenv("PYROBNN_TEST_GAIN", "2"),
+        ),
+    }[place]
+
+
+@pytest.mark.parametrize("place", ["function", "table", "large array", "environment"])
+def test_no_stale_value_survives_from_one_fit_to_the_next(place, monkeypatch):
+    runs, y = [], torch.tensor(2.0)
+    for compile in ("graph", False):
+        read, change = gain_in(place, monkeypatch)
+        svi = SVI(model := gain_model(read), AutoMeanField(model), compile=compile)
+        sampler = pyrobnn.MCMC(
+            pyrobnn.kernels.SGLD(model, 1e-3), 3, 0, seed=0, compile=compile, progress=False
+        )
+        svi.fit(y, num_steps=5, seed=0, progress=False)
+        sampler.run(y)
+        change()
+        losses = svi.fit(y, num_steps=5, seed=0, progress=False).losses
+        runs.append((torch.tensor(losses), sampler.extend(3).get_samples()))
+        assert svi.route == (compile or "eager")
+    torch.testing.assert_close(*runs)
+
+
+@pytest.mark.parametrize("end", ["posterior", "fit"])
+def test_a_value_out_of_sight_is_reported_before_a_result_is_handed_out(end, monkeypatch):
+    (read, change), y = gain_in("environment", monkeypatch), torch.tensor(2.0)
+    svi = SVI(model := gain_model(read), AutoMeanField(model), compile="graph")
+
+    def in_own_loop():
+        svi.step(y), svi.step(y), change(), svi.step(y)
+        svi.guide.posterior()
+
+    def in_fit():
+        svi.fit(
+            y, num_steps=9, callbacks=[lambda h: len(h.losses) == 4 and change()], progress=False
+        )
+
+    with pytest.warns(PyrobnnWarning, match="used the old value"):
+        (in_fit if end == "fit" else in_own_loop)()
+
+
+@pytest.mark.parametrize("derivative", ["jvp", "grad", "jacfwd", "autograd"])
+def test_a_derivative_inside_the_model_is_recorded(derivative):
+    f, x = BayesianNet(mlp(1, 4, 1)), torch.randn(6, 1)
+
+    def model():
+        g = f.draw()
+        if derivative == "jvp":
+            slope = torch.func.jvp(g, (x,), (torch.ones_like(x),))[1]
+        elif derivative == "grad":
+            slope = torch.func.grad(lambda t: g(t).sum())(x)
+        elif derivative == "jacfwd":
+            slope = torch.func.vmap(torch.func.jacfwd(g))(x)
+        else:
+            with torch.enable_grad():
+                (slope,) = torch.autograd.grad(
+                    g(t := x.clone().requires_grad_()).sum(), t, create_graph=True
+                )
+        pyro.factor("physics", -(slope - 1).square().sum())
+
+    runs = []
+    for compile in ("graph", False):
+        torch.manual_seed(0)
+        svi = SVI(model, AutoMeanField(model), compile=compile)
+        sampler = pyrobnn.MCMC(
+            pyrobnn.kernels.SGLD(model, 1e-3), 4, 0, num_chains=2, compile=compile, progress=False
+        )
+        runs.append((torch.tensor([svi.step() for _ in range(4)]), sampler.run().get_samples()))
+        assert svi.route == sampler.route == (compile or "eager")
+    torch.testing.assert_close(*runs)

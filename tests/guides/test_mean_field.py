@@ -167,8 +167,8 @@ def test_a_pyro_module_gets_the_guide_too():
         SVI(model, guide, sgd(0.02)), guide, lambda svi: svi.step(*data), "linear.weight"
     )
     assert_fit(chains, 11 / 15, 1 / 15)
-    with pytest.warns(pyrobnn.PyrobnnWarning, match="cannot reach linear.weight"):
-        AutoMeanField(model, "local")(*ONE_WEIGHT.data)
+    with pytest.warns(pyrobnn.PyrobnnWarning, match="cannot reach w:"):
+        AutoMeanField(lambda: pyro.sample("w", dist.Normal(0.0, 1.0)), "local")()
 
 
 def test_the_guide_starts_at_the_network_so_a_trained_one_keeps_its_accuracy():

@@ -181,9 +181,8 @@ def test_layers_whose_rows_are_not_the_observations_are_named():
             return super().forward(x.transpose(0, 1)).mean(0)
 
     kfac = NoisyKFAC(BNN(TimeFirst(2, 1), num_data=9), refresh_every=1)
-    kfac.step(torch.randn(3, 3, 2), Y)
-    with pytest.warns(pyrobnn.PyrobnnWarning), pytest.raises(ValueError, match="the rows first"):
-        kfac.step(torch.randn(2, 3, 2), Y[:2])
+    with pytest.warns(pyrobnn.PyrobnnWarning), pytest.raises(ValueError, match="with rows first"):
+        kfac.step(torch.randn(3, 3, 2), Y)  # as many steps in time as rows
 
 
 def test_vogn_reaches_a_sharp_posterior_in_a_thousand_steps():
