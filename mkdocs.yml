@@ -47,6 +47,7 @@ nav:
       - extending.md
   - Model:
       - models.md
+      - programs.md
       - priors.md
       - likelihoods.md
       - sngp.md

@@ -14,14 +14,8 @@ from torch import Tensor, nn
 
 from pyrobnn import sites
 from pyrobnn.calls import Call, Model
-from pyrobnn.engine.structure import (
-    Outline,
-    Start,
-    Structure,
-    default_start,
-    inspect_model,
-    prepare,
-)
+from pyrobnn.engine.initial_values import Start, default_start
+from pyrobnn.engine.structure import Outline, Structure, inspect_model, prepare
 from pyrobnn.engine.subsamples import subsampled_frames
 from pyrobnn.ownership import owned_param, take_loaded
 from pyrobnn.posterior import Posterior

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from pyrobnn import checks, sites
 from pyrobnn.calls import Model
-from pyrobnn.engine.structure import Start
+from pyrobnn.engine.initial_values import Start
 from pyrobnn.errors import warn
 from pyrobnn.guides.factorised import (
     FactorisedGuide,

@@ -18,7 +18,8 @@ from torch import Tensor
 from pyrobnn import checks, sites
 from pyrobnn.calls import Model
 from pyrobnn.engine import layout
-from pyrobnn.engine.structure import Start, Structure
+from pyrobnn.engine.initial_values import Start
+from pyrobnn.engine.structure import Structure
 from pyrobnn.engine.subsamples import subsampled_frames
 from pyrobnn.errors import warn
 from pyrobnn.guides.base import Guide

@@ -17,9 +17,10 @@ from pyrobnn.calls import Call, Model
 from pyrobnn.curvature.heads import head_precisions
 from pyrobnn.curvature.taps import refuse_views
 from pyrobnn.distributions.covariances import inverse_of
+from pyrobnn.engine.initial_values import Start
 from pyrobnn.engine.loaders import holds_loader
 from pyrobnn.engine.minibatch import Rows, check_declared_rows
-from pyrobnn.engine.structure import Start, inspect_model, prepare
+from pyrobnn.engine.structure import inspect_model, prepare
 from pyrobnn.guides.dropout import PointPart
 from pyrobnn.guides.factorised import FactorisedGuide, Part, Read, parallel_draws
 from pyrobnn.posterior import Posterior

@@ -23,7 +23,7 @@ from pyrobnn.calls import Model
 from pyrobnn.distributions.log_uniform import kl_below_cap
 from pyrobnn.distributions.matrix_normal import LayerGaussian, noise_like
 from pyrobnn.distributions.pseudo_data import Conditioned, PseudoData
-from pyrobnn.engine.structure import Start
+from pyrobnn.engine.initial_values import Start
 from pyrobnn.errors import warn
 from pyrobnn.guides.base import HAS_FIXED_PRIOR
 from pyrobnn.guides.factorised import (

@@ -17,7 +17,7 @@ from pyrobnn import checks
 from pyrobnn.calls import Model
 from pyrobnn.distributions.covariances import Covariance, Diagonal, Full, LowRank
 from pyrobnn.distributions.matrix_normal import LayerGaussian, MatrixNormal, noise_like
-from pyrobnn.engine.structure import Start
+from pyrobnn.engine.initial_values import Start
 from pyrobnn.guides.factorised import FactorisedGuide, Part, Read, add_to_loss, is_free, with_rule
 from pyrobnn.layer_rules import Companion, Layer, LayerRule
 from pyrobnn.posterior.layer_sources import MatrixDraws

@@ -14,7 +14,7 @@ from torch import Tensor
 from pyrobnn import checks, sites
 from pyrobnn.calls import Model
 from pyrobnn.distributions import NormalScaleMixture, symmetric
-from pyrobnn.engine.structure import Start
+from pyrobnn.engine.initial_values import Start
 from pyrobnn.errors import warn
 from pyrobnn.guides.estimators import Flipout, LocalReparameterisation
 from pyrobnn.guides.factorised import FactorisedGuide, Part, Read, is_free, takes_rule, with_rule

@@ -17,8 +17,8 @@ from torch import Tensor
 from pyrobnn import checks, sites
 from pyrobnn.calls import Model
 from pyrobnn.distributions.log_uniform import TINY, LogUniform
+from pyrobnn.engine.initial_values import Start
 from pyrobnn.engine.layout import Layout
-from pyrobnn.engine.structure import Start
 from pyrobnn.guides.estimators import LocalReparameterisation
 from pyrobnn.guides.factorised import FactorisedGuide, Part, Read, parallel_draws, with_rule
 from pyrobnn.posterior.sources import GaussianDraws

@@ -1,6 +1,5 @@
 """Any `nn.Module` with priors on its parameters."""
 
-import copy
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import nullcontext
 from dataclasses import replace
@@ -16,9 +15,9 @@ from torch.func import functional_call
 from pyrobnn import checks, data, sites
 from pyrobnn.engine.batching import Mapper
 from pyrobnn.engine.frozen import evaluating
-from pyrobnn.engine.reach import reachable_slots
 from pyrobnn.errors import warn
 from pyrobnn.layer_rules import ApplyRules, LayerRule, Reach, Unchanged
+from pyrobnn.models.copying import MADE_RANDOM, check_network, computed_weights, copy_of, widen
 from pyrobnn.models.forward_pass import Ending, ForwardPass
 from pyrobnn.models.linearisation import linearised
 from pyrobnn.models.parameters import Row, Summary, aliases, describe
@@ -27,8 +26,6 @@ from pyrobnn.ownership import owned_param, take_loaded
 from pyrobnn.priors.assignment import Aliases, PriorLike, assign_priors, select, site_distribution
 from pyrobnn.randomness import forked_random_state
 
-_MADE_RANDOM = "_pyrobnn_random"  # on a copy: the parameters that were frozen only to be sampled
-_NARROW = (torch.float16, torch.bfloat16)
 _TAKE_REAL_INPUTS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
 
 
@@ -59,13 +56,13 @@ class BayesianNet(PyroModule):
         only: str | Iterable[str] | None = None,
     ) -> None:
         super().__init__()
-        _check_network(net)
+        check_network(net)
         self.name = name
-        self._modules["module"] = _copy_of(net)
+        self._modules["module"] = copy_of(net)
         self.priors = assign_priors(prior, _random_parameters(self.module, only))
         for random in self.priors:
             self.module.get_parameter(random).requires_grad_(False)
-        vars(self.module)[_MADE_RANDOM] = tuple(self.priors)
+        vars(self.module)[MADE_RANDOM] = tuple(self.priors)
         tensors = {**dict(self.module.named_parameters()), **dict(self.module.named_buffers())}
         for chosen in {id(chosen): chosen for chosen in self.priors.values()}.values():
             chosen.check_network(
@@ -83,7 +80,7 @@ class BayesianNet(PyroModule):
     def _apply(self, *args: Any, **kwargs: Any) -> Any:
         """Also after `half()` or `to(torch.bfloat16)`, inference stays in float32."""
         super()._apply(*args, **kwargs)
-        _widen(self.module)
+        widen(self.module)
         return self
 
     @property
@@ -242,7 +239,7 @@ class BayesianNet(PyroModule):
         self, weights: dict[str, Tensor], inputs: Any, keywords: Any, ending: Ending, rules: Any
     ) -> Any:
         forward = ForwardPass(weights, dict(self.module.named_parameters()), ending)
-        computed = _computed_weights(self.module)
+        computed = computed_weights(self.module)
         try:
             with rules, forward:
                 output = functional_call(self.module, weights, inputs, keywords)
@@ -293,37 +290,6 @@ class BayesianNet(PyroModule):
             )
 
 
-def _copy_of(net: nn.Module) -> nn.Module:
-    # `deepcopy` refuses compressed sparse tensors, and the weight that pruning has computed.
-    refused = [value for *_, value in _computed_weights(net)]
-    refused += [buffer for buffer in net.buffers() if buffer.layout is not torch.strided]
-    twin = copy.deepcopy(net, {id(value): value.detach().clone() for value in refused})
-    _widen(twin)
-    originals = {id(p) for p in net.parameters()} | {id(m) for m in net.modules()}
-    for slot in reachable_slots([twin]):
-        if id(slot.value) in originals:
-            raise ValueError(
-                f"The network reaches its own layers through the variable `{slot.path}` of a "
-                "function or lambda, which a copy cannot follow: the sampled weights would go "
-                "unused. Make that function a method."
-            )
-    for layer in twin.modules():
-        for name in vars(layer).pop(_MADE_RANDOM, ()):
-            layer.get_parameter(name).requires_grad_(True)
-    return twin
-
-
-def _computed_weights(net: nn.Module) -> list[tuple[dict[str, Any], str, Tensor]]:
-    """The plain tensors of layers with a hook that may compute them anew before each call."""
-    tables = (vars(layer) for layer in net.modules() if vars(layer)["_forward_pre_hooks"])
-    return [(t, key, value) for t in tables for key, value in t.items() if torch.is_tensor(value)]
-
-
-def _widen(net: nn.Module) -> None:
-    if any(t.dtype in _NARROW for t in (*net.parameters(), *net.buffers())):
-        net._apply(lambda tensor: tensor.float() if tensor.dtype in _NARROW else tensor)
-
-
 def _sngps(net: nn.Module) -> dict[str, SNGP]:
     """By the prefix of their parameters' names."""
     return {f"{path}.".lstrip("."): m for path, m in net.named_modules() if isinstance(m, SNGP)}
@@ -344,20 +310,3 @@ def _random_parameters(net: nn.Module, only: str | Iterable[str] | None) -> Alia
         matches = select([only] if isinstance(only, str) else only, names, "only")
         chosen = {name for group in matches.values() for name in group}
     return {name: group for name, group in names.items() if name in chosen}
-
-
-def _check_network(net: Any) -> None:
-    if not isinstance(net, nn.Module):
-        raise TypeError(f"net must be a torch.nn.Module; got {type(net).__name__}.")
-    if any(isinstance(module, PyroModule) for module in net.modules()):
-        raise TypeError(
-            "net holds a PyroModule, which declares its own priors. Use it in a model as it is, "
-            "or wrap a plain torch.nn.Module."
-        )
-    for name, value in net.named_parameters():
-        if nn.parameter.is_lazy(value):
-            raise ValueError(
-                f"{name!r} has no shape yet. Call the network once before wrapping it."
-            )
-        if not value.isfinite().all():
-            raise ValueError(f"The network's parameter {name!r} holds NaN or infinite values.")

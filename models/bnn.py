@@ -23,6 +23,7 @@ from pyrobnn.models.forward_pass import Ending
 from pyrobnn.models.parameters import Row, Summary
 from pyrobnn.models.sngp import SNGP
 from pyrobnn.models.transformer import Transformer, rows_plate
+from pyrobnn.observations import HOW_TO_LEAVE_OUT
 from pyrobnn.ownership import owned_param, take_loaded
 from pyrobnn.priors.assignment import PriorLike
 
@@ -184,7 +185,11 @@ class BNN(PyroModule):
             y = y.masked_fill(targets.is_ignored(y, self.ignore), 0)
         if of_one_view(self.likelihood).takes_infinite_targets:
             y = y.masked_fill(y.isinf(), 0)
-        data.check_values(y, "y")
+        try:
+            data.check_values(y, "y")
+        except data.NonFiniteDataError as error:
+            error.args = (f"{error} {HOW_TO_LEAVE_OUT}",)
+            raise
         if checks.are_immediate():
             if self.num_data is not None and rows > self.num_data:
                 raise ValueError(

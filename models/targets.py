@@ -8,8 +8,9 @@ from torch import Tensor
 from torch import distributions as td
 
 from pyrobnn import checks, data, masking, sites
-from pyrobnn.likelihoods.soft_labels import SoftLabels, Tilted
 from pyrobnn.likelihoods import Likelihood
+from pyrobnn.likelihoods.soft_labels import SoftLabels, Tilted
+from pyrobnn.observations import HOW_TO_LEAVE_OUT, check_support
 
 
 def is_ignored(y: Tensor, ignore: float) -> Tensor:
@@ -55,7 +56,14 @@ def observation(
     if y.dtype == torch.bool or not is_label:
         y = y.to(like.dtype)
     y = masking.entries(distribution, y, mask).value
-    sites.check_support(distribution, y, "y")
+    try:
+        check_support(distribution, y, "y")
+    except ValueError as error:
+        if (y < 0).any() and base.support.is_discrete:
+            error.args = (f"{error} {HOW_TO_LEAVE_OUT}",)
+        elif isinstance(distribution, td.Bernoulli):
+            error.args = (f"{error} For probabilities, use Bernoulli(soft_labels=True).",)
+        raise
     if is_label:  # a compiled step learns of a bad label only after it has used it as an index
         y = y.long().clamp(0, base.param_shape[-1] - 1)
     weights = None

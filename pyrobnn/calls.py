@@ -32,6 +32,11 @@ def unwrap(model: Model) -> Model:
     return model
 
 
+def declared_targets(model: Model) -> tuple[str, ...]:
+    """The sites that a model such as `BNN` knows to be its data, even when none are passed."""
+    return tuple(getattr(unwrap(model), "observed_sites", ()))
+
+
 def require_program(model: Any, method: str) -> None:
     is_network = type(model).__module__.startswith(("torch.nn.", "pyrobnn.models.architectures"))
     is_plain = is_network and not any(isinstance(layer, PyroModule) for layer in model.modules())

@@ -134,9 +134,7 @@ def _check_finite(tensor: Tensor, name: str) -> None:
         kind = "NaN" if tensor[index].isnan() else f"infinite (or too large for {tensor.dtype})"
         return (
             f"{name} has {int(invalid.sum())} non-finite value(s); the first, at index "
-            f"{list(index)}, is {kind}. Fill or drop them; give masks as booleans. "
-            "Missing targets can be left out with BNN(..., ignore=float('nan')), or by a mask on "
-            "their site."
+            f"{list(index)}, is {kind}. Fill or drop them; give masks as booleans."
         )
 
     checks.require(lambda: tensor.abs() < torch.inf, message, NonFiniteDataError)

@@ -68,14 +68,14 @@ def take_loaded(owner: nn.Module, parameters: Callable[[], Mapping[str, Tensor]]
     is_of_another = saver != prefix and saver in _prefixes.values()
     if is_of_another and any(value._version for value in own.values()):
         warn(
-            f"The param store has loaded the parameters of another {kind}, which still exists. This "
-            "one has been trained, so it keeps its own; to replace them, use load_state_dict."
+            f"The param store has loaded the parameters of another {kind}, which still exists. "
+            "This one has been trained, so it keeps its own; to replace them, use load_state_dict."
         )
         return
     if saver != prefix and len(fitting) > 1:
         warn(
-            f"The param store has loaded the parameters of {len(fitting)} objects like this {kind}, "
-            "which takes those of the last. To tell them apart, save each one's state_dict()."
+            f"The param store has loaded the parameters of {len(fitting)} objects like this "
+            f"{kind}, which takes those of the last. To tell them apart, save each state_dict()."
         )
     for name, value in loaded[saver].items():
         with torch.no_grad():

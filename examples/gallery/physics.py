@@ -56,6 +56,5 @@ if __name__ == "__main__":
 
     later = torch.linspace(1.5, 3, 10)[:, None]  # there are no data here
     print(f"k: {posterior.mean['k']:.2f} ± {posterior.stddev['k']:.2f} (truly 1)")
-    print(
-        f"error beyond the data: {(posterior.predict(later).mean - solution(later)).abs().max():.2f}"
-    )
+    errors = posterior.predict(later).mean - solution(later)
+    print(f"error beyond the data: {errors.abs().max():.2f}")

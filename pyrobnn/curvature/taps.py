@@ -17,6 +17,7 @@ from pyrobnn.engine.pyro_modules import traced_with_rules
 from pyrobnn.engine.reach import reachable_modules
 from pyrobnn.layer_rules import Layer, LayerRule, Reach
 from pyrobnn.likelihoods import Augmented
+from pyrobnn.observations import CheckObservations
 from pyrobnn.sites import Site
 
 
@@ -121,5 +122,5 @@ def tapped_run(model: Model, call: Call, taps: Taps) -> dict[str, Site]:
         torch.enable_grad(),
         pyro.validation_enabled(False),
     ):
-        trace = traced_with_rules(model, call, [sites.CheckObservations(), taps], Reach())
+        trace = traced_with_rules(model, call, [CheckObservations(), taps], Reach())
     return dict(sites.sample_sites(trace))

@@ -20,7 +20,7 @@ from pyro.poutine.util import site_is_subsample
 from torch import Tensor
 
 from pyrobnn import checks, data, sites
-from pyrobnn.calls import Call, Model
+from pyrobnn.calls import Call, Model, declared_targets
 from pyrobnn.distributions.log_uniform import LogUniform
 from pyrobnn.engine.batch_sources import ArrayBatches, Batch, BatchSource, LoaderBatches
 from pyrobnn.engine.batching import Mapper, select
@@ -28,14 +28,8 @@ from pyrobnn.engine.enumeration import Enumerate
 from pyrobnn.engine.frozen import FrozenModel, ModelState
 from pyrobnn.engine.loaders import holds_loader
 from pyrobnn.engine.minibatch import Rows, ScaleData, check_declared_rows
-from pyrobnn.engine.structure import (
-    check_data,
-    check_enumeration,
-    data_format,
-    declared_targets,
-    inspect_model,
-    prepare,
-)
+from pyrobnn.engine.structure import data_format, inspect_model, prepare
+from pyrobnn.engine.trial_runs import check_data, check_enumeration
 from pyrobnn.errors import warn
 from pyrobnn.randomness import forked_random_state
 from pyrobnn.sites import Site

@@ -1,7 +1,7 @@
 """What one careful run of a model tells: its sites, their starting values, its data's format."""
 
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import nullcontext, suppress
+from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial, reduce
 from typing import Any, NamedTuple
@@ -13,73 +13,17 @@ from pyro.poutine.util import site_is_subsample
 from torch import Tensor
 
 from pyrobnn import checks, data, sites
-from pyrobnn.calls import Call, Model, unwrap
+from pyrobnn.calls import Call, Model, declared_targets
 from pyrobnn.data import TensorFormat
 from pyrobnn.engine import layout, pyro_modules, roles
-from pyrobnn.engine.batching import in_turn
-from pyrobnn.engine.enumeration import Enumerate, Summed
+from pyrobnn.engine.enumeration import Summed
 from pyrobnn.engine.frozen import evaluating
+from pyrobnn.engine.initial_values import Start, StartAt, default_start, prior_draw
 from pyrobnn.engine.reach import reachable_modules
-from pyrobnn.engine.subsamples import ChosenRows, over_all_rows
+from pyrobnn.engine.trial_runs import check_data
 from pyrobnn.errors import warn
-from pyrobnn.randomness import forked_random_state, seeded
+from pyrobnn.randomness import forked_random_state
 from pyrobnn.sites import Site
-
-Start = Callable[[Site], Tensor]
-
-_DRAWS_PER_MEDIAN = 5
-
-
-def default_start(site: Site) -> Tensor:
-    """The model's own suggestion, such as a network's weights, or else a typical prior value."""
-    suggestion = site["infer"].get(sites.START)
-    if suggestion is None:
-        return typical_value(site)
-    start = suggestion.detach().expand(site["fn"].shape()).clone()
-    support = site["fn"].support
-    if layout.is_real(support):
-        return start
-    bijection = layout.bijection(support)
-    inside = layout.base_support(support).check(start)
-    if bijection.codomain.event_dim:
-        return start if inside.all() else typical_value(site)
-    inside &= bijection.inv(start).isfinite()
-    return torch.where(inside, start, typical_value(site).to(start))
-
-
-def typical_value(site: Site) -> Tensor:
-    """The median of a few prior draws: random, on the prior's scale, and out of its tails."""
-    return _from_prior(site, _DRAWS_PER_MEDIAN)
-
-
-def prior_draw(site: Site) -> Tensor:
-    return _from_prior(site, 1)
-
-
-def _from_prior(site: Site, draws: int) -> Tensor:
-    prior = site["fn"]
-    if prior.support.is_discrete:
-        return prior.sample()
-    bijection = layout.bijection(prior.support)
-    try:
-        free = bijection.inv(prior.sample((draws,))).median(0).values
-    except NotImplementedError:  # an improper prior
-        free = torch.rand(bijection.inverse_shape(prior.shape())) * 4 - 2
-    return bijection(free.nan_to_num(0.0, 0.0, 0.0))
-
-
-class _StartAt(roles.MarkConditioned, sites.CheckObservations):
-    def __init__(self, start: Start, targets: Iterable[str]) -> None:
-        super().__init__()
-        self._start, self._targets = start, set(targets)
-
-    def _pyro_sample(self, msg: Site) -> None:
-        super()._pyro_sample(msg)
-        if msg["value"] is None and not site_is_subsample(msg) and msg["name"] not in self._targets:
-            with torch.no_grad():
-                value = self._start(msg).detach().clone()
-            # A gradient marks everything that is computed from a latent value.
-            msg["value"] = value.requires_grad_(value.is_floating_point())
 
 
 class Outline(NamedTuple):
@@ -181,11 +125,6 @@ class Structure:
                 )
 
 
-def declared_targets(model: Model) -> tuple[str, ...]:
-    """The sites that a model such as `BNN` knows to be its data, even when none are passed."""
-    return tuple(getattr(unwrap(model), "observed_sites", ()))
-
-
 def inspect_model(model: Model, call: Call, start: Start = default_start) -> Structure:
     """Run the model once, without touching its state, and check its observations."""
     targets, modules = declared_targets(model), reachable_modules(model).values()
@@ -196,7 +135,7 @@ def inspect_model(model: Model, call: Call, start: Start = default_start) -> Str
             pyro.validation_enabled(False),
             poutine.trace() as tracer,
             # A user's rule, such as the prior's mean, may not suit a site that is summed out.
-            _StartAt(lambda s: (prior_draw if s["fn"].support.is_discrete else start)(s), targets),
+            StartAt(lambda s: (prior_draw if s["fn"].support.is_discrete else start)(s), targets),
             pyro_modules.MarkWeights(modules),
         ):
             call(model)
@@ -216,37 +155,6 @@ def inspect_model(model: Model, call: Call, start: Start = default_start) -> Str
     )
 
 
-def check_enumeration(model: Model, call: Call, summed: Summed) -> None:
-    """Refuse a program whose discrete sites cannot take all their values at once."""
-    if not summed.discrete:
-        return
-    fixed: dict[str, Tensor] = {}
-
-    def run(values: Mapping[str, Tensor], handler: Any) -> dict[str, Site]:
-        def start(site: Site) -> Tensor:
-            name = site["name"]
-            if name not in fixed and name not in values:
-                fixed[name] = default_start(site)
-                if layout.is_real(site["fn"].support):  # a layer of zeros would hide a wrong index
-                    fixed[name] = fixed[name] + 0.1 * torch.randn_like(fixed[name])
-            return values[name] if name in values else fixed[name]
-
-        inner = handler or nullcontext()
-        with seeded(0), poutine.trace() as tracer, _StartAt(start, ()), ChosenRows(), inner:
-            call(model)
-        return dict(sites.sample_sites(tracer.trace))
-
-    with (
-        seeded(1),
-        poutine.block(),
-        evaluating(reachable_modules(model).values()),
-        pyro.validation_enabled(False),
-        torch.no_grad(),
-    ):
-        run({}, None)
-        Enumerate(summed).check(run)
-
-
 def data_format(model: Model, call: Call) -> TensorFormat:
     """The format of the model's networks or, if it has none, of its latent values."""
     if found := TensorFormat.of_modules(reachable_modules(model).values()):
@@ -260,7 +168,7 @@ def data_format(model: Model, call: Call) -> TensorFormat:
         checks.skipped(),
         pyro.validation_enabled(False),
         poutine.trace() as tracer,
-        _StartAt(default_start, ()),
+        StartAt(default_start, ()),
         suppress(RuntimeError, ValueError, TypeError),
     ):
         as_given(model)
@@ -296,49 +204,3 @@ def prepare(model: Model, call: Call, tensor_format: TensorFormat | None = None)
     call = convert(model, call, tensor_format or data_format(model, call))
     check_data(model, call)
     return call
-
-
-def check_data(model: Model, call: Call) -> bool:
-    """Refuse NaN and infinities, unless the model masks them. Returns whether there are any."""
-    try:
-        call.check_values()
-    except data.NonFiniteDataError:
-        if not _is_finite(model, call):
-            raise
-        return True
-    return False
-
-
-def _is_finite(model: Model, call: Call) -> bool:
-    """Whether the model's density and its gradient are, at some point and on all rows."""
-
-    def on_rows(chosen: Any) -> dict[str, Tensor]:
-        rows = ChosenRows(chosen)
-        with poutine.trace() as tracer, _StartAt(default_start, declared_targets(model)), rows:
-            call(model)
-        plates.blocks, plates.sizes = rows.blocks, rows.sizes
-        nodes = tracer.trace.nodes.values()
-        total: Any = sum(sites.log_density(site) for _, site in sites.sample_sites(tracer.trace))
-        leaves = [s["value"] for s in nodes if getattr(s.get("value"), "requires_grad", False)]
-        slopes = torch.autograd.grad(total, leaves, materialize_grads=True) if leaves else ()
-        if not all(part.isfinite().all() for part in (total, *slopes)):
-            raise FloatingPointError
-        return {}
-
-    plates, store = ChosenRows(), pyro.get_param_store()
-    with (
-        forked_random_state(),
-        store.scope(store.get_state()),
-        poutine.block(),
-        evaluating(reachable_modules(model).values()),
-        torch.inference_mode(False),
-        torch.enable_grad(),
-        pyro.validation_enabled(False),
-    ):
-        try:
-            on_rows({})
-            if plates.blocks:
-                over_all_rows(on_rows, plates, {}, in_turn)
-        except (FloatingPointError, data.NonFiniteDataError, RuntimeError, IndexError):
-            return False
-    return True

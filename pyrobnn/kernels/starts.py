@@ -11,10 +11,11 @@ from pyrobnn import checks, data, sites
 from pyrobnn.calls import Model
 from pyrobnn.data import join
 from pyrobnn.engine.frozen import ModelState
+from pyrobnn.engine.initial_values import Start, default_start, prior_draw
 from pyrobnn.engine.layout import Layout, is_real
 from pyrobnn.engine.potential import Potential
 from pyrobnn.engine.program import CompileMode
-from pyrobnn.engine.structure import Start, default_start, inspect_model, prior_draw
+from pyrobnn.engine.structure import inspect_model
 from pyrobnn.errors import NonFiniteError, warn
 from pyrobnn.optimize import find_mode
 from pyrobnn.posterior import Posterior

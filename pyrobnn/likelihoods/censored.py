@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.distributions import Distribution
 
 from pyrobnn import data
-from pyrobnn.likelihoods.bounds import Bounds
 from pyrobnn.likelihoods.base import Likelihood, Wrapping
+from pyrobnn.likelihoods.bounds import Bounds
 from pyrobnn.likelihoods.continuous import Gaussian
 
 

@@ -5,8 +5,8 @@ from torch import Tensor
 from torch.distributions import Distribution
 
 from pyrobnn import checks
-from pyrobnn.likelihoods.soft_labels import SoftLabels
 from pyrobnn.likelihoods.base import Likelihood, Setting, WithPositiveSettings
+from pyrobnn.likelihoods.soft_labels import SoftLabels
 
 
 class Categorical(Likelihood):

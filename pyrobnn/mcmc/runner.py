@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from pyrobnn import checks
+from pyrobnn.calls import declared_targets
 from pyrobnn.diagnostics import ess_and_rhat
 from pyrobnn.engine import identity
 from pyrobnn.engine.program import CompileMode, Route, check_mode
-from pyrobnn.engine.structure import declared_targets
 from pyrobnn.kernels.base import Kernel, summarise
 from pyrobnn.kernels.starts import Optimised, learned_state, starting_points
 from pyrobnn.kernels.unadjusted import MinibatchKernel

@@ -9,11 +9,11 @@ from pyro.infer.autoguide import AutoGuide
 from torch import Tensor, nn
 
 from pyrobnn import data
-from pyrobnn.calls import Call, Model, positional_parameters
+from pyrobnn.calls import Call, Model, declared_targets, positional_parameters
 from pyrobnn.engine.frozen import FrozenModel, ModelState
 from pyrobnn.engine.program import audit_programs_of
 from pyrobnn.engine.reach import reachable_modules
-from pyrobnn.engine.structure import Outline, declared_targets, inspect_model, prepare
+from pyrobnn.engine.structure import Outline, inspect_model, prepare
 from pyrobnn.likelihoods import Likelihood
 from pyrobnn.posterior.evaluator import Evaluator
 from pyrobnn.posterior.from_guides import are_rows_held_out, guide_source

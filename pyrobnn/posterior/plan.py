@@ -19,6 +19,7 @@ from pyrobnn.engine.enumeration import Summed
 from pyrobnn.engine.frozen import FrozenModel, only_sites
 from pyrobnn.engine.subsamples import ChosenRows, whole_shape
 from pyrobnn.errors import warn
+from pyrobnn.observations import check_observation
 from pyrobnn.posterior.pointwise import RowGroup, row_groups
 from pyrobnn.posterior.runs import Conditioned, Sites, fits, run_at
 from pyrobnn.randomness import forked_random_state, seeded
@@ -108,7 +109,7 @@ def make_plan(
         )
     given = [name for name, site in found.items() if sites.is_data(site)]
     for name in given:
-        sites.check_observation(name, found[name])
+        check_observation(name, found[name])
     latent = [name for name, site in found.items() if not site["is_observed"]]
     _check_patterns(redraw.patterns, latent)
     drawn = [name for name in latent if name in kept and name not in first.stale]

@@ -10,24 +10,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pyrobnn import checks, sites
-from pyrobnn.calls import ABSENT, Call, Model, yielding
+from pyrobnn import checks
+from pyrobnn.calls import ABSENT, Call, Model, declared_targets, yielding
 from pyrobnn.data import TensorFormat, join
 from pyrobnn.diagnostics import Diagnosis, build_inference_data
 from pyrobnn.engine.frozen import FrozenModel, ModelState, is_state, only_sites
 from pyrobnn.engine.program import CompileMode, check_mode
-from pyrobnn.engine.structure import declared_targets, inspect_model, prepare
+from pyrobnn.engine.structure import prepare
 from pyrobnn.errors import warn
 from pyrobnn.posterior import conversion, given_predictions, storage
 from pyrobnn.posterior.evaluator import Evaluator
 from pyrobnn.posterior.export import Export
 from pyrobnn.posterior.plan import Plan, Redraw, Training
 from pyrobnn.posterior.prediction import Prediction
-from pyrobnn.posterior.prior import prior_blocks, prior_draw
 from pyrobnn.posterior.report import ExportOptions, Report
-from pyrobnn.posterior.runs import run_at
 from pyrobnn.posterior.sources import Draws
-from pyrobnn.randomness import forked_random_state, seeded
+from pyrobnn.randomness import seeded
 
 DRAWS_TO_PREDICT = 500
 DRAWS_TO_EXPORT = 1000
@@ -343,36 +341,6 @@ class Posterior:
         return Report(
             self._contents, self._frozen, self._evaluator, self._call(data, kwargs), count
         )
-
-
-def prior_predictive(
-    model: Model,
-    *inputs: Any,
-    num_samples: int = 200,
-    site: str | None = None,
-    seed: int | None = None,
-    **kwargs: Any,
-) -> Prediction:
-    """What the model predicts before it sees data, at `site` or else at its last sample site."""
-    count = checks.count("num_samples", num_samples)
-    call = prepare(model, Call.padded(model, inputs, kwargs))
-    with forked_random_state():
-        structure = inspect_model(model, call)
-        frozen = FrozenModel(model, ModelState.capture(model, structure.param_names))
-        found, _ = run_at(frozen, call, {})
-    random = [
-        n for n, s in found.items() if not (s["is_observed"] or sites.observed_half(n, found))
-    ]
-    observed = [name for name in structure.observed if name in found]
-    # The last site is a target too if it is not observed, as under a `poutine.condition`.
-    last = [name for name in random[-1:] if not observed or name == next(reversed(found))]
-    targets = declared_targets(model) or tuple([site] if site in random else observed + last)
-    with seeded(seed):
-        example = prior_draw(frozen, call, targets)
-        evaluator, redraw = Evaluator(frozen, example, Training(targets)), Redraw(is_prior=True)
-        name = evaluator.plan(call, redraw).choose_site(site)
-        blocks = prior_blocks(frozen, call, targets, example, count)
-        return evaluator.run(call, blocks, count, [name], redraw=redraw).predictions[name]
 
 
 def _patterns(resample: Any) -> tuple[str, ...]:

@@ -11,11 +11,13 @@ import torch
 from torch import Tensor
 from torch import distributions as td
 
-from pyrobnn import checks, data, sites
+from pyrobnn import checks, data
+from pyrobnn.observations import check_support
 from pyrobnn.posterior import families, quantiles, shares
 from pyrobnn.randomness import seeded
 
 _FIXED_SAMPLES = 4000
+_PLAIN_TARGETS = "Missing, soft or censored targets are scored by Posterior.log_likelihood."
 
 
 class _Block(NamedTuple):
@@ -235,10 +237,14 @@ class Prediction:
 
     def _as_target(self, y: Any) -> Tensor:
         """`y` as a tensor in the model's own shape, checked against the support."""
-        target = self._as_numbers(y)
-        for kind, draws in {type(block.draws): block.draws for block in self._blocks}.items():
-            if not issubclass(kind, dist.Delta):
-                sites.check_support(draws, target, "y")
+        try:
+            target = self._as_numbers(y)
+            for kind, draws in {type(block.draws): block.draws for block in self._blocks}.items():
+                if not issubclass(kind, dist.Delta):
+                    check_support(draws, target, "y")
+        except ValueError as error:
+            error.args = (f"{error} {_PLAIN_TARGETS}",)
+            raise
         return target.long() if isinstance(self._example, td.Categorical) else target
 
     def aligned(self, y: Any, *, check: bool = True) -> Tensor:

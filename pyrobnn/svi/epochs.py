@@ -19,7 +19,8 @@ from pyrobnn.engine.loaders import (
     rows_in,
 )
 from pyrobnn.engine.minibatch import Rows, ScaleData, check_declared_rows
-from pyrobnn.engine.structure import Structure, check_data, inspect_model
+from pyrobnn.engine.structure import Structure, inspect_model
+from pyrobnn.engine.trial_runs import check_data
 from pyrobnn.processes import checksum
 from pyrobnn.randomness import RandomState, forked_random_state
 

@@ -19,9 +19,11 @@ from pyrobnn.data import TensorFormat
 from pyrobnn.engine.minibatch import ScaleData
 from pyrobnn.engine.program import CHANGING_ARGUMENTS, CompileMode, Program, Route
 from pyrobnn.engine.reach import reachable_modules
-from pyrobnn.engine.structure import check_data, convert, data_format
+from pyrobnn.engine.structure import convert, data_format
+from pyrobnn.engine.trial_runs import check_data
 from pyrobnn.errors import NonFiniteError, warn
 from pyrobnn.models import BNN
+from pyrobnn.observations import CheckObservations
 from pyrobnn.processes import Processes
 from pyrobnn.randomness import seeded
 from pyrobnn.svi import checkpoints, finite, state
@@ -257,7 +259,7 @@ class SVI(pyro.infer.SVI):
                 return loss, finite.leaves(capture.trace)
             random_state = torch.get_rng_state()
             try:
-                with sites.CheckObservations():
+                with CheckObservations():
                     loss = self.loss_and_grads(self.model, self.guide, *call.args, **call.kwargs)
             except ValueError as error:  # Pyro's validation, which names neither step nor site
                 self._blame(call, step, random_state, error)

@@ -18,9 +18,11 @@ from pyrobnn.distributions.matrix_normal import MatrixNormal
 from pyrobnn.engine import layout
 from pyrobnn.engine.enumeration import Enumerate, Summed
 from pyrobnn.engine.pyro_modules import traced_with_rules
-from pyrobnn.engine.structure import check_enumeration, inspect_model
+from pyrobnn.engine.structure import inspect_model
+from pyrobnn.engine.trial_runs import check_enumeration
 from pyrobnn.layer_rules import Reach
 from pyrobnn.models import BNN
+from pyrobnn.observations import check_observation
 from pyrobnn.sites import Site
 
 Sites = dict[str, Site]
@@ -51,7 +53,7 @@ def run_particle(
     model_sites = dict(sites.sample_sites(model_trace))
     for name, site in model_sites.items():
         if sites.is_data(site):
-            sites.check_observation(name, site)
+            check_observation(name, site)
     return model_sites, dict(sites.sample_sites(guide_trace))
 
 

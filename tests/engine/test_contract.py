@@ -134,10 +134,13 @@ def problem(prior="Normal", likelihood="Gaussian"):
     model = BNN(
         net, PRIORS[prior](), getattr(likelihoods, likelihood)(*ARGUMENTS.get(likelihood, ()))
     )
-    x, y = torch.randn(6, 1, 3), torch.randint(2, (6,))
+    return model, (torch.randn(6, 1, 3), suited_targets(likelihood, torch.randint(2, (6,))))
+
+
+def suited_targets(likelihood, bits):
     if likelihood == "Censored":
-        return model, (x, torch.stack([y - 1 / y, y + torch.arange(6) % 3], 1))
-    return model, (x, y + (likelihood in ("LogNormal", "Weibull")))
+        return torch.stack([bits - 1 / bits + 1, bits + torch.arange(6) % 3], 1)
+    return bits + (likelihood in ("LogNormal", "Weibull"))
 
 
 def suited_to(guide):
@@ -192,6 +195,7 @@ def prediction_run(compile, build=problem):
     torch.manual_seed(0)
     model, (x, y) = build()
     posterior = AutoMeanField(model).posterior(x, y)
+    y = y[:, 1] if y.dim() == 2 else y  # a bound of a censored target
     return [posterior.predict(rows, num_samples=4, compile=compile).log_prob(y) for rows in (x, -x)]
 
 
@@ -368,15 +372,21 @@ def everything():
     """One filter for each prior, and one observed site for each likelihood."""
     net = nn.Sequential(*(nn.Conv1d(1, 1, 2, bias=False) for _ in PRIORS))
     f = BayesianNet(net, {f"{i}.weight": make() for i, make in enumerate(PRIORS.values())})
-    parts = {name: getattr(likelihoods, name)() for name in LIKELIHOODS}
+    parts = {name: getattr(likelihoods, name)(*ARGUMENTS.get(name, ())) for name in LIKELIHOODS}
 
     def model(x, y):
         output, scale = (x[..., 0, :2] + f(x)[..., 0, :]), pyro.sample("s", dist.HalfNormal(1.0))
         with pyro.plate("data", len(x)):
             for name, part in parts.items():
-                given = output.repeat(1, 2)[:, : OUTPUTS.get(name, 1)]
+                given = output.repeat(1, 3)[:, : OUTPUTS.get(name, 1)]
                 latents = dict.fromkeys(part.latents(scale), scale[None] + 0.5)
-                pyro.sample(name, part.distribution(given, **latents), obs=y)
+                if name == "Ordinal":
+                    latents["cutpoints"] = scale * torch.tensor([1.0, -1.0])
+                observed = part.of_targets(part.distribution(given, **latents))
+                pyro.sample(name, observed, obs=suited_targets(name, y))
+            z = pyro.sample("z", dist.Bernoulli(logits=scale))
+            gaps = dist.NanMaskedNormal(z * output[:, 0], scale)
+            pyro.sample("summed and masked", gaps, obs=y / y)
 
     return model, (torch.randn(6, 1, 2 + len(PRIORS)), torch.randint(2, (6,)).float())
 

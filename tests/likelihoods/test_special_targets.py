@@ -10,10 +10,10 @@ from scipy import special, stats
 from torch import nn
 
 import pyrobnn
-from pyrobnn import BNN, SVI, Posterior, guides, kernels, likelihoods, priors
+from pyrobnn import BNN, SVI, Posterior, guides, likelihoods, priors
 from pyrobnn.likelihoods import Censored, MixtureDensity, Ordinal, ZeroInflated
-from tests.likelihoods.test_likelihoods import F, G, OUTPUT, rows
-from tests.problems import assert_mean
+from tests.likelihoods.test_likelihoods import OUTPUT, F, G, rows
+from tests.problems import assert_mean, sites_of
 from tests.programs.helpers import assert_posterior, exported, nuts, pointwise, reloaded
 
 INF, CUTS = math.inf, [-1.0, 0.2, 1.0]
@@ -154,17 +154,12 @@ def test_left_right_and_interval_censoring_far_into_the_tails(base, family):
     expected = np.where(lower == upper, family.logpdf(lower), between)
     output = torch.full((len(BOUNDS),), 0.4, requires_grad=True)
     assert rows(Censored(base), output, BOUNDS) == pytest.approx(expected, rel=2e-3, abs=1e-6)
-    net = nn.Linear(1, 1, bias=False)
-    model = BNN(net, priors.Normal(1.0), Censored(base))
-    potential = (
-        kernels.NUTS(model).potential((torch.ones(len(BOUNDS), 1), BOUNDS), {})
-        if "Expon" not in str(type(family.dist)).title()
-        else None
-    )
-    if potential:
-        at = torch.tensor([[0.39], [0.4], [0.41]])
-        values, slopes = potential.value_and_gradient(at)
-        assert slopes[1].item() == pytest.approx((values[2] - values[0]).item() / 0.02, rel=0.02)
+    model = BNN(nn.Identity(), likelihood=Censored(base))
+    site = sites_of(model, output, BOUNDS)["y"]
+    (slopes,) = torch.autograd.grad(site["fn"].log_prob(site["value"]).sum(), output)
+    above, below = (torch.tensor(rows(Censored(base), output + h, BOUNDS)) for h in (0.01, -0.01))
+    torch.testing.assert_close(slopes[:6], (above - below)[:6] / 0.02, rtol=0.01, atol=1e-3)
+    assert slopes.isfinite().all()
 
 
 def test_a_censored_regression_has_its_exact_posterior_and_predicts_the_value_itself(tmp_path):

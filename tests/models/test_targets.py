@@ -305,7 +305,7 @@ def test_bad_targets_and_options_are_named(options, given, message):
 
 
 def test_a_file_from_before_outputs_were_interpreted_predicts_as_it_did(tmp_path):
-    """Their weights are all one; the first has a noise for each position, and the second two sigmoids."""
+    """The first has a noise for each position, and the second two sigmoids. Weights are one."""
     files, x = Path(__file__).parents[1] / "files", torch.ones(1, 1, 3)
     posterior = pyrobnn.load(files / "v1-channels-last.safetensors", BNN(nn.Conv1d(1, 2, 1)))
     for loaded in (posterior, reloaded(posterior, tmp_path)):

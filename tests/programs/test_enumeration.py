@@ -23,6 +23,8 @@ from tests.programs.helpers import (
     reloaded,
 )
 
+pytestmark = pytest.mark.programs
+
 SHARES, SLOPES = torch.tensor([0.3, 0.7]), torch.tensor([-1.0, 1.0])
 GRID = torch.linspace(-4, 4, 2001)
 

@@ -60,6 +60,7 @@ def small_survival():
 
 def small_missing_targets():
     x, y = missing_targets.simulate(12)
+    y = y + 0.5 * torch.randn_like(y)  # so that draws from the prior can cover the posterior
     terms = dist.Normal(line(x, 2), noise(1, 2), validate_args=False).log_prob(y).nansum(-1)
     return partial(missing_targets.build, ()), (x, y), {}, "y", terms[:, ~y.isnan().all(1)], 0.0
 

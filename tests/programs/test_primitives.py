@@ -28,6 +28,8 @@ from tests.programs.helpers import (
     reloaded,
 )
 
+pytestmark = pytest.mark.programs
+
 
 def survival(time, died):
     rate = pyro.sample("rate", dist.Gamma(2.0, 2.0))
@@ -414,12 +416,10 @@ def test_a_conditioned_latent_is_no_data(data_too, tmp_path):
         found = exported(posterior, *args)
         assert list(found["observed_data"].data_vars) == ["y"]
         torch.testing.assert_close(pointwise(found), dist.Normal(w[:, None] * x, 0.5).log_prob(y))
-    laplace = (
-        pyrobnn.Laplace(model, "full").fit(*args, num_steps=300, learning_rate=0.1, progress=False)
-        if not data_too
-        else None
-    )
-    if laplace:
+    if not data_too:
+        laplace = pyrobnn.Laplace(model, "full").fit(
+            *args, num_steps=300, learning_rate=0.1, progress=False
+        )
         assert_near(laplace, "w", *regression(x, y, 0.5))
         assert pyrobnn.prior_predictive(model, x).aleatoric == pytest.approx(0.25)
 

@@ -20,13 +20,14 @@ from pyrobnn import BNN, ELBO, SVI, Posterior, PyrobnnWarning, guides, likelihoo
 from tests.guides.catalogue import GUIDES
 from tests.problems import assert_same_mean, mlp, regression_data
 
+pytestmark = pytest.mark.programs
+
 
 class Tutorial(PyroModule):
     def __init__(self, net):
         super().__init__()
-        self.net = copy.deepcopy(net)
-        pyro.nn.module.to_pyro_module_(self.net)
-        self.net = self.net
+        pyro.nn.module.to_pyro_module_(net := copy.deepcopy(net))
+        self.net = net
         for layer in self.net.modules():
             for name, value in list(layer.named_parameters(recurse=False)):
                 setattr(

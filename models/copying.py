@@ -1,0 +1,61 @@
+"""A private copy of a user's network, after a check that one can be made."""
+
+import copy
+from typing import Any
+
+import torch
+from pyro.nn import PyroModule
+from torch import Tensor, nn
+
+from pyrobnn.engine.reach import reachable_slots
+
+MADE_RANDOM = "_pyrobnn_random"  # on a copy: the parameters that were frozen only to be sampled
+_NARROW = (torch.float16, torch.bfloat16)
+
+
+def copy_of(net: nn.Module) -> nn.Module:
+    # `deepcopy` refuses compressed sparse tensors, and the weight that pruning has computed.
+    refused = [value for *_, value in computed_weights(net)]
+    refused += [buffer for buffer in net.buffers() if buffer.layout is not torch.strided]
+    twin = copy.deepcopy(net, {id(value): value.detach().clone() for value in refused})
+    widen(twin)
+    originals = {id(p) for p in net.parameters()} | {id(m) for m in net.modules()}
+    for slot in reachable_slots([twin]):
+        if id(slot.value) in originals:
+            raise ValueError(
+                f"The network reaches its own layers through the variable `{slot.path}` of a "
+                "function or lambda, which a copy cannot follow: the sampled weights would go "
+                "unused. Make that function a method."
+            )
+    for layer in twin.modules():
+        for name in vars(layer).pop(MADE_RANDOM, ()):
+            layer.get_parameter(name).requires_grad_(True)
+    return twin
+
+
+def computed_weights(net: nn.Module) -> list[tuple[dict[str, Any], str, Tensor]]:
+    """The plain tensors of layers with a hook that may compute them anew before each call."""
+    tables = (vars(layer) for layer in net.modules() if vars(layer)["_forward_pre_hooks"])
+    return [(t, key, value) for t in tables for key, value in t.items() if torch.is_tensor(value)]
+
+
+def widen(net: nn.Module) -> None:
+    if any(t.dtype in _NARROW for t in (*net.parameters(), *net.buffers())):
+        net._apply(lambda tensor: tensor.float() if tensor.dtype in _NARROW else tensor)
+
+
+def check_network(net: Any) -> None:
+    if not isinstance(net, nn.Module):
+        raise TypeError(f"net must be a torch.nn.Module; got {type(net).__name__}.")
+    if any(isinstance(module, PyroModule) for module in net.modules()):
+        raise TypeError(
+            "net holds a PyroModule, which declares its own priors. Use it in a model as it is, "
+            "or wrap a plain torch.nn.Module."
+        )
+    for name, value in net.named_parameters():
+        if nn.parameter.is_lazy(value):
+            raise ValueError(
+                f"{name!r} has no shape yet. Call the network once before wrapping it."
+            )
+        if not value.isfinite().all():
+            raise ValueError(f"The network's parameter {name!r} holds NaN or infinite values.")

@@ -1,0 +1,68 @@
+"""The values at which a model's latent sites start."""
+
+from collections.abc import Callable, Iterable
+
+import torch
+from pyro.poutine.util import site_is_subsample
+from torch import Tensor
+
+from pyrobnn import sites
+from pyrobnn.engine import layout, roles
+from pyrobnn.observations import CheckObservations
+from pyrobnn.sites import Site
+
+Start = Callable[[Site], Tensor]
+
+_DRAWS_PER_MEDIAN = 5
+
+
+def default_start(site: Site) -> Tensor:
+    """The model's own suggestion, such as a network's weights, or else a typical prior value."""
+    suggestion = site["infer"].get(sites.START)
+    if suggestion is None:
+        return typical_value(site)
+    start = suggestion.detach().expand(site["fn"].shape()).clone()
+    support = site["fn"].support
+    if layout.is_real(support):
+        return start
+    bijection = layout.bijection(support)
+    inside = layout.base_support(support).check(start)
+    if bijection.codomain.event_dim:
+        return start if inside.all() else typical_value(site)
+    inside &= bijection.inv(start).isfinite()
+    return torch.where(inside, start, typical_value(site).to(start))
+
+
+def typical_value(site: Site) -> Tensor:
+    """The median of a few prior draws: random, on the prior's scale, and out of its tails."""
+    return _from_prior(site, _DRAWS_PER_MEDIAN)
+
+
+def prior_draw(site: Site) -> Tensor:
+    return _from_prior(site, 1)
+
+
+def _from_prior(site: Site, draws: int) -> Tensor:
+    prior = site["fn"]
+    if prior.support.is_discrete:
+        return prior.sample()
+    bijection = layout.bijection(prior.support)
+    try:
+        free = bijection.inv(prior.sample((draws,))).median(0).values
+    except NotImplementedError:  # an improper prior
+        free = torch.rand(bijection.inverse_shape(prior.shape())) * 4 - 2
+    return bijection(free.nan_to_num(0.0, 0.0, 0.0))
+
+
+class StartAt(roles.MarkConditioned, CheckObservations):
+    def __init__(self, start: Start, targets: Iterable[str]) -> None:
+        super().__init__()
+        self._start, self._targets = start, set(targets)
+
+    def _pyro_sample(self, msg: Site) -> None:
+        super()._pyro_sample(msg)
+        if msg["value"] is None and not site_is_subsample(msg) and msg["name"] not in self._targets:
+            with torch.no_grad():
+                value = self._start(msg).detach().clone()
+            # A gradient marks everything that is computed from a latent value.
+            msg["value"] = value.requires_grad_(value.is_floating_point())
