@@ -1,4 +1,4 @@
-"""Summing out discrete latent sites by variable elimination in plates (Obermeyer et al. 2019).
+"""Summing out discrete latent sites by variable elimination in plates.
 
 As in Pyro, each such site takes all its values at once, along an axis of its own to the left of the
 plates. Pyro's own handler and contraction run neither under `vmap` nor in a recorded graph.

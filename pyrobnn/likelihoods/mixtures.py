@@ -16,7 +16,7 @@ from pyrobnn.likelihoods.discrete import Poisson
 
 
 class ZeroInflated(Wrapping):
-    """Zero with some probability, and otherwise a draw of another likelihood (Lambert 1992).
+    """Zero with some probability, and otherwise a draw of another likelihood.
 
     For K targets the network gives the K outputs of that likelihood, and then K logits of the
     probability of an extra zero.
@@ -71,7 +71,7 @@ class ZeroInflated(Wrapping):
 
 
 class MixtureDensity(Likelihood):
-    """A mixture of Gaussians whose shares, means and scales depend on the input (Bishop 1994).
+    """A mixture of Gaussians whose shares, means and scales depend on the input.
 
     For M components and K targets the network gives M (1 + 2 K) outputs: M logits of the shares,
     the (M, K) means, flattened, and then as many values whose softplus is a scale.

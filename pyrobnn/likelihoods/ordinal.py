@@ -1,4 +1,4 @@
-"""Classes with an order: the cumulative logit model (McCullagh 1980)."""
+"""Classes with an order: the cumulative logit model."""
 
 from typing import Any
 
