@@ -16,7 +16,6 @@ from pyrobnn import sites
 from pyrobnn.calls import Call, Model
 from pyrobnn.engine.initial_values import Start, default_start
 from pyrobnn.engine.structure import Outline, Structure, inspect_model, prepare
-from pyrobnn.engine.subsamples import subsampled_frames
 from pyrobnn.ownership import owned_param, take_loaded
 from pyrobnn.posterior import Posterior
 from pyrobnn.posterior.sources import Source
@@ -38,7 +37,7 @@ class Guide(AutoGuide):
         self.outline: Outline | None = None
         self._start = init_loc_fn or default_start
         self._latents: dict[str, Site] = {}
-        self._left_out: set[str] = set()
+        self.unguided: tuple[str, ...] = ()  # the latent sites that the loss must sum out
 
     def __getstate__(self) -> dict[str, Any]:
         """Pyro's own takes the model away from the live guide."""
@@ -83,7 +82,7 @@ class Guide(AutoGuide):
 
     def leave_out(self, names: Collection[str]) -> None:
         """Stop guiding these missing values, which nothing reads; the loss then sums them out."""
-        self._left_out.update(names)
+        self.unguided = tuple({*self.unguided, *names})
         self._latents = {n: site for n, site in self._latents.items() if n not in names}
         self._prototype_frames = _frames(self._latents)
 
@@ -142,27 +141,27 @@ class Guide(AutoGuide):
         with torch.no_grad():
             self.initialise(structure)
         self._prototype_frames, self.outline = frames, structure.outline
+        self.unguided = tuple(name for name in structure.summed.names if name not in guided)
         self.prototype_trace = trace
 
     def _can_impute(self, name: str, structure: Structure) -> bool:
         """Missing values that nothing reads are guided too, where each keeps its place."""
         site = structure.samples[name]
         is_discrete = site["fn"].support.is_discrete or structure.summed.discrete
-        is_in_place = not subsampled_frames(site) and all(
-            frame.vectorized for frame in site["cond_indep_stack"]
-        )
-        return is_in_place and not is_discrete and name not in self._left_out
+        is_in_place = all(self._knows_rows(f, structure) for f in site["cond_indep_stack"])
+        return is_in_place and not is_discrete and name not in self.unguided
+
+    def _knows_rows(self, frame: Any, structure: Structure) -> bool:
+        whole = self if self.master is None else self.master()
+        is_whole = frame.full_size == frame.size or structure.draws_own_subsample(frame.name)
+        return bool(frame.vectorized and (is_whole or whole.create_plates is not None))
 
     def _check_plate(self, frame: Any, structure: Structure) -> None:
         if not frame.vectorized:
             raise ValueError(
                 f"{type(self).__name__} needs `with pyro.plate({frame.name!r}, ...)`, not a loop."
             )
-        is_cut_by_hand = frame.full_size != frame.size and not structure.draws_own_subsample(
-            frame.name
-        )
-        whole = self if self.master is None else self.master()
-        if is_cut_by_hand and whole.create_plates is None:
+        if not self._knows_rows(frame, structure):
             raise ValueError(
                 f"The plate {frame.name!r} holds latent sites and is given a subsample, so the "
                 "guide must know the same indices: pass create_plates."

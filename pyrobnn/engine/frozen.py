@@ -1,5 +1,6 @@
 """A model held at one moment: its parameters and buffers copied, its layers in evaluation mode."""
 
+import weakref
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
@@ -251,7 +252,11 @@ class _FixedParams(Messenger):
     def _pyro_param(self, msg: Site) -> None:
         name = msg["name"]
         if name in self._values:
-            msg["value"] = self._values[name]
+            value: Any = self._values[name]
+            if msg["cond_indep_stack"]:  # a plate asks for this as it cuts the parameter
+                value = value.view_as(value)
+                value.unconstrained = weakref.ref(value)
+            msg["value"] = value
         elif name not in pyro.get_param_store() and id(msg["args"][-1]) not in self._held:
             raise ValueError(
                 f"The model reads the parameter {name!r}, which the posterior does not hold. "

@@ -25,6 +25,7 @@ _ONLY_DRAWS = Redraw()
 
 
 class _Planned(NamedTuple):
+    call: Call
     plan: Plan
     watch: Watch
     tasks: dict[Hashable, tuple[Task, Mapper]]
@@ -53,13 +54,14 @@ class Evaluator:
         # A handler around the call may change the model, and is gone by the next.
         plans = {} if am_i_wrapped() else self._plans
         known = plans.get((flat.signature, redraw))
-        # A plan holds the observations of its call, so only a call without any can reuse one.
-        if known is None or known.watch.changed() or sites.observed(known.plan.sites):
+        # A plan holds the observations of its call, so no other call can use one that has any.
+        is_other = known is not None and known.call is not call and sites.observed(known.plan.sites)
+        if known is None or is_other or known.watch.changed():
             if len(plans) >= _MOST_PLANS:
                 plans.clear()
             handler = partial(setting.source.handler, True)
             plan = make_plan(setting.model, call, setting.example, self._training, redraw, handler)
-            known = _Planned(plan, Watch([setting.model.model, *flat.objects]), {})
+            known = _Planned(call, plan, Watch([setting.model.model, *flat.objects]), {})
             plans[flat.signature, redraw] = known
         return known
 
@@ -80,7 +82,7 @@ class Evaluator:
         compile: CompileMode = "auto",
     ) -> Results:
         """Predictions of the sites `names`; with `export`, log-likelihoods and outputs too."""
-        (plan, _, tasks), source = self._planned(call, redraw), self._setting.source
+        (_, plan, _, tasks), source = self._planned(call, redraw), self._setting.source
         task, mapper = tasks.get((*names, export)) or (
             Task(self._setting, plan, call, names, export, redraw.inferred),
             Mapper(),

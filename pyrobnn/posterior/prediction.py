@@ -12,12 +12,16 @@ from torch import Tensor
 from torch import distributions as td
 
 from pyrobnn import checks, data
+from pyrobnn.distributions.family import Family
 from pyrobnn.observations import check_support
 from pyrobnn.posterior import families, quantiles, shares
 from pyrobnn.randomness import seeded
 
 _FIXED_SAMPLES = 4000
-_PLAIN_TARGETS = "Missing, soft or censored targets are scored by Posterior.log_likelihood."
+_PLAIN_TARGETS = (
+    "To leave some targets out, use prediction.subset(mask). Soft and censored ones are scored by "
+    "Posterior.log_likelihood."
+)
 
 
 class _Block(NamedTuple):
@@ -234,6 +238,29 @@ class Prediction:
         """Each draw with its logits divided by `temperature`, or its variance multiplied by it."""
         temperature = checks.positive("temperature", temperature)
         return self._changed(lambda draws: families.tempered(draws, temperature))
+
+    def subset(self, mask: Any) -> "Prediction":
+        """The prediction of some rows or entries, such as those that have a label.
+
+        Args:
+            mask: Booleans, one for each row or for each entry of the target. Each chosen entry
+                becomes a row, in the order of `y[mask]`.
+        """
+        chosen = data.as_tensor(mask, "mask").to(self._format.device)
+        batch = self._target_shape[: len(self._target_shape) - len(self._example.event_shape)]
+        if chosen.dtype != torch.bool or self._row_axis or chosen.shape != batch[: chosen.dim()]:
+            raise ValueError(
+                f"mask needs booleans whose shape begins {batch}, with the rows first; got "
+                f"{chosen.dtype} of shape {tuple(chosen.shape)}."
+            )
+
+        def cut(block: _Block) -> _Block:
+            index = (slice(None), chosen) if block.is_stacked else chosen
+            return block._replace(
+                draws=Family.of(block.draws).mapped(block.draws, lambda t: t[index])
+            )
+
+        return self._like([*map(cut, self._blocks)], self._weights)
 
     def _as_target(self, y: Any) -> Tensor:
         """`y` as a tensor in the model's own shape, checked against the support."""

@@ -264,6 +264,13 @@ class SVI(pyro.infer.SVI):
             except ValueError as error:  # Pyro's validation, which names neither step nor site
                 self._blame(call, step, random_state, error)
         parameters = finite.leaves(capture.trace)
+        unguided = getattr(self.guide, "unguided", ())
+        if unguided and isinstance(self.objective, pyro.infer.Trace_ELBO):
+            finite.clear_gradients(parameters)
+            raise ValueError(
+                f"The guide leaves {list(unguided)} to be summed out, and "
+                f"{type(self.objective).__name__} cannot do that. Use pyrobnn.ELBO."
+            )
         values = [torch_item(v) for v in (loss if isinstance(loss, tuple) else [loss])]
         if not all(map(math.isfinite, values)):
             finite.clear_gradients(parameters)

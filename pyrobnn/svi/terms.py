@@ -1,8 +1,9 @@
 """The negative ELBO of one particle, site by site."""
 
-from collections import defaultdict
+from collections import deque
 from collections.abc import Iterator
 from contextlib import nullcontext
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import pyro.distributions as dist
@@ -13,7 +14,7 @@ from torch import Tensor
 from torch.distributions import kl_divergence
 
 from pyrobnn import checks, sites
-from pyrobnn.calls import Call, Model
+from pyrobnn.calls import Call, Model, unwrap
 from pyrobnn.distributions.matrix_normal import MatrixNormal
 from pyrobnn.engine import layout
 from pyrobnn.engine.enumeration import Enumerate, Summed
@@ -26,6 +27,8 @@ from pyrobnn.observations import check_observation
 from pyrobnn.sites import Site
 
 Sites = dict[str, Site]
+
+_MOST_PAIRS = 8  # of a model and a guide, which one loss serves in turn
 
 
 def run_particle(
@@ -63,42 +66,56 @@ class Particle(NamedTuple):
     enumeration: Enumerate
 
 
+@dataclass
+class _Known:
+    """What has been learned of one model with one guide."""
+
+    pair: tuple[Model, Model]
+    summed: Summed = field(default_factory=Summed)
+    reach: Reach = field(default_factory=Reach)
+
+
 class Particles:
     """Runs a guide and its model, summing out the sites that the guide can leave to the model."""
 
     def __init__(self) -> None:
-        self._summed: dict[int, Summed] = {}  # by the identity of the model
-        self._reach: defaultdict[int, Reach] = defaultdict(Reach)
+        self._known: deque[_Known] = deque(maxlen=_MOST_PAIRS)
+
+    def __reduce__(self) -> Any:
+        return Particles, ()
 
     def __call__(self, model: Model, guide: Model, call: Call) -> Particle:
-        key = id(getattr(model, "__self__", model))  # a bound method is made anew at each read
+        pair = model, unwrap(guide)
+        if not any(known.pair == pair for known in self._known):
+            self._known.append(_Known(pair))
+        known = next(known for known in self._known if known.pair == pair)
         if not checks.are_immediate() or isinstance(guide, GuideMessenger):
-            return self._run(model, guide, call, key)
+            return _run(model, guide, call, known)
         random_state = torch.get_rng_state()
-        particle = self._run(model, guide, call, key)
+        particle = _run(model, guide, call, known)
         if not (missing := _missing(particle.model_sites, particle.guide_sites)):
             return particle
-        known = inspect_model(model, call).summed
+        summable = inspect_model(model, call).summed
         discrete, unread = (
             tuple(name for name in names if name not in particle.guide_sites)
-            for names in (known.discrete, known.unread)
+            for names in (summable.discrete, summable.unread)
         )
-        summed = Summed(discrete, unread, known.nesting)
+        summed = Summed(discrete, unread, summable.nesting)
         if not missing.issubset(summed.names):
             return particle
         check_enumeration(model, call, summed)
-        self._summed[key] = summed
+        known.summed = summed
         torch.set_rng_state(random_state)
-        return self._run(model, guide, call, key)
+        return _run(model, guide, call, known)
 
-    def _run(self, model: Model, guide: Model, call: Call, key: int) -> Particle:
-        enumeration = Enumerate(summed := self._summed.get(key, Summed()))
-        with checks.assigned(sites.in_own_loss, True):
-            found, drawn = run_particle(
-                model, guide, call, enumeration if summed else None, self._reach[key]
-            )
-        left_out = {*enumeration.variables, *summed.unread} - drawn.keys()
-        return Particle({n: s for n, s in found.items() if n not in left_out}, drawn, enumeration)
+
+def _run(model: Model, guide: Model, call: Call, known: _Known) -> Particle:
+    enumeration = Enumerate(known.summed)
+    with checks.assigned(sites.in_own_loss, True):
+        inner = enumeration if known.summed else None
+        found, drawn = run_particle(model, guide, call, inner, known.reach)
+    left_out = {*enumeration.variables, *known.summed.unread} - drawn.keys()
+    return Particle({n: s for n, s in found.items() if n not in left_out}, drawn, enumeration)
 
 
 def loss_terms(

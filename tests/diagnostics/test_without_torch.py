@@ -96,3 +96,22 @@ def test_too_little_evidence_is_not_taken_for_health(weights):
     assert diagnose(weights[:, :2])["ESS"].status == "bad"
     assert diagnose(0 * weights)["ESS"].status == "bad"
     assert diagnose(weights[:, :1].repeat(50, 1))["R-hat"].status == "bad"
+
+
+def test_loo_reads_the_first_log_likelihood_and_finds_the_others_by_name(weights, tmp_path):
+    y, z = stats.norm.logpdf(Y, weights * X), stats.norm.logpdf(Y, weights * X, 2)[..., :2]
+    groups = {
+        "posterior": {"chain": weights, "row": weights[..., 0]},
+        "log_likelihood": {"joint": y, "z": z},
+        "observed_data": {"z": Y[:2]},
+        "predictions": {"z": weights},
+    }
+    dims = {"joint": ["row"], "z": ["row"], "chain": ["draw"]}
+    kept = {f"{group}/z": np.array([True, False, True]) for group in groups if group[0] != "p"}
+    built = diagnostics.build_inference_data(groups, dims, {}, kept, {"row": ["a", "b", "c"]})
+    built.to_netcdf(tmp_path / "run.nc")
+    exported = az.from_netcdf(tmp_path / "run.nc")
+    assert exported["observed_data"]["row_dim"].values.tolist() == ["a", "c"]
+    for name, terms in ((None, y), ("z", z)):
+        expected = diagnostics.leave_one_out(terms, 1.0)[0].sum()
+        assert elpd(az.loo(exported, var_name=name, reff=1.0)) == pytest.approx(expected)

@@ -84,6 +84,11 @@ def test_the_likelihood_is_torchs_cross_entropy(name, is_soft, tmp_path):
     torch.testing.assert_close(posterior.predict(x).probs, logits.softmax(1).movedim(1, -1))
     scores = by_row(None).detach()
     torch.testing.assert_close(pointwise(exported(posterior, x, y))[0], scores[scores != 0])
+    if not is_soft:
+        found = pyrobnn.evaluation.scores(posterior.predict(x).subset(y >= 0), y[y >= 0])
+        assert found["log_likelihood"] == pytest.approx(
+            -F.cross_entropy(logits, y).item(), rel=1e-5
+        )
     assert posterior.diagnose(x, y, row_weights)["Pareto k"]
     runs = []
     for mode in ("graph", False):

@@ -489,3 +489,20 @@ def test_a_loop_over_rows_has_a_term_for_each():
     y, w = torch.randn(3), torch.randn(40, 1)
     found = pointwise(exported(Posterior.from_samples(model, {"w": w}), y))
     torch.testing.assert_close(found, dist.Normal(w, 1.0).log_prob(y) - w.abs())
+
+
+@pytest.mark.parametrize("loss", [pyrobnn.ELBO, Trace_ELBO])
+def test_a_subsampled_plate_with_a_parameter_and_a_missing_value_for_each_row(loss):
+    def model(y, seen):
+        w = pyro.sample("w", dist.Normal(0.0, 1.0))
+        with pyro.plate("data", 5, subsample_size=2) as rows:
+            shift = pyro.param("shift", torch.arange(5.0), event_dim=0)
+            pyro.sample("y", dist.Normal(w + shift, 1.0), obs=y[rows], obs_mask=seen[rows])
+
+    y, seen = torch.randn(5), torch.arange(5) != 1
+    svi = SVI(model, guides.AutoMeanField(model), loss=loss(), compile="graph")
+    svi.fit(y, seen, num_steps=20, progress=False)
+    posterior = svi.guide.posterior()
+    means = posterior.sample(4, seed=0)["w"][:, None] + pyro.param("shift").detach()
+    found = posterior.log_likelihood(y, seen, num_samples=4, seed=0)["y_observed"]
+    torch.testing.assert_close(found, dist.Normal(means, 1.0).log_prob(y) * seen)
