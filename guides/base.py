@@ -3,12 +3,14 @@
 import copy
 import io
 import pickle
+import traceback
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 from pyro.distributions.util import detach
+from pyro.infer import ELBO, TraceEnum_ELBO
 from pyro.infer.autoguide import AutoGuide
 from torch import Tensor, nn
 
@@ -27,6 +29,9 @@ HAS_FIXED_PRIOR = "pyrobnn_has_fixed_prior"  # in the `infer` dict of a prototyp
 class Guide(AutoGuide):
     """A guide that never shares parameters with another, whatever Pyro's param store holds."""
 
+    unguided: tuple[str, ...] = ()  # the latent sites that the loss must sum out
+    _annotated: Collection[str] = ()  # those of them that Pyro would enumerate
+
     def __init__(
         self,
         model: Model,
@@ -37,7 +42,6 @@ class Guide(AutoGuide):
         self.outline: Outline | None = None
         self._start = init_loc_fn or default_start
         self._latents: dict[str, Site] = {}
-        self.unguided: tuple[str, ...] = ()  # the latent sites that the loss must sum out
 
     def __getstate__(self) -> dict[str, Any]:
         """Pyro's own takes the model away from the live guide."""
@@ -112,10 +116,25 @@ class Guide(AutoGuide):
         """Each latent site of the model, in its order, with a context that enters its plates."""
         if self.prototype_trace is None:
             self._setup_prototype(*args, **kwargs)
+        if self.unguided and not sites.in_own_loss.get():
+            self._refuse_stock_loss()
         take_loaded(self, self._named_parameters)
         plates = self._create_plates(*args, **kwargs)
         for name, site in self._latents.items():
             yield name, site, _entered([plates[frame.name] for frame in site["cond_indep_stack"]])
+
+    def _refuse_stock_loss(self) -> None:
+        """It would draw the sites that this guide leaves out from their prior, and only warn."""
+        callers = (frame.f_locals.get("self") for frame, _ in traceback.walk_stack(None))
+        loss = next((caller for caller in callers if isinstance(caller, ELBO)), None)
+        if loss is None or type(loss).__module__.startswith("pyrobnn."):
+            return
+        summed = self._annotated if isinstance(loss, TraceEnum_ELBO) else ()
+        if left := [name for name in self.unguided if name not in summed]:
+            raise ValueError(
+                f"The guide leaves {left} to be summed out, and {type(loss).__name__} cannot do "
+                "that. Use pyrobnn.ELBO, or TraceEnum_ELBO with config_enumerate(model)."
+            )
 
     def _setup_prototype(self, *args: Any, **kwargs: Any) -> None:
         call = prepare(self.model, Call.padded(self.model, args, kwargs))
@@ -142,6 +161,7 @@ class Guide(AutoGuide):
             self.initialise(structure)
         self._prototype_frames, self.outline = frames, structure.outline
         self.unguided = tuple(name for name in structure.summed.names if name not in guided)
+        self._annotated = [n for n in self.unguided if found[n]["infer"].get("enumerate")]
         self.prototype_trace = trace
 
     def _can_impute(self, name: str, structure: Structure) -> bool:

@@ -18,7 +18,8 @@ from pyrobnn.engine.frozen import evaluating
 from pyrobnn.errors import warn
 from pyrobnn.layer_rules import ApplyRules, LayerRule, Reach, Unchanged
 from pyrobnn.models.copying import MADE_RANDOM, check_network, computed_weights, copy_of, widen
-from pyrobnn.models.forward_pass import Ending, ForwardPass
+from pyrobnn.models.ending import Ending
+from pyrobnn.models.forward_pass import ForwardPass
 from pyrobnn.models.linearisation import linearised
 from pyrobnn.models.parameters import Row, Summary, aliases, describe
 from pyrobnn.models.sngp import SNGP
@@ -238,7 +239,7 @@ class BayesianNet(PyroModule):
     def _pass(
         self, weights: dict[str, Tensor], inputs: Any, keywords: Any, ending: Ending, rules: Any
     ) -> Any:
-        forward = ForwardPass(weights, dict(self.module.named_parameters()), ending)
+        forward = ForwardPass(self.module, weights, ending)
         computed = computed_weights(self.module)
         try:
             with rules, forward:
@@ -249,7 +250,7 @@ class BayesianNet(PyroModule):
         # A rule may read its guide's parameters in place of the weight.
         if forward.may_stop_gradients and checks.are_immediate() and isinstance(rules, nullcontext):
             self._warn_of_stopped_gradients(output, {n: weights[n] for n in sorted(forward.used)})
-        return forward.finish(output)
+        return ending.finish(output)
 
     def _rows_first(self, weights: dict[str, Tensor], given: Any, rows: int) -> set[str]:
         """The weights whose layers have the rows first when there is one row more."""

@@ -19,7 +19,7 @@ from pyrobnn.likelihoods.heteroscedastic import Heteroscedastic
 from pyrobnn.models import channels, targets
 from pyrobnn.models.bayesian_net import BayesianNet
 from pyrobnn.models.data_scale import warn_of_unusual_scale
-from pyrobnn.models.forward_pass import Ending
+from pyrobnn.models.ending import Ending
 from pyrobnn.models.parameters import Row, Summary
 from pyrobnn.models.sngp import SNGP
 from pyrobnn.models.transformer import Transformer, rows_plate
@@ -59,6 +59,8 @@ class BNN(PyroModule):
     ignore: float | None = None
     class_weights: Tensor | None = None
     channel_axis: int | None = None
+    takes_output_as_is = True  # with its channels last, and any final softmax or sigmoid
+    _has_seen_targets = False
     _warned: tuple[str, ...] = ()
 
     def __init__(
@@ -78,7 +80,7 @@ class BNN(PyroModule):
             raise TypeError(
                 f"ignore must be a number, such as -100 or float('nan'); got {ignore!r}."
             )
-        self.ignore = ignore
+        self.ignore, self.takes_output_as_is = ignore, False
         self.channel_axis = checks.one_of("channel_axis", channel_axis, (None, 1, -1))
         if class_weights is not None:
             self.class_weights = targets.checked_class_weights(class_weights)
@@ -124,10 +126,11 @@ class BNN(PyroModule):
         y = None if y is None else tensor_format.tensor(y, "y")
         rows = self._check(x, y)
         plate = self._plate(rows, y) if self._has_random_attention else None
-        is_as_is, inner = sites.output_as_is.get(), of_one_view(self.likelihood)
-        ending = Ending(wants_logits=inner.takes_logits and not is_as_is)
+        inner = of_one_view(self.likelihood)
+        is_binary = isinstance(inner, likelihoods.Bernoulli)
+        ending = Ending(inner.takes_logits and not self._is_as_is, is_binary)
         with checks.assigned(rows_plate, plate):
-            output, draws, is_first = self._output_of_views(x, rows, ending)
+            output, draws, is_first = self._output_of_views(x, y, rows, ending)
         for net in self.net.sngps.values():  # one that is wrapped shows by its width
             if net.output_width == output.shape[-1]:
                 _match_noise_head(net, self.likelihood)
@@ -202,21 +205,23 @@ class BNN(PyroModule):
         return rows
 
     def _output_of_views(
-        self, x: Any, rows: int, ending: Ending
+        self, x: Any, y: Tensor | None, rows: int, ending: Ending
     ) -> tuple[Tensor, torch.Size, bool]:
         """An augmented likelihood gets an axis of views, before that of the outputs."""
         if not isinstance(self.likelihood, likelihoods.Augmented):
-            return self._output(x, rows, ending)
+            return self._output(x, y, rows, ending)
         x, views = self.likelihood.inputs(x)
         try:
-            output, draws, is_first = self._output(x, rows * views, ending)
+            output, draws, is_first = self._output(x, y, rows * views, ending)
         except RuntimeError as error:
             error.args = (f"{error}\nAugmented made it from {rows} rows of {views} views each.",)
             raise
         by_view = output.unflatten(len(draws), (rows, views)).movedim(len(draws) + 1, -2)
         return by_view, draws, is_first
 
-    def _output(self, x: Any, rows: int, ending: Ending) -> tuple[Tensor, torch.Size, bool]:
+    def _output(
+        self, x: Any, y: Tensor | None, rows: int, ending: Ending
+    ) -> tuple[Tensor, torch.Size, bool]:
         """The output as (draws..., rows, ..., outputs), and whether its channels had been first."""
         try:
             output, draws = self.net.output_and_draws(*_as_arguments(x), ending)
@@ -230,18 +235,19 @@ class BNN(PyroModule):
                 f"The network returned a {type(output).__name__}; BNN needs one tensor. Wrap the "
                 "network in a module that picks it out."
             )
+        if rows == 1 and output.shape[len(draws) :][:1] != (1,):  # after a bare `squeeze()`
+            output = output.unsqueeze(len(draws))
         shape = tuple(output.shape[len(draws) :])
         if shape[:1] != (rows,):
             raise ValueError(
                 f"x has {rows} rows, but the network's output has shape {shape}; it needs one row "
                 "for each."
             )
-        if ending.undone:
-            self._warn_once(
-                "logits",
-                f"The network ends in a {ending.undone}, and the likelihood, which takes logits, "
-                f"would apply another. The network's {ending.undone} is skipped; remove it.",
-            )
+        if y is not None and not self._has_seen_targets and self._finds_channels(shape):
+            self.takes_output_as_is = channels.targets_fit_only_last(shape, y.shape, ending)
+            self._has_seen_targets = True
+        if ending.squashing and of_one_view(self.likelihood).takes_logits:
+            self._warn_of_squashing(ending)
         if len(shape) == 1 or (
             self._finds_channels(shape) and channels.has_lost_its_channel(shape, ending)
         ):
@@ -249,11 +255,25 @@ class BNN(PyroModule):
         is_first = self._has_channels_first(shape, ending)
         return (output.movedim(len(draws) + 1, -1) if is_first else output), draws, is_first
 
+    @property
+    def _is_as_is(self) -> bool:
+        return self.takes_output_as_is or sites.output_as_is.get()
+
     def _finds_channels(self, shape: tuple[int, ...]) -> bool:
-        return len(shape) > 2 and self.channel_axis is None and not sites.output_as_is.get()
+        """A likelihood of the user's own was written for the output as it is."""
+        is_open = len(shape) > 2 and self.channel_axis is None and not self._is_as_is
+        return is_open and channels.are_left_to_find(shape, self.likelihood)
 
     def _has_channels_first(self, shape: tuple[int, ...], ending: Ending) -> bool:
         if not self._finds_channels(shape):
+            is_kept = len(shape) > 2 and self.takes_output_as_is and self.channel_axis is None
+            if is_kept and channels.are_first(shape, ending)[0]:
+                self._warn_once(
+                    "channels",
+                    f"The network's output has shape {shape}. Its channels seem to be on axis 1, "
+                    "but are read from the last, as the targets or the saved run have them. Say "
+                    "which with BNN(..., channel_axis=1) or channel_axis=-1.",
+                )
             return len(shape) > 2 and self.channel_axis == 1
         is_first, is_guess = channels.are_first(shape, ending)
         if is_guess:
@@ -264,6 +284,16 @@ class BNN(PyroModule):
                 "which with BNN(..., channel_axis=1) or channel_axis=-1.",
             )
         return is_first
+
+    def _warn_of_squashing(self, ending: Ending) -> None:
+        name = ending.squashing
+        effect = (
+            f"would apply another. The network's {name} is skipped; remove it."
+            if ending.wants_logits
+            else "applies another, as it did in the saved fit. Remove it, and fit again."
+        )
+        message = f"The network ends in a {name}, and the likelihood, which takes logits, {effect}"
+        self._warn_once(f"logits {ending.wants_logits}", message)
 
     def _warn_once(self, topic: str, message: str) -> None:
         if topic not in self._warned:

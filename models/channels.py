@@ -2,29 +2,62 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch import distributions as td
 
-from pyrobnn import sites
+from pyrobnn import likelihoods, sites
 from pyrobnn.distributions.family import FAILURES, Family
-from pyrobnn.models.forward_pass import Ending
+from pyrobnn.likelihoods import Likelihood
+from pyrobnn.models.ending import Ending, Layer
 
 
 def has_lost_its_channel(shape: tuple[int, ...], ending: Ending) -> bool:
     """Whether the only channel of a convolution has been squeezed away."""
-    return ending.is_convolution and ending.shape == (shape[0], 1, *shape[1:])
+    last = _last_layer(shape, ending)
+    if last is None or not last.is_convolution or last.width != 1:
+        return False
+    return len(last.shape) == len(shape) + 1 and last.shape[0] == shape[0]
 
 
 def are_first(shape: tuple[int, ...], ending: Ending) -> tuple[bool, bool]:
     """Whether an output of `shape` has its channels first, and whether that is a guess."""
-    is_square = shape[1] == shape[-1] > 1
-    if ending.shape is None or len(ending.shape) != len(shape):
-        return False, is_square and ending.shape is None
-    width = ending.shape[1 if ending.is_convolution else -1]
-    if not ending.has_moved_axes:
-        is_first = ending.is_convolution and (shape[1] == width or shape[-1] != width)
+    is_square, last = shape[1] == shape[-1] > 1, _last_layer(shape, ending)
+    moves = ending.moves - last.earlier_moves if last else 0
+    if last and not moves and len(last.shape) == len(shape):
+        is_first = last.is_convolution and (shape[1] == last.width or shape[-1] != last.width)
         return is_first, is_first and is_square
-    return shape[1] == width != shape[-1], is_square
+    if last is None or last.width not in (shape[1], shape[-1]):
+        return False, is_square or len(shape) > 3
+    if is_square:
+        return last.is_convolution != bool(moves % 2), True
+    return shape[1] == last.width != shape[-1], False
+
+
+def are_left_to_find(shape: tuple[int, ...], likelihood: Likelihood) -> bool:
+    """Not if the likelihood is the user's own, or has a setting for each entry of the last axis."""
+    parts = [part for part in likelihood.modules() if isinstance(part, Likelihood)]
+    if any(type(part) not in vars(likelihoods).values() for part in parts):
+        return False
+    priors = likelihood.latents(torch.zeros(())).values()
+    sizes = {b.shape for b in likelihood.buffers()} | {
+        p.batch_shape + p.event_shape for p in priors
+    }
+    return shape[-1] in (1, shape[1]) or (shape[-1],) not in sizes
+
+
+def targets_fit_only_last(shape: tuple[int, ...], targets: tuple[int, ...], ending: Ending) -> bool:
+    """Whether the targets contradict a last layer that has put the channels first."""
+    fit_last = targets[: len(shape) - 1] == shape[:-1] and targets[2 - len(shape) :] != shape[2:]
+    return fit_last and (are_first(shape, ending)[0] or has_lost_its_channel(shape, ending))
+
+
+def _last_layer(shape: tuple[int, ...], ending: Ending) -> Layer | None:
+    """Dense layers without positions may only gate or shift an earlier output, as FiLM does."""
+    if ending.layers and len(ending.layers[-1].shape) > 2:
+        return ending.layers[-1]
+    earlier = next((layer for layer in ending.layers[::-1] if len(layer.shape) > 2), None)
+    return earlier if earlier and earlier.shape == shape else None
 
 
 def moved_first(distribution: Any, draw_dims: int, dims: int) -> Any:

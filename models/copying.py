@@ -7,16 +7,17 @@ import torch
 from pyro.nn import PyroModule
 from torch import Tensor, nn
 
+from pyrobnn.data import NARROW
 from pyrobnn.engine.reach import reachable_slots
 
 MADE_RANDOM = "_pyrobnn_random"  # on a copy: the parameters that were frozen only to be sampled
-_NARROW = (torch.float16, torch.bfloat16)
 
 
 def copy_of(net: nn.Module) -> nn.Module:
     # `deepcopy` refuses compressed sparse tensors, and the weight that pruning has computed.
     refused = [value for *_, value in computed_weights(net)]
-    refused += [buffer for buffer in net.buffers() if buffer.layout is not torch.strided]
+    held = (*net.buffers(), *(value for layer in net.modules() for value in vars(layer).values()))
+    refused += [t for t in held if torch.is_tensor(t) and t.layout is not torch.strided]
     twin = copy.deepcopy(net, {id(value): value.detach().clone() for value in refused})
     widen(twin)
     originals = {id(p) for p in net.parameters()} | {id(m) for m in net.modules()}
@@ -40,8 +41,8 @@ def computed_weights(net: nn.Module) -> list[tuple[dict[str, Any], str, Tensor]]
 
 
 def widen(net: nn.Module) -> None:
-    if any(t.dtype in _NARROW for t in (*net.parameters(), *net.buffers())):
-        net._apply(lambda tensor: tensor.float() if tensor.dtype in _NARROW else tensor)
+    if any(t.dtype in NARROW for t in (*net.parameters(), *net.buffers())):
+        net._apply(lambda tensor: tensor.float() if tensor.dtype in NARROW else tensor)
 
 
 def check_network(net: Any) -> None:

@@ -6,91 +6,113 @@ or compute again after the drawn weights are gone. None of that matters to an op
 
 import inspect
 from collections.abc import Mapping
-from contextlib import nullcontext
-from dataclasses import dataclass
+from contextlib import ExitStack, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-import torch.utils.checkpoint
-from torch import Tensor
+from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 from torch.overrides import TorchFunctionMode
+from torch.utils import checkpoint
 
-_CHANNELS_FIRST = {
-    *(F.conv1d, F.conv2d, F.conv3d, F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d),
-    *(F.pixel_shuffle, F.pixel_unshuffle),
-}
-_CHANNELS_LAST = {F.linear, F.bilinear, F.embedding}
-_MOVES_AXES = {"permute", "transpose", "movedim", "moveaxis", "swapaxes", "swapdims", "einsum"}
-_KEEPS_ORDER = {"squeeze", "unsqueeze", "view", "reshape", "flatten", "contiguous", "clone"}
-_SQUASHES = {"softmax", "sigmoid", "special_expit"}
-_CHECKPOINT = torch.utils.checkpoint.__file__
-_FUNCTION = torch.autograd.function.__file__
+from pyrobnn.data import NARROW, flattened
+from pyrobnn.models.ending import Ending
 
-
-@dataclass
-class Ending:
-    """What a pass shows of the network's output."""
-
-    wants_logits: bool = False  # asked of the pass: to undo a final softmax or sigmoid
-    undone: str | None = None  # the name of that function
-    shape: torch.Size | None = None  # of the last dense or convolutional layer's output
-    is_convolution: bool = False
-    has_moved_axes: bool = False  # since that layer
+_REENTRANT = checkpoint.CheckpointFunction.forward.__code__
+_DATA: Any = vars(torch._C.TensorBase)["data"]
 
 
 class ForwardPass(TorchFunctionMode):
-    """`weights` are in use in place of the network's `own` parameters."""
+    """`weights` are in use in place of the parameters of `net`."""
 
-    def __init__(
-        self, weights: Mapping[str, Tensor], own: Mapping[str, Tensor], ending: Ending
-    ) -> None:
+    def __init__(self, net: nn.Module, weights: Mapping[str, Tensor], ending: Ending) -> None:
         super().__init__()
-        self._names = {id(value): name for name, value in weights.items() if value is not own[name]}
-        self._own, self._ending = own, ending
-        self._needs_gradient = torch.is_grad_enabled()
-        self._squashed: tuple[str, Tensor, Tensor] | None = None  # the name, input and output
+        self._net, self._own, self._ending = net, dict(net.named_parameters()), ending
+        self._names = {id(v): name for name, v in weights.items() if v is not self._own[name]}
+        self._needs_gradient, self._may_narrow = torch.is_grad_enabled(), bool(_autocast_device())
+        self._undo, self._saving = ExitStack(), ExitStack()
+        self._has_checkpoint = False
+        self._padding_row: Tensor | None = None  # of the running layer, if its weight is computed
+        self._lent: dict[int, tuple[Tensor, Tensor]] = {}  # a weight's `.data`, and the weight
+        self._rewritten: dict[int, Tensor] = {}  # by the `id` of the weight
         self.used: set[str] = set()
         self.may_stop_gradients = False
 
+    def __enter__(self) -> "ForwardPass":
+        for layer in self._net.modules():
+            is_padded = isinstance(layer, nn.Embedding) and layer.padding_idx is not None
+            if is_padded and "weight" not in vars(layer)["_parameters"]:
+                table: Any = layer
+                hold = partial(self._hold_padding, table.weight[table.padding_idx].detach())
+                self._undo.enter_context(layer.register_forward_pre_hook(hold))
+        super().__enter__()
+        return self
+
+    def __exit__(self, *error: Any) -> None:
+        self._saving.close()
+        self._undo.close()
+        super().__exit__(*error)
+
+    def _hold_padding(self, row: Tensor, *_: Any) -> None:
+        self._padding_row = row
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
-        is_recomputed = self._needs_gradient and self._follow_gradient(name, args, kwargs)
-        # These hooks take the place of a checkpoint's, which then has nothing to compute again.
-        with saved_tensors_hooks(Tensor.detach, _same) if is_recomputed else nullcontext():
+        if getattr(func, "__self__", None) is _DATA and id(args[0]) in self._names:
+            return self._through_data(*args)
+        if self._lent:
+            args = self._as_rewritten(name, args)
+        if self._needs_gradient:
+            self._follow_gradient(name, args, kwargs)
+        device = None if self._may_narrow else _autocast_device()
+        with torch.autocast(device, enabled=False) if device else nullcontext():
             is_lookup = func in (F.embedding, F.embedding_bag)
             result = self._lookup(func, *args, **kwargs) if is_lookup else func(*args, **kwargs)
         if isinstance(result, Tensor):
-            self._note_ending(func, name, args, result)
+            if result.dtype in NARROW and not self._may_narrow:  # as the weights were widened
+                result = result.float()
+            self._ending.note(func, name, args, result)
         return result
 
-    def finish(self, output: Any) -> Any:
-        if self._ending.wants_logits and self._squashed and output is self._squashed[2]:
-            self._ending.undone, logits, _ = self._squashed
-            return logits.reshape(output.shape)
-        return output
+    def _through_data(self, weight: Tensor, value: Tensor | None = None) -> Tensor | None:
+        """`weight.data *= mask` would change the drawn value, and hide that from the gradient."""
+        if value is not None:
+            self._lent[id(value)], self._rewritten[id(weight)] = (value, weight), value
+            return None
+        lent = self._rewritten[id(weight)] if id(weight) in self._rewritten else weight.clone()
+        self._lent[id(lent)] = lent, weight
+        return lent
 
-    def _follow_gradient(self, name: str, args: Any, kwargs: Any) -> bool:
-        """Note which weights are used; and tell whether a checkpoint would compute this again."""
-        operands = [*args, *kwargs.values()]
-        operands += [
-            item for value in operands if isinstance(value, list | tuple) for item in value
-        ]
+    def _as_rewritten(self, name: str, args: Any) -> Any:
+        is_in_place = name.startswith(("__i", "__setitem")) or name[-2:].count("_") == 1
+        if is_in_place and args and id(args[0]) in self._lent:
+            self._rewritten[id(self._lent[id(args[0])][1])] = args[0]
+        return tuple(self._rewritten.get(id(value), value) for value in args)
+
+    def _follow_gradient(self, name: str, args: Any, kwargs: Any) -> None:
+        """Note which weights are used, and keep a checkpoint from computing this again."""
+        operands = flattened((*args, *kwargs.values()))
         drawn = {self._names[id(value)]: value for value in operands if id(value) in self._names}
         self.used.update(drawn if name != "__get__" else ())
         callers = _callers()
+        self._has_checkpoint |= any(code.co_filename == checkpoint.__file__ for code in callers)
+        if self._has_checkpoint:
+            # These hooks cover a checkpoint's. They stay until the next operation, because an
+            # `autograd.Function` saves its tensors after its last one.
+            self._saving.close()
+            self._saving.enter_context(saved_tensors_hooks(Tensor.detach, _same))
         if torch.is_grad_enabled():
             self.may_stop_gradients |= name == "detach"
-            return _CHECKPOINT in callers
+            return
         lost = [name for name, value in drawn.items() if value.requires_grad]
-        if lost and callers >= {_CHECKPOINT, _FUNCTION}:
+        if lost and any(code is _REENTRANT for code in callers):
             raise ValueError(
                 f"{lost[0]!r} is used inside torch.utils.checkpoint with use_reentrant=True, whose "
                 "backward pass cannot reach sampled weights. Pass use_reentrant=False."
             )
         self.may_stop_gradients |= bool(drawn)
-        return False
 
     def _lookup(self, func: Any, input: Tensor, weight: Tensor, **options: Any) -> Tensor:
         """With a true, dense gradient, a padding row that stays fixed, and no writing in place."""
@@ -106,31 +128,27 @@ class ForwardPass(TorchFunctionMode):
         if func is F.embedding_bag:
             return F.embedding_bag(input, bounded(weight), **plain)
         found = F.embedding(input, weight, **plain)
+        fixed, self._padding_row = self._padding_row, None
         if padding is not None and id(weight) in self._names:
-            is_padding = (input == padding % len(weight))[..., None]
-            found = torch.where(is_padding, self._own[self._names[id(weight)]][padding], found)
+            fixed = self._own[self._names[id(weight)]][padding]
+        if padding is not None and fixed is not None:
+            found = torch.where((input == padding % len(weight))[..., None], fixed, found)
         return bounded(found)
 
-    def _note_ending(self, func: Any, name: str, args: Any, result: Tensor) -> None:
-        ending = self._ending
-        if func in _CHANNELS_FIRST or func in _CHANNELS_LAST:
-            ending.shape, ending.is_convolution = result.shape, func in _CHANNELS_FIRST
-            ending.has_moved_axes = False
-        elif name in _MOVES_AXES:
-            ending.has_moved_axes = True
-        elif name in _SQUASHES and args:
-            self._squashed = name.replace("special_expit", "sigmoid"), args[0], result
-        elif name in _KEEPS_ORDER and self._squashed and args and args[0] is self._squashed[2]:
-            self._squashed = *self._squashed[:2], result
+
+def _autocast_device() -> str | None:
+    if torch.is_autocast_enabled("cuda"):
+        return "cuda"
+    return "cpu" if torch.is_autocast_enabled("cpu") else None
 
 
-def _callers() -> set[str]:
-    """The files of the code that is running, inside the network. Torch has no other way to ask."""
-    files, frame = set(), inspect.currentframe()
+def _callers() -> list[Any]:
+    """The code that is running, inside the network. Torch has no other way to ask."""
+    found, frame = [], inspect.currentframe()
     while frame is not None and frame.f_code.co_name != "functional_call":
-        files.add(frame.f_code.co_filename)
+        found.append(frame.f_code)
         frame = frame.f_back
-    return files
+    return found
 
 
 def _same(tensor: Tensor) -> Tensor:

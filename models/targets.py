@@ -80,10 +80,8 @@ def observation(
 
 
 def _shaped(y: Tensor, shape: tuple[int, ...], channels_first: bool) -> Tensor:
-    if channels_first and (*y.shape[:1], 1, *y.shape[1:]) == shape:
-        return y.unsqueeze(1)
-    if channels_first and (*shape[:1], 1, *shape[1:]) == y.shape:
-        return y.squeeze(1)
+    if channels_first and data.differ_by_a_channel(y.shape, shape):
+        return y.reshape(shape)
     try:
         return data.match_shape(y, shape, "y")
     except ValueError as error:

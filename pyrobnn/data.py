@@ -9,6 +9,8 @@ from torch import Tensor, nn
 
 from pyrobnn import checks
 
+NARROW = (torch.float16, torch.bfloat16)
+
 
 class NonFiniteDataError(ValueError):
     pass
@@ -104,6 +106,11 @@ def named_tensors(value: Any, name: str) -> Iterator[tuple[str, Tensor]]:
     return iter(found)
 
 
+def flattened(values: Iterable[Any]) -> Iterator[Any]:
+    for value in values:
+        yield from flattened(value) if isinstance(value, tuple | list) else (value,)
+
+
 def join(combine: Callable[[list[Tensor]], Tensor], parts: list[Any]) -> Any:
     """Combine the corresponding tensors of structures that are alike."""
     columns = zip(*([t for _, t in named_tensors(part, "")] for part in parts), strict=True)
@@ -167,6 +174,12 @@ def match_shape(target: Tensor, shape: tuple[int, ...], name: str) -> Tensor:
             f"{tuple(shape)}. Their rows and their outputs must match."
         )
     return target.reshape(shape)
+
+
+def differ_by_a_channel(first: tuple[int, ...], second: tuple[int, ...]) -> bool:
+    """Whether one is the other with an axis of size one after the rows."""
+    shorter, longer = sorted((tuple(first), tuple(second)), key=len)
+    return (*shorter[:1], 1, *shorter[1:]) == longer
 
 
 def _without_trailing_ones(shape: tuple[int, ...]) -> tuple[int, ...]:

@@ -10,6 +10,7 @@ from torch import distributions as td
 
 from pyrobnn import sites
 from pyrobnn.calls import Call, Model
+from pyrobnn.curvature.information import input_weights
 from pyrobnn.curvature.taps import Tap, Taps, tapped_run
 from pyrobnn.engine.loaders import NO_BATCHES
 from pyrobnn.sites import Site
@@ -42,7 +43,7 @@ def head_precisions(
                 if tap.site not in totals:
                     totals[tap.site] = _prior_precision(found[tap.site], shared)
                 features = tap.inputs().flatten(0, 1)
-                weights = features.new_ones(1, len(features)) if shared else _curvature(tap, slope)
+                weights = _row_weights(tap, slope, observed) if shared else _curvature(tap, slope)
                 for total, weight in zip(totals[tap.site], weights, strict=True):
                     weighted = features.double() * weight[:, None]
                     total.addmm_(weighted.mT, features.double())
@@ -64,6 +65,17 @@ def _expected_loss(site: Site) -> Tensor:
     terms = terms if found.weights is None else terms * found.weights
     weighted: Tensor = scale_and_mask(terms, found.spread(site["scale"]), found.mask)
     return weighted.sum() / batch_factor
+
+
+def _row_weights(tap: Tap, slope: Tensor, observed: list[Site]) -> Tensor:
+    has_slope = slope.new_ones(tap.inputs().shape[:2], dtype=torch.bool)
+    if has_slope.shape[1] > 1 and input_weights(observed, sites.DATA_PLATE, has_slope) is not None:
+        has_slope = (_curvature(tap, slope) != 0).any(0).reshape(has_slope.shape)
+    weights = input_weights(observed, sites.DATA_PLATE, has_slope)
+    if weights is None:
+        return slope.new_ones(1, has_slope.numel())
+    batch_factor = max(sites.plate_factor(site, sites.DATA_PLATE) for site in observed)
+    return weights.reshape(1, -1) / batch_factor
 
 
 def _curvature(tap: Tap, slope: Tensor) -> Tensor:

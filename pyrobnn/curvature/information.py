@@ -5,7 +5,7 @@ columns. In a family's natural parameter, Fisher's information is the generalise
 """
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import pyro.distributions as dist
@@ -66,6 +66,39 @@ def rooted_log_density(site: Site, draws_labels: bool) -> Tensor:
         found = found._replace(distribution=family, value=family.sample())
     terms = found.log_prob()
     return (terms * _root_of_weight(site, terms)).sum()
+
+
+def input_weights(observed: Sequence[Site], plate: str, has_slope: Tensor) -> Tensor | None:
+    """How much each of a layer's (rows, positions) counts, or `None` if they all count alike.
+
+    A position counts as its row does, unless a mask has left it without a slope.
+    """
+    uneven = [
+        site
+        for site in observed
+        if sites.plate_frame(site, plate) and sites.is_data(site) and site["mask"] is not False
+    ]
+    if not any(map(_is_uneven, uneven)) or any(_has_factor(s, plate) for s in observed):
+        return None
+    roots = (_root_of_weight(site, sites.entries(site).log_prob().detach()) for site in uneven)
+    entries = torch.cat([_by_row(s, r, plate) for s, r in zip(uneven, roots, strict=True)], 1) ** 2
+    shape = has_slope.shape
+    if len(entries) != shape[0]:
+        return None
+    weights = (entries.sum(1) / (entries > 0).sum(1).clamp(min=1)).detach()[:, None].expand(shape)
+    if entries.shape[1] == 1 or shape[1] == 1:
+        return weights
+    return weights * (has_slope | (entries > 0).all(1, keepdim=True))
+
+
+def _is_uneven(site: Site) -> bool:
+    found = sites.entries(site)
+    has_scales = torch.is_tensor(site["scale"]) and site["scale"].numel() > 1
+    return has_scales or any(map(torch.is_tensor, (found.mask, found.weights)))
+
+
+def _has_factor(site: Site, plate: str) -> bool:
+    return sites.is_factor(site) and bool(sites.plate_frame(site, plate))
 
 
 def _family(distribution: Any) -> Any:

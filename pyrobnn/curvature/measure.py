@@ -32,7 +32,7 @@ _MOST_GRADIENTS = 2**24  # entries, of all the rows of a piece
 _DEPENDENT_ROWS = "Laplace needs independent rows, but this model"
 EACH_ROW_ONCE = "Laplace needs each row once: use a DataLoader without drop_last or replacement."
 
-Key = tuple[str, str]  # "inputs", "outputs", "rotated", "diagonal" or "full", and a site
+Key = tuple[str, str]  # "inputs", its "mass", "outputs", "rotated", "diagonal" or "full"; a site
 
 
 @dataclass
@@ -158,6 +158,7 @@ class Measure:
         sums.targets = torch.stack(marks).sum(1)
         own, by_row = self._each_row(batch)
         inputs: dict[Tap, Tensor] = {}
+        moved: dict[Tap, Any] = {}  # at which positions any column has a slope
         options = {"retain_graph": True, "create_graph": differentiable}
         for index, (value, weight) in enumerate(self._columns(observed)):
             gradients = by_row(index, options) if own else {}
@@ -166,10 +167,17 @@ class Measure:
                     with torch.set_grad_enabled(differentiable):
                         inputs[tap] = self._inputs(tap, rows)
                 slopes = tap.by_position(slope).reshape(*inputs[tap].shape[:2], -1)
+                moved[tap] = moved.get(tap, False) | (slopes != 0).any(-1)
                 gradients |= self._add_layer(sums, tap, inputs[tap], slopes)
             self._add_gradients(sums, gradients)
         for tap, seen in inputs.items() if self.curvature == "kfac" and not self.bases else ():
-            sums.add(("inputs", tap.site), _gram(seen) / (seen.shape[1] * self._batches.count))
+            weights = information.input_weights(observed, self.potential.plate, moved[tap])
+            if weights is not None:
+                seen = seen * weights.sqrt().to(seen)[..., None]
+            size = seen.shape[1] * self._batches.count
+            sums.add(("inputs", tap.site), _gram(seen) / size)
+            mass = moved[tap].numel() if weights is None else weights.double().sum()
+            sums.add(("mass", tap.site), seen.new_ones((), dtype=torch.float64) * mass / size)
         return sums
 
     def _inputs(self, tap: Tap, rows: int) -> Tensor:

@@ -5,7 +5,7 @@ plates. Pyro's own handler and contraction run neither under `vmap` nor in a rec
 """
 
 import math
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import reduce
 from itertools import count
@@ -52,7 +52,7 @@ class Factor(NamedTuple):
 
     def aligned(self, variables: Sequence[str]) -> Tensor:
         order = [self.variables.index(name) for name in variables if name in self.variables]
-        values = self.values.permute(*order, *range(len(order), self.values.dim()))
+        values = self.values.permute((*order, *range(len(order), self.values.dim())))
         return values[tuple(slice(None) if name in self.variables else None for name in variables)]
 
     def at(self, choices: Mapping[str, Tensor], first: tuple[str, ...] = ()) -> Tensor:
@@ -80,7 +80,7 @@ class Enumerate(Messenger):
         if site_is_subsample(msg):
             return
         if name in self.summed.unread and msg["value"] is None:
-            like = next(filter(torch.is_tensor, vars(sites.base_distribution(prior)).values()))
+            like = next(_parameters(sites.base_distribution(prior)))
             msg["value"] = masking.feasible_value(prior, like).expand(prior.shape())
         self._pyro_post_sample(msg)
         in_scope = [n for n in msg["infer"].get("_markov_scope", ()) if n in self._dims]
@@ -115,8 +115,8 @@ class Enumerate(Messenger):
 
     def factor(self, site: Site, is_weighted: bool) -> Factor:
         is_variable = site["name"] in self.variables
-        # A masked site would not sum to one.
-        terms = sites.log_terms({**site, "mask": None} if is_variable else site, is_weighted)
+        site = {**site, "mask": None} if is_variable else site  # or it would not sum to one
+        terms = sites.log_terms(site, is_weighted)
         axes, nesting = self.read_by(site), self.summed.nesting
         terms = terms[(None,) * (nesting - terms.dim())]
         sizes = [terms.shape[dim] for dim in axes]
@@ -240,6 +240,14 @@ class Enumerate(Messenger):
         given = self.factor(site, True).at(choices).sum()
         if not torch.isclose(given, sites.log_density(plain).to(given), 1e-4, 1e-3, True):
             raise ValueError(f"the density of {name!r} is another.")
+
+
+def _parameters(distribution: Any) -> Iterator[Tensor]:
+    for value in vars(distribution).values():
+        if isinstance(value, torch.distributions.Distribution):
+            yield from _parameters(value)
+        elif isinstance(value, Tensor):
+            yield value
 
 
 def _total(factors: Iterable[Factor]) -> Tensor:

@@ -130,7 +130,22 @@ class ModelState:
             for name in (leaves if param_names is None else param_names)
             if name in leaves and id(leaves[name]) not in held and not ownership.is_owned(name)
         ]
-        return cls(modules, {name: store[name] for name in names})
+        return cls(modules, {name: store[name] for name in names}, takes_output_as_is(model))
+
+
+def takes_output_as_is(model: Model) -> bool:
+    return any(owner.takes_output_as_is for owner in _output_readers(model))
+
+
+def keep_output_as_is(model: Model) -> None:
+    """For a run that was saved so, and must go on under the same likelihood."""
+    for owner in _output_readers(model):
+        owner.takes_output_as_is = True
+
+
+def _output_readers(model: Model) -> list[Any]:
+    layers = (layer for module in _model_modules(model).values() for layer in module.modules())
+    return [layer for layer in layers if hasattr(type(layer), "takes_output_as_is")]
 
 
 def _model_modules(model: Model) -> dict[str, nn.Module]:

@@ -1,14 +1,19 @@
 """Whether two runs, resumed or side by side, have the same data and the same density."""
 
 import zlib
+from collections.abc import Iterable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from pyrobnn.calls import Model
+from pyrobnn.data import NARROW
 from pyrobnn.engine.batch_sources import LoaderBatches
 from pyrobnn.engine.loaders import row_sampler
 from pyrobnn.engine.potential import Potential
+from pyrobnn.engine.reach import reachable_modules
+from pyrobnn.errors import warn
 from pyrobnn.processes import Processes, checksum
 from pyrobnn.randomness import forked_random_state, seeded
 
@@ -45,6 +50,19 @@ def repeatable_value(potential: Potential, start: Tensor, batch: list[Tensor]) -
 
 def is_same_value(first: Tensor | None, second: Tensor | None) -> bool:
     return first is None or second is None or torch.allclose(first, second, rtol=1e-5, atol=1e-4)
+
+
+def can_compare_with_uncorrected(model: Model, saved: Iterable[Tensor]) -> bool:
+    """With a run from before padding rows were fixed, and half precision was widened."""
+    layers = (layer for module in reachable_modules(model).values() for layer in module.modules())
+    is_padded = any(isinstance(m, nn.Embedding) and m.padding_idx is not None for m in layers)
+    if is_padded or any(tensor.dtype in NARROW for tensor in saved):
+        warn(
+            "The checkpoint was saved with a random padding row, or in half precision. The run "
+            "goes on without either, so its model and data cannot be checked to be the same."
+        )
+        return False
+    return True
 
 
 def first_rows(potential: Potential) -> list[Tensor]:

@@ -9,7 +9,7 @@ from pyro.poutine.messenger import Messenger
 from pyrobnn import sites
 from pyrobnn.engine.dependence import parents
 from pyrobnn.engine.enumeration import Summed
-from pyrobnn.engine.subsamples import subsampled_frames
+from pyrobnn.engine.subsamples import plate_axes, subsampled_frames
 from pyrobnn.processes import checksum
 from pyrobnn.sites import Site
 
@@ -41,13 +41,13 @@ def of(run: Callable[[], Any], found: Sites, targets: Collection[str]) -> tuple[
 
     # `condition` is also how Pyro's tutorials give a model its data.
     leaves = [found[name] for name in conditioned if name not in read]
-    has_other_data = any(sites.is_data(s) for n, s in found.items() if n not in conditioned)
+    other_data = [s for n, s in found.items() if n not in conditioned and sites.is_data(s)]
     fixed = {
         name
         for name in read.intersection(conditioned)
-        if has_other_data
+        if (other_data and not _plates(found[name]))
         or reads[name].isdisjoint(latent)
-        or all(_plates(found[name]) != _plates(leaf) for leaf in leaves)
+        or all(_plates(found[name]) != _plates(peer) for peer in (*leaves, *other_data))
     }
 
     evidence = [i for i, n in enumerate(names) if found[n]["is_observed"] and n not in fixed]
@@ -69,7 +69,22 @@ def is_local(site: Site, found: Sites, targets: Collection[str] = ()) -> bool:
     """Whether each row has a value of its own, so that no other row says anything about it."""
     plates = _plates(site)
     rows = (s for name, s in found.items() if name in targets or sites.is_data(s))
-    return sites.DATA_PLATE in plates or (bool(plates) and plates in map(_plates, rows))
+    return sites.DATA_PLATE in plates or any(
+        plates == _plates(other) != set()
+        or (row_plate(other) in plates and plates < _plates(other))
+        for other in rows
+    )
+
+
+def row_axis(site: Site) -> int:
+    """The axis of the site's value that the data plate indexes, or else the first."""
+    return plate_axes(site).get(sites.DATA_PLATE, 0)
+
+
+def row_plate(site: Site) -> str | None:
+    if sites.plate_frame(site, sites.DATA_PLATE) and sites.DATA_PLATE not in plate_axes(site):
+        return None  # a loop over rows
+    return next((name for name, axis in plate_axes(site).items() if axis == row_axis(site)), None)
 
 
 def row_checksums(found: Sites) -> dict[str, str]:

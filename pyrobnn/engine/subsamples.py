@@ -10,8 +10,10 @@ import torch
 from pyro.poutine.messenger import Messenger
 from pyro.poutine.util import site_is_subsample
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from pyrobnn import sites
+from pyrobnn.data import flattened
 from pyrobnn.sites import Site
 
 Indices = Mapping[str, Tensor]  # by the name of their plate
@@ -46,8 +48,9 @@ class ChosenRows(Messenger):
 
     def _pyro_post_subsample(self, msg: Site) -> None:
         """A plate does not cut data that have fewer rows than a block."""
-        for frame in msg["cond_indep_stack"]:
-            axis, value = (frame.dim or 0) - msg["kwargs"]["event_dim"], msg["value"]
+        event_dim = msg["kwargs"].get("event_dim")
+        for frame in msg["cond_indep_stack"] if event_dim is not None else ():
+            axis, value = (frame.dim or 0) - event_dim, msg["value"]
             if frame.size > frame.full_size and value.shape[axis:][:1] == (frame.full_size,):
                 msg["value"] = value.index_select(axis, self.indices[frame.name])
 
@@ -58,6 +61,21 @@ class ChosenRows(Messenger):
             index = torch.as_tensor(self.indices[frame.name], device=value.device)
             value = value.index_select(frame.dim - site["fn"].event_dim, index)
         return value
+
+
+class IndexReaders(TorchFunctionMode):
+    """Finds the plates whose rows the model looks at. Any other only scales a given batch."""
+
+    def __init__(self, plates: ChosenRows) -> None:
+        super().__init__()
+        self._indices = plates.indices
+        self.read: set[str] = set()
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func.__name__ not in ("__len__", "__get__", "size", "dim"):
+            operands = set(map(id, flattened((*args, *(kwargs or {}).values()))))
+            self.read |= {name for name, rows in self._indices.items() if id(rows) in operands}
+        return func(*args, **(kwargs or {}))
 
 
 def subsampled_frames(site: Site) -> list[Any]:

@@ -76,6 +76,7 @@ class Members:
                 for layer in self.layers
                 if layer.training and _may_move_buffers(layer)
                 for buffer in layer.buffers(recurse=False)
+                if buffer.layout is torch.strided
             }
         )
         self._mapper = Mapper()

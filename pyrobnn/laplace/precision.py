@@ -34,7 +34,7 @@ class Precision:
                 spectra = [sums["rotated", name].reshape(len(outputs), -1) for name in names]
             else:
                 (s, outputs), (a, inputs) = (_eigen(sums[r, weight]) for r in ("outputs", "inputs"))
-                spectra = [s.outer(a), s[:, None]]
+                spectra = [s.outer(a / sums["mass", weight].clamp(min=1e-30)), s[:, None]]
             for name, spectrum, side in zip(
                 names, spectra, (inputs, inputs.new_ones(1, 1)), strict=False
             ):

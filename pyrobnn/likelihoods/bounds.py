@@ -62,9 +62,14 @@ class Bounds(dist.TorchDistribution, sites.Indirect):
             hazard = (value / base.scale) ** base.concentration
         elif isinstance(base, td.Exponential):
             hazard = value * base.rate
+        elif isinstance(base, td.Gamma):
+            shape, scaled = base.concentration.double(), (value * base.rate).double()
+            tails = torch.special.gammainc(shape, scaled), torch.special.gammaincc(shape, scaled)
+            below, above = (tail.clamp(min=1e-300).log().to(value.dtype) for tail in tails)
+            return below, above
         else:
-            limits = torch.finfo(value.dtype)
-            hazard = -(-base.cdf(value).clamp(limits.tiny, 1 - limits.eps)).log1p()
+            below = base.cdf(value.double()).clamp(1e-300, 1 - 2**-53)
+            return below.log().to(value.dtype), (-below).log1p().to(value.dtype)
         return _log1mexp(-hazard), -hazard
 
     def check(self, value: Tensor, subject: str) -> None:

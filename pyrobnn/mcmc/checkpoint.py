@@ -68,11 +68,19 @@ class Checkpoint:
         source: Any = contents.source
         return Stored(contents.state, source.draws["start"][:, 0], tree["run"])
 
-    def check(self, potential: Potential, start: Tensor) -> None:
+    def check(self, potential: Potential, start: Tensor, state: ModelState) -> None:
         """Refuse to go on under another model, or on other data."""
         stored, present = self._origin, identity.description(potential, start)
+        saved = (tensor for module in state.modules for tensor in module.tensors.values())
+        is_comparable = stored.get("is_corrected") or identity.can_compare_with_uncorrected(
+            potential.frozen.model, saved
+        )
+        if not is_comparable:
+            present["the data's checksum"] = stored["target"]["the data's checksum"]
         if difference := _first_difference(stored["target"], present):
             raise self._mismatch(difference)
+        if not is_comparable:
+            return
         batch = [part.to(start.device) for part in stored["batch"]]
         values = identity.repeatable_value(potential, start, batch)
         if not identity.is_same_value(values, stored["values"]):
@@ -87,6 +95,7 @@ class Checkpoint:
         self._origin = {
             "settings": _described(settings),
             "target": identity.description(potential, start),
+            "is_corrected": True,
             "batch": batch,
             "values": identity.repeatable_value(potential, start, batch),
         }

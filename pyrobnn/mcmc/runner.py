@@ -10,6 +10,7 @@ from pyrobnn import checks
 from pyrobnn.calls import declared_targets
 from pyrobnn.diagnostics import ess_and_rhat
 from pyrobnn.engine import identity
+from pyrobnn.engine.frozen import keep_output_as_is
 from pyrobnn.engine.program import CompileMode, Route, check_mode
 from pyrobnn.kernels.base import Kernel, summarise
 from pyrobnn.kernels.starts import Optimised, learned_state, starting_points
@@ -105,13 +106,15 @@ class MCMC:
                 checkpoint = Checkpoint.of(self.checkpoint, processes)
                 stored = checkpoint.read(settings) if checkpoint else None
                 state = stored.model_state if stored else learned_state(kernel.target, init)
+                if stored and stored.model_state.takes_output_as_is:
+                    keep_output_as_is(kernel.target)
                 potential = kernel.potential(args, kwargs, state)
             identity.agree(processes, potential)
             start: Any = None
             with processes.together():
                 if checkpoint and stored:
                     start = stored.start.to(potential.device)
-                    checkpoint.check(potential, start)
+                    checkpoint.check(potential, start, stored.model_state)
                 elif is_spread or processes.is_first:
                     start = starting_points(potential, init, self.num_chains, self.compile, own)
             timing = self.warmup_steps, self.thinning

@@ -24,6 +24,7 @@ from pyrobnn.natural_gradient.stepper import NaturalGradient, Particle, Updates
 from pyrobnn.svi.elbo import Schedule
 
 _SAMPLED_RATE = 0.003  # IVON's estimate is noisy, and needs a long average
+_UNREAD_RATE = 0.03  # for missing values that the data add no noise to
 
 
 def diagonal_updates(
@@ -43,7 +44,9 @@ def diagonal_updates(
             change = settings["curvature_rate"] * (squares[name] * (2 * rho).exp() + of_kl)
             growth = change.clamp(min=-0.5)  # a heavy-tailed prior's curvature can be negative
         else:
-            change = sampled_rate * (particle.data[f"rho.{name}"] + of_kl)
+            is_unread = stepper.guide._latents[name]["infer"].get(sites.IS_READ) is False
+            rate = _UNREAD_RATE if is_unread else sampled_rate
+            change = rate * (particle.data[f"rho.{name}"] + of_kl)
             growth = change + change.square() / 2
         new_rho = rho - growth.log1p() / 2
         scale, gradient = new_rho.exp(), stepper.smoothed_gradient(name, particle, updates)

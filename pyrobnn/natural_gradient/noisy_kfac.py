@@ -16,6 +16,7 @@ from torch import Tensor
 
 from pyrobnn import checks, sites
 from pyrobnn.calls import Call, Model
+from pyrobnn.curvature.information import input_weights
 from pyrobnn.curvature.layers import damped_inverse_roots, kronecker_factors
 from pyrobnn.curvature.taps import Tap, Taps, refuse_views, tapped_run
 from pyrobnn.distributions.covariances import Full
@@ -99,7 +100,11 @@ class NoisyKFAC(NaturalGradient):
             1 / (1 + settings["step"] / self._period / 10),
         )
         factors = []
-        fresh = kronecker_factors(tap.inputs(), tap.by_position(gradient))
+        seen, slopes = tap.inputs(), tap.by_position(gradient)
+        weights = input_weights(particle.evidence, sites.DATA_PLATE, (slopes != 0).any(-1))
+        if weights is not None:  # S has the weights too, so here only their ratios count
+            seen = seen * (weights / weights.mean().clamp(min=1e-30)).sqrt().to(seen)[..., None]
+        fresh = kronecker_factors(seen, slopes)
         for side, measured in zip("AS", fresh, strict=True):
             old = self.average(f"{side}.{site}", measured)
             factors.append(torch.lerp(old, measured, rate))

@@ -7,9 +7,9 @@ import numpy as np
 from torch import Tensor
 
 from pyrobnn import sites
+from pyrobnn.engine.roles import row_axis
 from pyrobnn.engine.subsamples import plate_axes, whole_shape
 from pyrobnn.posterior.plan import Plan
-from pyrobnn.posterior.pointwise import row_axis
 from pyrobnn.posterior.task import Results
 from pyrobnn.sites import Site
 

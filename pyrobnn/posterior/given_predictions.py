@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from pyrobnn import data, sites
+from pyrobnn.calls import Call, Model, positional_parameters
 from pyrobnn.posterior.export import Export, to_numpy
 from pyrobnn.posterior.prediction import Prediction
 
@@ -19,6 +20,17 @@ def as_inputs(predictions: Any, targets: Collection[str]) -> tuple[Any, ...] | N
     if predictions is None or isinstance(predictions, Prediction) or are_draws:
         return None
     return predictions if isinstance(predictions, tuple) else (predictions,)
+
+
+def settings(model: Model, training: Call, given: int) -> dict[str, Any]:
+    """The arguments after the first `given` that hold no rows, and so apply to new ones too."""
+    arrays = [(n, t) for n, value in training.items() for _, t in data.named_tensors(value, n)]
+    rows = next((len(tensor) for _, tensor in arrays if tensor.dim()), None)
+    of_rows = {name for name, tensor in arrays if tensor.shape[:1] == (rows,)}
+    by_position = [parameter.name for parameter in positional_parameters(model)[:given]]
+    return {
+        n: v for n, v in training.items() if n not in (*of_rows, *by_position) and n.isidentifier()
+    }
 
 
 def as_group(predictions: Prediction | Mapping[str, Any], export: Export) -> dict[str, np.ndarray]:

@@ -53,18 +53,25 @@ class Mixture(Posterior):
 
         With `leave_one_out`, `data` are the training rows, and importance sampling estimates how
         each would be predicted without it (Yao et al. 2018). Keywords go to `predict`.
+        Targets that are masked, censored or soft are scored by `log_likelihood`, with all `data`.
         """
         components, (inputs, y) = _checked(posteriors), split_targets(data, "Mixture.stacked")
+        is_plain = all(part._leaves()[0]._is_plain(data, kwargs) for part in components)
         densities, first = [], None
         for index, part in enumerate(components):
-            prediction = part.predict(*inputs, seed=seed, **kwargs)
-            first = first or prediction
-            first._require_alike(prediction)
+            if is_plain:
+                prediction = part.predict(*inputs, seed=seed, **kwargs)
+                first = first or prediction
+                first._require_alike(prediction)
+                terms, shares_of_draws = prediction._draw_log_probs(y), prediction.weights
+            else:
+                terms = stacking.by_row(part.log_likelihood(*data, seed=seed, **kwargs))
+                shares_of_draws = shares.normalised(None, len(terms))
             if leave_one_out:
                 stacking.check_methods({leaf.method for leaf in part._leaves()}, index)
-                densities.append(stacking.leave_one_out(prediction, y, index))
+                densities.append(stacking.leave_one_out(terms, shares_of_draws, index))
             else:
-                densities.append(prediction.log_prob(y))
+                densities.append((terms + shares_of_draws.log().to(terms)[:, None]).logsumexp(0))
         return cls(components, stacking.best_weights(densities))
 
     def __repr__(self) -> str:

@@ -9,15 +9,17 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
+from pyro.poutine.do_messenger import DoMessenger
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from pyrobnn import sites
 from pyrobnn.calls import Call
+from pyrobnn.data import flattened
 from pyrobnn.engine import roles
 from pyrobnn.engine.enumeration import Summed
 from pyrobnn.engine.frozen import FrozenModel, only_sites
-from pyrobnn.engine.subsamples import ChosenRows, whole_shape
+from pyrobnn.engine.subsamples import ChosenRows, IndexReaders, plate_axes, whole_shape
 from pyrobnn.errors import warn
 from pyrobnn.observations import check_observation
 from pyrobnn.posterior.pointwise import RowGroup, row_groups
@@ -26,7 +28,7 @@ from pyrobnn.randomness import forked_random_state, seeded
 from pyrobnn.sites import Site
 
 # Pyro's reparametrisers keep the randomness of a site under these names.
-_AUXILIARY = ("_decentered", "_base")
+_AUXILIARY = ("_decentered", "_base", "_haar", "_dct")
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,7 @@ class Redraw(NamedTuple):
     patterns: tuple[str, ...] = ()  # the user's: these come from their prior
     inferred: tuple[str, ...] = ()  # these are drawn given the data
     is_prior: bool = False  # whatever the draws lack comes from the prior
+    imputes: bool = False  # so do the missing values that no other site reads
 
 
 @dataclass(frozen=True)
@@ -63,8 +66,28 @@ class Plan:
 
     @property
     def per_row_latents(self) -> list[str]:
-        in_plate = (n for n in self.drawn if sites.plate_frame(self.sites[n], sites.DATA_PLATE))
-        return [name for name in in_plate if not sites.observed_half(name, self.sites)]
+        local = (n for n in self.drawn if roles.is_local(self.sites[n], self.sites, self.targets))
+        return [name for name in local if not sites.observed_half(name, self.sites)]
+
+    def warn_of_training_rows(self) -> None:
+        if per_row := self.per_row_latents:
+            warn(
+                f"The latent sites {per_row} have one value for each training row, so this "
+                "prediction is right for those rows only, in their order. For new rows, pass "
+                f"resample={per_row}."
+            )
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether the observations' density is simply their prediction's, at their values."""
+        given = [self.sites[name] for name in self.observed]
+        is_hidden = (sites.entries(s).mask is not None or sites.indirect(s["fn"]) for s in given)
+        return not any(is_hidden) and not any(group.factors for group in self.rows)
+
+    def draws_discrete_sites(self, name: str) -> bool:
+        """Whether a prediction of `name` draws the discrete sites, and does not sum them."""
+        own = plate_axes(self.sites[name]).keys()
+        return any(plate_axes(self.sites[other]).keys() != own for other in self.summed.discrete)
 
     def choose_site(self, site: str | None) -> str:
         """The site that `predict(site=site)` means."""
@@ -75,6 +98,8 @@ class Plan:
             return f"{site}{sites.OBSERVED}"
         listed = (*self.targets, *self.fresh, *self.summed.discrete)
         options = [n for n, s in self.sites.items() if n in listed or sites.is_deterministic(s)]
+        if not options:
+            raise ValueError("The model has no observed or deterministic site to predict.")
         if site not in options:
             raise ValueError(
                 f"Say which site to predict: site= must be one of {options}; got {site!r}. "
@@ -99,8 +124,10 @@ def make_plan(
         torch.no_grad(),
         _warning_of_layers(model),
         _LargestTensors(draw.values()) as sizes,
+        IndexReaders(first) as readers,
     ):
         found, outputs = run_at(model, call, first, handler())
+    _settle_subsamples(first, readers.read, call)
     _refuse_random_rows(first, lambda again: run_at(model, call, again, handler()))
     unknown = [n for n in only_sites(kept) if n not in found and not n.endswith(sites.UNOBSERVED)]
     if unknown:
@@ -117,7 +144,7 @@ def make_plan(
         name
         for name in latent
         if name not in drawn
-        if name in redraw.inferred
+        if name in (*redraw.inferred, *first.stale)
         or sites.observed_half(name, found)
         or any(_matches(name, pattern) for pattern in redraw.patterns)
     ]
@@ -128,6 +155,9 @@ def make_plan(
         return bool(found[name]["fn"].has_enumerate_support) and [name] != last
 
     fixed, summable = roles.of(partial(call, model), found, ())
+    if redraw.imputes:  # their distribution at each draw is known, however well they were fitted
+        fresh += [name for name in drawn if name in summable.unread]
+        drawn = [name for name in drawn if name not in summable.unread]
     if training.observed is None:
         given = [name for name in given if name not in fixed]
         # With nothing else to go by, a single site without draws must be the target.
@@ -188,14 +218,31 @@ def _check_patterns(patterns: Iterable[str], latent: list[str]) -> None:
 def _is_of_other_rows(
     draw: Mapping[str, Tensor], training: Training, site: Site, earlier: Sites
 ) -> bool:
-    """Whether the site holds the missing values of an `obs_mask`, for other rows than these."""
+    """Whether the draws are of missing values in other rows, or of a site that `do` replaces."""
     name, half = site["name"], sites.observed_half(site["name"], earlier)
     if half is None:
-        return False
+        return bool(site["cond_indep_stack"]) and any(
+            name in handler.data for handler in sites.enclosing_handlers(DoMessenger)
+        )
     if not half["is_observed"] or not fits(draw[name], whole_shape(site)):
         return True
     known = training.row_checksums.get(name)
     return known is not None and known != roles.row_checksums({**earlier, name: site}).get(name)
+
+
+def _settle_subsamples(first: Conditioned, read: set[str], call: Call) -> None:
+    lengths = {size for tensor in call.flatten().tensors for size in tensor.shape}
+    for name, blocks in list(first.blocks.items()):
+        if name not in read and blocks.shape[1] in lengths:  # the caller has cut the batch
+            del first.blocks[name]
+    for site in first.sites.values():
+        for frame in site["cond_indep_stack"]:
+            if not frame.vectorized and frame.name in first.blocks:
+                raise ValueError(
+                    f"A loop over the plate {frame.name!r} with a subsample_size has other sites "
+                    "in every run. Make subsample_size an argument of the model, and pass None "
+                    "here; or use the plate in a `with` statement."
+                )
 
 
 def _refuse_random_rows(first: Conditioned, run: Callable[[Conditioned], Any]) -> None:
@@ -223,19 +270,14 @@ class _LargestTensors(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        operands = _flattened((*args, *(kwargs or {}).values()))
+        operands = flattened((*args, *(kwargs or {}).values()))
         is_drawn = "rand" in func.__name__ or any(id(item) in self._drawn for item in operands)
-        for item in _flattened((result,)):
+        for item in flattened((result,)):
             if isinstance(item, Tensor) and is_drawn:
                 self._drawn[id(item)], self.per_draw = item, max(self.per_draw, item.numel())
             elif isinstance(item, Tensor):
                 self.shared = max(self.shared, item.numel())
         return result
-
-
-def _flattened(values: Iterable[Any]) -> Iterator[Any]:
-    for value in values:
-        yield from _flattened(value) if isinstance(value, tuple | list) else (value,)
 
 
 @contextmanager

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from pyrobnn import sites
-from pyrobnn.engine.subsamples import plate_axes, whole_shape
+from pyrobnn.engine.roles import row_axis, row_plate
+from pyrobnn.engine.subsamples import whole_shape
 from pyrobnn.sites import Site
 
 JOINT = "joint"
@@ -26,11 +27,6 @@ class RowGroup(NamedTuple):
         return self.observed + self.factors
 
 
-def row_axis(site: Site) -> int:
-    """The axis of the site's value that the data plate indexes, or else the first."""
-    return plate_axes(site).get(sites.DATA_PLATE, 0)
-
-
 def row_groups(found: Mapping[str, Site], observed: Collection[str]) -> list[RowGroup]:
     """The `observed` sites by their rows, with the factors that belong to rows.
 
@@ -39,8 +35,9 @@ def row_groups(found: Mapping[str, Site], observed: Collection[str]) -> list[Row
     """
     members = {n: s for n, s in found.items() if n in observed or sites.is_factor(s)}
     members = {n: s for n, s in members.items() if sites.entries(s).mask is not False}
-    plates = {name: _row_plate(site) for name, site in members.items()}
-    by_length = {_length(members[name]): plate for name, plate in plates.items() if plate}
+    plates = {name: row_plate(site) for name, site in members.items()}
+    # A site in no plate may speak of the rows of one; but all of the data plate's are inside it.
+    by_length = {_length(members[n]): p for n, p in plates.items() if p and p != sites.DATA_PLATE}
     keyed: dict[Hashable, list[str]] = {}
     for name, site in members.items():
         length = _length(site)
@@ -59,12 +56,6 @@ def row_groups(found: Mapping[str, Site], observed: Collection[str]) -> list[Row
             is_constraint = is_apart and all(_observes_zero(members[name]) for name in own)
             groups.append(RowGroup(own, tuple(n for n in names if n not in own), not is_constraint))
     return groups
-
-
-def _row_plate(site: Site) -> str | None:
-    if sites.plate_frame(site, sites.DATA_PLATE) and sites.DATA_PLATE not in plate_axes(site):
-        return None  # a loop over rows
-    return next((name for name, axis in plate_axes(site).items() if axis == row_axis(site)), None)
 
 
 def _length(site: Site) -> int:

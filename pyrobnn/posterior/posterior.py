@@ -10,18 +10,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pyrobnn import checks
+from pyrobnn import checks, sites
 from pyrobnn.calls import ABSENT, Call, Model, declared_targets, yielding
 from pyrobnn.data import TensorFormat, join
 from pyrobnn.diagnostics import Diagnosis, build_inference_data
 from pyrobnn.engine.frozen import FrozenModel, ModelState, is_state, only_sites
 from pyrobnn.engine.program import CompileMode, check_mode
 from pyrobnn.engine.structure import prepare
-from pyrobnn.errors import warn
 from pyrobnn.posterior import conversion, given_predictions, storage
 from pyrobnn.posterior.evaluator import Evaluator
 from pyrobnn.posterior.export import Export
-from pyrobnn.posterior.plan import Plan, Redraw, Training
+from pyrobnn.posterior.plan import Redraw, Training
 from pyrobnn.posterior.prediction import Prediction
 from pyrobnn.posterior.report import ExportOptions, Report
 from pyrobnn.posterior.sources import Draws
@@ -162,15 +161,13 @@ class Posterior:
             **kwargs: The model's keyword arguments.
         """
         (resample,), kwargs = yielding(self.model, kwargs, resample=resample)
-        call, redraw = self._call(inputs, kwargs), Redraw(_patterns(resample))
+        call, redraw = self._call(inputs, kwargs), Redraw(_patterns(resample), imputes=True)
         plan = self._evaluator.plan(call, redraw)
-        name, count = plan.choose_site(site), self._count_for(plan, num_samples)
-        if per_row := plan.per_row_latents:
-            warn(
-                f"The latent sites {per_row} have one value for each training row, so this "
-                "prediction is right for those rows only, in their order. For new rows, pass "
-                f"resample={per_row}."
-            )
+        name = plan.choose_site(site)
+        is_random = plan.samples_afresh or plan.draws_discrete_sites(name)
+        is_random |= name + sites.UNOBSERVED in plan.fresh
+        count = self._count_for(is_random, num_samples)
+        plan.warn_of_training_rows()
         with seeded(seed):
             results = self._evaluator.run(
                 call,
@@ -199,7 +196,7 @@ class Posterior:
         """
         (resample,), kwargs = yielding(self.model, kwargs, resample=resample)
         call, redraw = self._call(data, kwargs), Redraw(_patterns(resample))
-        count = self._count_for(self._evaluator.plan(call, redraw), num_samples)
+        count = self._count_for(self._evaluator.plan(call, redraw).samples_afresh, num_samples)
         with seeded(seed):
             blocks = self._source.blocks(count)
             results = self._evaluator.run(call, blocks, count, [], export=True, redraw=redraw)
@@ -232,7 +229,8 @@ class Posterior:
             coords: A dict from the name of a dimension to its labels, masked rows included.
             dims: A dict from the name of a variable to the names of its axes.
             predictions: For the group `predictions`, new inputs, or a tuple of the model's
-                arguments. Or finished ones: a `Prediction`, or a dict from target to its draws.
+                arguments; any others keep their values, unless they hold the training rows.
+                Or finished ones: a `Prediction`, or a dict from target to its draws.
             resample: As in `predict`, for those new inputs.
             seed: Repeats the result.
             **kwargs: The model's keyword arguments.
@@ -267,12 +265,25 @@ class Posterior:
         return storage.describe(self._contents)
 
     def _exported(self, data: Any, kwargs: Any, options: ExportOptions) -> Export:
-        new = None if options.new_inputs is None else self._call(options.new_inputs, {})
+        new = None
+        if options.new_inputs is not None:
+            training, given = self._call(data, kwargs), len(options.new_inputs)
+            settings = given_predictions.settings(self.model, training, given)
+            new = self._call(options.new_inputs, settings)
         return self._report(data, kwargs, options.num_samples).export(options, new)
 
     def _predicted_means(self, call: Call) -> dict[str, Tensor]:
         with seeded(0):
             return self._report(call.args, call.kwargs, None).predicted_means()
+
+    def _is_plain(self, data: Any, kwargs: dict[str, Any]) -> bool:
+        """Whether the last of `data` can be scored by a prediction from the others."""
+        own = {name: value for name, value in kwargs.items() if name not in _OF_PREDICT}
+        try:
+            plan = self._evaluator.plan(self._call(data, own))
+        except (TypeError, ValueError, RuntimeError, IndexError):
+            return True  # the model need not take its targets; `predict` reports anything else
+        return not plan.observed or plan.is_plain
 
     def _temperatures(self) -> set[float]:
         return set(self._contents.temperatures.values()) or {1.0}
@@ -326,10 +337,10 @@ class Posterior:
             return size or default
         return min(checks.count("num_samples", requested), size or requested)
 
-    def _count_for(self, plan: Plan, requested: int | None) -> int:
+    def _count_for(self, samples_afresh: bool, requested: int | None) -> int:
         """A few stored draws would be as few draws of whatever is sampled afresh."""
         size = self._source.size
-        if not (size and plan.samples_afresh):
+        if not (size and samples_afresh):
             return self._count(requested, DRAWS_TO_PREDICT)
         if requested is None:
             return size * math.ceil(DRAWS_TO_PREDICT / size)

@@ -282,7 +282,10 @@ class Prediction:
     def _as_numbers(self, y: Any) -> Tensor:
         value = data.as_tensor(y, "y").to(self._format.device, self._format.dtype)
         data.check_values(value, "y")
-        return data.match_shape(value, self._target_shape, "y")
+        shape = self._target_shape
+        if len(shape) > 1 and value.dim() > 1 and data.differ_by_a_channel(value.shape, shape):
+            return value.reshape(shape)
+        return data.match_shape(value, shape, "y")
 
     @cached_property
     def _format(self) -> data.TensorFormat:

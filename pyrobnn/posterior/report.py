@@ -98,6 +98,7 @@ class Report:
 
     def _new_predictions(self, call: Call, redraw: Redraw) -> dict[str, Any]:
         plan = self._evaluator.plan(call, redraw)
+        plan.warn_of_training_rows()
         names = [name for name in plan.targets if name not in plan.observed] or plan.targets
         with forked_random_state():  # so that the other groups get the same draws
             blocks = self._contents.source.blocks(self._count)

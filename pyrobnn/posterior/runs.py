@@ -43,9 +43,13 @@ class Conditioned(ChosenRows, MarkConditioned):
         name = msg["name"]
         if site_is_subsample(msg):
             ChosenRows._pyro_sample(self, msg)
-        elif msg["value"] is not None:
-            MarkConditioned._pyro_sample(self, msg)
-        elif name in self.values and self._is_stale and self._is_stale(msg, self.sites):
+            return
+        MarkConditioned._pyro_sample(self, msg)
+        if msg["infer"].get(sites.IS_CONDITIONED) and _has_other_rows(msg):
+            msg.update(value=None, is_observed=False)  # these are the training data
+        if msg["value"] is not None:
+            return
+        if name in self.values and self._is_stale and self._is_stale(msg, self.sites):
             self.stale.add(name)
         elif name in self.values:
             msg["value"] = self._fitted(self.values[name], msg)
@@ -66,6 +70,15 @@ class Conditioned(ChosenRows, MarkConditioned):
         super()._pyro_post_sample(msg)
         if not site_is_subsample(msg):
             self.sites[msg["name"]] = msg
+
+
+def _has_other_rows(site: Site) -> bool:
+    shape, event_dim = getattr(site["value"], "shape", ()), site["fn"].event_dim
+    return any(
+        event_dim - frame.dim <= len(shape) and shape[frame.dim - event_dim] not in (1, frame.size)
+        for frame in site["cond_indep_stack"]
+        if frame.vectorized
+    )
 
 
 def fits(value: Tensor, shape: Any) -> bool:

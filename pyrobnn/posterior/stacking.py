@@ -1,14 +1,12 @@
 """The weights under which a mixture best predicts rows that it has not seen (Yao et al. 2018)."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
 
 from pyrobnn import diagnostics
 from pyrobnn.errors import warn
-from pyrobnn.posterior.prediction import Prediction
 
 _TOLERANCE = 1e-7  # in nats for each row
 _MOST_ROUNDS = 50_000
@@ -42,15 +40,21 @@ def check_methods(methods: set[str], index: int) -> None:
         warn(f"{reason}; component {index} is {rough.pop()!r}. Prefer held-out rows.")
 
 
-def leave_one_out(prediction: Prediction, y: Any, index: int) -> Tensor:
+def by_row(by_site: Mapping[str, Tensor]) -> Tensor:
+    """Sites with as many rows are taken to share them."""
+    parts = list(by_site.values())
+    return torch.stack(parts).sum(0) if len({p.shape for p in parts}) == 1 else torch.cat(parts, 1)
+
+
+def leave_one_out(terms: Tensor, weights: Tensor, index: int) -> Tensor:
     """Each training row's log density without it, by Pareto-smoothed importance sampling."""
-    terms = prediction._draw_log_probs(y).double().cpu()
+    terms = terms.double().cpu()
     varies = torch.from_numpy(diagnostics.has_a_tail(terms.numpy()))
-    is_weighted = len(prediction.weights.unique()) > 1
+    is_weighted = len(weights.unique()) > 1
     if len(terms) < diagnostics.FEWEST_DRAWS or is_weighted or not varies.any():
         raise ValueError(
             f"leave_one_out needs {diagnostics.FEWEST_DRAWS} or more distinct draws that count "
-            f"equally, and component {index} gives {prediction!r}. Stack on held-out rows."
+            f"equally, and component {index} has no such draws. Stack on held-out rows."
         )
     found, shapes, limit = diagnostics.leave_one_out(terms[None][..., varies].numpy(), 1.0)
     if count := int((shapes > limit).sum()):

@@ -59,6 +59,8 @@ class Summing:
             plates = (plate_axes(plan.sites[other]).keys() for other in read)
             if sites.is_deterministic(site) or any(p != plate_axes(plain).keys() for p in plates):
                 continue
+            if enumeration.read_by(site) != enumeration.read_by({**site, "mask": None}):
+                continue
             base, family = (
                 sites.base_distribution(plain["fn"]),
                 Family.checked(elementwise(plain["fn"])),

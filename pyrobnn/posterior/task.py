@@ -16,6 +16,7 @@ from pyrobnn.calls import Call
 from pyrobnn.distributions.family import Family
 from pyrobnn.engine.batching import Mapper, PerMemberNoise
 from pyrobnn.engine.frozen import FrozenModel, is_state
+from pyrobnn.engine.roles import row_axis
 from pyrobnn.engine.subsamples import Axes, Indices, moving_axis, over_all_rows, plate_axes
 from pyrobnn.posterior import pointwise
 from pyrobnn.posterior.families import elementwise, rewrapped, tempered
@@ -134,7 +135,7 @@ class Task:
         predictions = {
             name: Prediction(
                 family.build(of_kind(f"parameter/{name}")) if family else self._kept[name],
-                row_axis=pointwise.row_axis(self._plan.sites[name]),
+                row_axis=row_axis(self._plan.sites[name]),
             )
             for name, family in self._families.items()
         }
@@ -214,9 +215,7 @@ class Task:
     def _by_row(self, terms: Tensor, name: str) -> Tensor:
         site = self._plan.sites[name]
         depth = sites.batch_depth(site)
-        return sum_within_rows(
-            terms, max(terms.dim() - depth, 0) * bool(depth) + pointwise.row_axis(site)
-        )
+        return sum_within_rows(terms, max(terms.dim() - depth, 0) * bool(depth) + row_axis(site))
 
     def _find_axes(self, call: Call, given: Draws) -> dict[Key, Axes]:
         """A site's plates say where its rows are. For any other output, they are tried."""

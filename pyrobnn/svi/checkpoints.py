@@ -7,6 +7,8 @@ import time
 from pathlib import Path
 from typing import Any
 
+from pyrobnn.engine.frozen import keep_output_as_is, takes_output_as_is
+from pyrobnn.engine.identity import can_compare_with_uncorrected
 from pyrobnn.posterior import trees
 from pyrobnn.processes import checksum
 from pyrobnn.randomness import RandomState, seeded
@@ -35,6 +37,7 @@ def write(svi: Any, path: PathLike, fit: dict[str, Any] | None = None) -> None:
         "averages": svi._averages,
         "steps": [svi.steps_taken, svi._step_number],
         "random": processes.gathered(RandomState(0).present()),
+        "output_as_is": takes_output_as_is(svi.model),
         "fit": fit,
     }
     with processes.together():
@@ -46,7 +49,10 @@ def read(svi: Any, path: PathLike) -> Any:
     processes, file = svi._processes, Path(path).expanduser()
     with processes.together():
         tree = trees.read(file, FORMAT, FORMAT_VERSION) if processes.is_first else None
-    return processes.of_first(tree)
+    tree = processes.of_first(tree)
+    if tree.get("output_as_is", True):
+        keep_output_as_is(svi.model)
+    return tree
 
 
 def restore(svi: Any, tree: Any, path: PathLike) -> None:
@@ -124,10 +130,13 @@ class FitCheckpoint:
         tree = read(svi, path)
         if (fit := tree["fit"]) is None:
             raise ValueError(f"{path} is from SVI.save, not from fit; open it with SVI.load.")
-        for what, value in self._origin.items():
+        is_comparable = "output_as_is" in tree or can_compare_with_uncorrected(
+            svi.model, tree["tensors"].values()
+        )
+        for what, value in self._origin.items() if is_comparable else ():
             _require_same(path, what, fit["origin"][what], value)
         state.create_parameters(svi, *self._probes[0])
-        if fit["loss"] is not None and fit["processes"] == processes.count:
+        if is_comparable and fit["loss"] is not None and fit["processes"] == processes.count:
             self._check_loss(tree)
         restore(svi, tree, path)
         course: dict[str, Any] = fit["course"]

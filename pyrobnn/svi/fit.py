@@ -5,6 +5,7 @@ import math
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -105,7 +106,7 @@ class Fit:
         self._epoch_start = len(history.losses)
         history.epoch_losses.append(sum(losses) / len(losses))
         if self._validation is not None:
-            found = processes.gathered(_validation_loss(self._svi, self._validation))
+            found = processes.gathered(_validation_loss(self._svi, self._validation, self._source))
             history.validation_losses.append(sum(found) / len(found))
         is_asked = self._is_asked_to_stop()
         is_tired = bool(self._stopper and self._stopper.is_out_of_patience(history))
@@ -161,12 +162,16 @@ def _status(history: History) -> str:
     return f"loss {history.epoch_losses[-1]:.5g}{''.join(held_out)}"
 
 
-def _validation_loss(svi: Any, validation: Sequence[Any]) -> float:
+def _validation_loss(svi: Any, validation: Sequence[Any], source: Epochs) -> float:
+    outline, training = getattr(svi.guide, "outline", None), source.arrays
+    make = partial(Posterior.from_guide, svi.model, svi.guide, num_samples=_VALIDATION_DRAWS)
     # The same noise every time, so that epochs differ by their parameters alone.
-    with seeded(0), held_out_rows():
-        posterior = Posterior.from_guide(
-            svi.model, svi.guide, *validation, num_samples=_VALIDATION_DRAWS
-        )
+    with seeded(0):
+        if training and outline and outline.shared_discrete:  # the training rows tell of these
+            posterior = make(*training.args, **training.kwargs)
+        else:
+            with held_out_rows():
+                posterior = make(*validation)
         by_site = posterior.log_likelihood(*validation, num_samples=_VALIDATION_DRAWS)
     densities = [terms.logsumexp(0).mean() - math.log(len(terms)) for terms in by_site.values()]
     return -float(sum(densities))

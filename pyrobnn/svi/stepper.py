@@ -144,11 +144,12 @@ class SVI(pyro.infer.SVI):
 
     def load(self, path: str | os.PathLike[str], /, *args: Any, **kwargs: Any) -> None:
         """Go on from what `save` wrote. Before the first step it needs a batch, as `step` does."""
+        tree = checkpoints.read(self, path)
         if args or kwargs or not (self._parameters or self._names):
             state.create_parameters(self, self._converted(args, kwargs), None)
         elif not self._parameters:
             raise ValueError("This SVI has no parameters yet. Pass a batch: svi.load(path, x, y).")
-        checkpoints.restore(self, checkpoints.read(self, path), path)
+        checkpoints.restore(self, tree, path)
 
     def _converted(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
         names = self._names[: len(args)]
@@ -264,13 +265,6 @@ class SVI(pyro.infer.SVI):
             except ValueError as error:  # Pyro's validation, which names neither step nor site
                 self._blame(call, step, random_state, error)
         parameters = finite.leaves(capture.trace)
-        unguided = getattr(self.guide, "unguided", ())
-        if unguided and isinstance(self.objective, pyro.infer.Trace_ELBO):
-            finite.clear_gradients(parameters)
-            raise ValueError(
-                f"The guide leaves {list(unguided)} to be summed out, and "
-                f"{type(self.objective).__name__} cannot do that. Use pyrobnn.ELBO."
-            )
         values = [torch_item(v) for v in (loss if isinstance(loss, tuple) else [loss])]
         if not all(map(math.isfinite, values)):
             finite.clear_gradients(parameters)

@@ -72,6 +72,37 @@ class Lookup(nn.Embedding):
         return rows * (self.max_norm / (norms + 1e-7)).clamp(max=1) if self.max_norm else rows
 
 
+class Swish(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x):
+        context.save_for_backward(x)
+        return x * x.sigmoid()
+
+    @staticmethod
+    def backward(context, slope):
+        (x,) = context.saved_tensors
+        return slope * x.sigmoid() * (1 + x * (-x).sigmoid())
+
+
+def own_function(x, layer):
+    return checkpoint.checkpoint(
+        lambda v: Swish.apply(layer(Swish.apply(v))), x, use_reentrant=False
+    )
+
+
+def masked_through_data(x, layer):
+    layer.weight.data *= torch.ones(3, 3).tril()
+    return layer(x)
+
+
+def masked(x, layer):
+    return x @ layer.weight.tril().T + layer.bias
+
+
+def pruned_table(kind):
+    return prune.l1_unstructured(kind(4, 2, padding_idx=0), "weight", 3)
+
+
 def side_by_side(first, *layers):
     """Layers without parameters, each applied to the output of `first`."""
 
@@ -341,6 +372,19 @@ CASES = {
         f"bag, {mode}": Case(partial(nn.EmbeddingBag, 4, 2, mode=mode, padding_idx=0), tokens=True)
         for mode in ("sum", "mean", "max")
     },
+    "embedding, pruned": Case(
+        partial(pruned_table, nn.Embedding), tokens=True, twin=partial(pruned_table, Lookup)
+    ),
+    "masked through .data": Case(
+        lambda: Using(masked_through_data, nn.Linear(3, 3)),
+        twin=lambda: Using(masked, nn.Linear(3, 3)),
+    ),
+    "checkpoint, own function": Case(
+        lambda: Using(own_function, nn.Linear(3, 5)),
+        twin=lambda: Using(
+            lambda x, f: nn.functional.silu(f(nn.functional.silu(x))), nn.Linear(3, 5)
+        ),
+    ),
     "bag, offsets": Case(
         lambda: Using(
             lambda x, bag: bag(x.flatten(), 3 * torch.arange(len(x)), x.flatten().double() + 1),

@@ -156,7 +156,7 @@ def test_a_shape_that_reads_both_ways_says_which_was_taken():
     for axis, expected in ((1, first), (-1, last)):
         model = BNN(net, likelihood=classes, channel_axis=axis)
         torch.testing.assert_close(log_likelihood(model, x, y).sum(), expected)
-    with pytest.raises(ValueError, match="pass channel_axis=1"):
+    with pytest.raises(ValueError, match="pass channel_axis=1"), pytest.warns(PyrobnnWarning):
         BNN(nn.Identity(), likelihood=classes)(torch.randn(4, 3, 5, 6), torch.zeros(4, 5, 6))
 
 
@@ -280,7 +280,8 @@ def test_a_sparse_graph_equals_a_dense_one(form, tmp_path):
         sampler = pyrobnn.MCMC(
             kernels.HMC(model), 3, 0, num_chains=2, compile="graph", progress=False
         )
-        posteriors = svi.guide.posterior(), sampler.run(given, y).posterior()
+        members = pyrobnn.Ensemble(model, 2).fit(given, y, num_steps=2, progress=False)
+        posteriors = svi.guide.posterior(), sampler.run(given, y).posterior(), members
         results.append([reloaded(p, tmp_path).predict(given, seed=0).mean for p in posteriors])
     torch.testing.assert_close(*results, rtol=1e-3, atol=1e-4)
     with pytest.raises(ValueError, match="independent rows"):
@@ -316,5 +317,6 @@ def test_a_file_from_before_outputs_were_interpreted_predicts_as_it_did(tmp_path
     for loaded in (posterior, reloaded(posterior, tmp_path)):
         assert loaded.predict(x).stddev.tolist() == [[[1, 2, 3]] * 2]
     model = BNN(nn.Sequential(nn.Linear(1, 1), nn.Sigmoid()), likelihood=likelihoods.Bernoulli())
-    found = pyrobnn.load(files / "v1-sigmoid.safetensors", model).predict(torch.ones(1, 1)).mean
+    with pytest.warns(PyrobnnWarning, match="as it did in the saved fit"):
+        found = pyrobnn.load(files / "v1-sigmoid.safetensors", model).predict(torch.ones(1, 1)).mean
     assert found.item() == pytest.approx(torch.tensor(2.0).sigmoid().sigmoid().item())
