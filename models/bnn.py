@@ -12,7 +12,6 @@ from pyro.nn import PyroModule
 from torch import Tensor, nn
 
 from pyrobnn import checks, data, likelihoods, sites
-from pyrobnn.errors import warn
 from pyrobnn.likelihoods.augmented import of_one_view
 from pyrobnn.likelihoods.base import Likelihood, as_likelihood
 from pyrobnn.likelihoods.heteroscedastic import Heteroscedastic
@@ -20,6 +19,7 @@ from pyrobnn.models import channels, targets
 from pyrobnn.models.bayesian_net import BayesianNet
 from pyrobnn.models.data_scale import warn_of_unusual_scale
 from pyrobnn.models.ending import Ending
+from pyrobnn.models.output_reading import ReadsOutput
 from pyrobnn.models.parameters import Row, Summary
 from pyrobnn.models.sngp import SNGP
 from pyrobnn.models.transformer import Transformer, rows_plate
@@ -28,7 +28,7 @@ from pyrobnn.ownership import owned_param, take_loaded
 from pyrobnn.priors.assignment import PriorLike
 
 
-class BNN(PyroModule):
+class BNN(ReadsOutput, PyroModule):
     """The Pyro model `model(x, y=None, sample_weight=None)`.
 
     Its plate is "data" and its observed site "y". `x` is an array with one row per observation, or
@@ -58,10 +58,6 @@ class BNN(PyroModule):
     # For a model that an earlier release has pickled.
     ignore: float | None = None
     class_weights: Tensor | None = None
-    channel_axis: int | None = None
-    takes_output_as_is = True  # with its channels last, and any final softmax or sigmoid
-    _has_seen_targets = False
-    _warned: tuple[str, ...] = ()
 
     def __init__(
         self,
@@ -126,9 +122,7 @@ class BNN(PyroModule):
         y = None if y is None else tensor_format.tensor(y, "y")
         rows = self._check(x, y)
         plate = self._plate(rows, y) if self._has_random_attention else None
-        inner = of_one_view(self.likelihood)
-        is_binary = isinstance(inner, likelihoods.Bernoulli)
-        ending = Ending(inner.takes_logits and not self._is_as_is, is_binary)
+        ending = self._new_ending()
         with checks.assigned(rows_plate, plate):
             output, draws, is_first = self._output_of_views(x, y, rows, ending)
         for net in self.net.sngps.values():  # one that is wrapped shows by its width
@@ -243,62 +237,8 @@ class BNN(PyroModule):
                 f"x has {rows} rows, but the network's output has shape {shape}; it needs one row "
                 "for each."
             )
-        if y is not None and not self._has_seen_targets and self._finds_channels(shape):
-            self.takes_output_as_is = channels.targets_fit_only_last(shape, y.shape, ending)
-            self._has_seen_targets = True
-        if ending.squashing and of_one_view(self.likelihood).takes_logits:
-            self._warn_of_squashing(ending)
-        if len(shape) == 1 or (
-            self._finds_channels(shape) and channels.has_lost_its_channel(shape, ending)
-        ):
-            return output.unsqueeze(-1), draws, False
-        is_first = self._has_channels_first(shape, ending)
-        return (output.movedim(len(draws) + 1, -1) if is_first else output), draws, is_first
-
-    @property
-    def _is_as_is(self) -> bool:
-        return self.takes_output_as_is or sites.output_as_is.get()
-
-    def _finds_channels(self, shape: tuple[int, ...]) -> bool:
-        """A likelihood of the user's own was written for the output as it is."""
-        is_open = len(shape) > 2 and self.channel_axis is None and not self._is_as_is
-        return is_open and channels.are_left_to_find(shape, self.likelihood)
-
-    def _has_channels_first(self, shape: tuple[int, ...], ending: Ending) -> bool:
-        if not self._finds_channels(shape):
-            is_kept = len(shape) > 2 and self.takes_output_as_is and self.channel_axis is None
-            if is_kept and channels.are_first(shape, ending)[0]:
-                self._warn_once(
-                    "channels",
-                    f"The network's output has shape {shape}. Its channels seem to be on axis 1, "
-                    "but are read from the last, as the targets or the saved run have them. Say "
-                    "which with BNN(..., channel_axis=1) or channel_axis=-1.",
-                )
-            return len(shape) > 2 and self.channel_axis == 1
-        is_first, is_guess = channels.are_first(shape, ending)
-        if is_guess:
-            self._warn_once(
-                "channels",
-                f"The network's output has shape {shape}, so its channels could be on axis 1 or "
-                f"on the last. They are read {'first, from axis 1' if is_first else 'last'}. Say "
-                "which with BNN(..., channel_axis=1) or channel_axis=-1.",
-            )
-        return is_first
-
-    def _warn_of_squashing(self, ending: Ending) -> None:
-        name = ending.squashing
-        effect = (
-            f"would apply another. The network's {name} is skipped; remove it."
-            if ending.wants_logits
-            else "applies another, as it did in the saved fit. Remove it, and fit again."
-        )
-        message = f"The network ends in a {name}, and the likelihood, which takes logits, {effect}"
-        self._warn_once(f"logits {ending.wants_logits}", message)
-
-    def _warn_once(self, topic: str, message: str) -> None:
-        if topic not in self._warned:
-            self._warned = (*self._warned, topic)
-            warn(message)
+        output, is_first = self._with_channels_last(output, len(draws), y, ending)
+        return output, draws, is_first
 
     def _distribution(self, output: Tensor, draw_dims: int) -> tuple[Any, int]:
         """The targets' distribution, and the number of its axes before the rows."""

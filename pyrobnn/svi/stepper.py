@@ -144,11 +144,12 @@ class SVI(pyro.infer.SVI):
 
     def load(self, path: str | os.PathLike[str], /, *args: Any, **kwargs: Any) -> None:
         """Go on from what `save` wrote. Before the first step it needs a batch, as `step` does."""
-        tree = checkpoints.read(self, path)
-        if args or kwargs or not (self._parameters or self._names):
-            state.create_parameters(self, self._converted(args, kwargs), None)
-        elif not self._parameters:
+        has_batch = args or kwargs or not (self._parameters or self._names)
+        if not has_batch and not self._parameters:
             raise ValueError("This SVI has no parameters yet. Pass a batch: svi.load(path, x, y).")
+        tree = checkpoints.read(self, path)
+        if has_batch:
+            state.create_parameters(self, self._converted(args, kwargs), None)
         checkpoints.restore(self, tree, path)
 
     def _converted(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:

@@ -144,6 +144,7 @@ BOUNDS = np.array(
         (likelihoods.LogNormal(0.8), stats.lognorm(0.8, scale=math.exp(0.4))),
         (likelihoods.Weibull(1.5), stats.weibull_min(1.5, scale=math.exp(0.4))),
         (lambda out: dist.Exponential(out.squeeze(-1)), stats.expon(scale=2.5)),
+        (lambda out: dist.Gamma(2.0, out.squeeze(-1)), stats.gamma(2.0, scale=2.5)),
         (lambda out: dist.Cauchy(out.squeeze(-1), 1.0), stats.cauchy(0.4)),
     ],
 )

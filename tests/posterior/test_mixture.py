@@ -108,9 +108,8 @@ def test_stacking_weights_are_the_optimum_on_a_grid():
 
 def test_leave_one_out_densities_are_the_exact_ones():
     prediction = ONE_WEIGHT.exact_posterior(20_000).predict(ONE_WEIGHT.x)
-    assert stacking.leave_one_out(prediction, ONE_WEIGHT.y, 0).sum().item() == pytest.approx(
-        -3.6866, abs=0.03
-    )
+    found = stacking.leave_one_out(prediction._draw_log_probs(ONE_WEIGHT.y), prediction.weights, 0)
+    assert found.sum().item() == pytest.approx(-3.6866, abs=0.03)
 
 
 def test_stacking_by_leave_one_out_agrees_with_arviz():
