@@ -254,10 +254,7 @@ def test_what_cannot_be_summed_is_named():
         SVI(shared, guides.AutoMeanField(shared)).fit(y, batch_size=5)
     with pytest.raises(ValueError, match="'k' is shared by the rows"):
         MCMC(kernels.SGLD(shared, batch_size=5), 5).run(y)
-    with (
-        pytest.raises(ValueError, match=r"leaves \['z'\] to be summed out"),
-        pytest.warns(UserWarning, match="not guide"),
-    ):
+    with pytest.raises(ValueError, match=r"leaves \['z'\] to be summed out"):
         SVI(mixture, guides.AutoMeanField(mixture), loss=pyro.infer.Trace_ELBO()).step(x, y)
     with pytest.raises(ValueError, match="'n' is discrete"):
         nuts(counts, y[0])

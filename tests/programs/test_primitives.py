@@ -365,6 +365,7 @@ def cells_guide(y=None):
         pyro.sample("u", dist.Delta(b + i[:, None]))
 
 
+@pytest.mark.filterwarnings("ignore:.*one value for each training row")  # it predicts those rows
 def test_nested_subsampled_plates_with_a_latent_inside():
     y = torch.randn(5, 3)
     posterior = Posterior.from_guide(table_of_cells, cells_guide, y, num_samples=40)
