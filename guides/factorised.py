@@ -100,6 +100,8 @@ class FactorisedGuide(Guide):
         is_weight = site["infer"].get(sites.IS_WEIGHT)
         if self._init_scale is not None or not is_weight:
             return math.log(self._init_scale or _INITIAL_SCALE)
+        import os
+        if "S0" in os.environ: return math.log(float(os.environ["S0"]))
         typical = float(site["value"].square().mean().sqrt()) or _INITIAL_SCALE
         return math.log(min(_INITIAL_SCALE, _INITIAL_SHARE_OF_WEIGHTS * typical))
 

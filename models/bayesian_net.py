@@ -177,6 +177,7 @@ class BayesianNet(PyroModule):
         infer = {
             sites.START: self.priors[name].start(parameter),
             sites.IS_WEIGHT: True,
+            sites.IS_TRAINED: self.priors[name].is_trained,
             sites.IS_HEAD: any(name == f"{prefix}head.weight" for prefix in self.sngps),
             sites.INPUT_AXIS: parameter.input_axis,
         }

@@ -3,9 +3,10 @@
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
@@ -13,6 +14,7 @@ from torch.overrides import TorchFunctionMode
 from pyrobnn.errors import warn
 
 _SPATIAL_DIMS: dict[Any, int] = {F.linear: 0, F.conv1d: 1, F.conv2d: 2, F.conv3d: 3}
+LAYER_FUNCTIONS = frozenset(_SPATIAL_DIMS)
 _OPERANDS = ("input", "weight", "bias")
 
 
@@ -26,7 +28,16 @@ class Layer:
     input: Tensor
     weight: Tensor
     bias: Tensor | None
-    bias_rule: "LayerRule | None"
+    bias_rule: "LayerRule | None" = None
+
+    @classmethod
+    def of(cls, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> "Layer":
+        """From a call of one of the `LAYER_FUNCTIONS`."""
+        operands = {**dict(zip(_OPERANDS, args, strict=False)), **kwargs}
+        options = {key: value for key, value in kwargs.items() if key not in _OPERANDS}
+        return cls(
+            function, args[3:], options, operands["input"], operands["weight"], operands.get("bias")
+        )
 
     def __call__(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         return self.function(input, weight, bias, *self.options, **self.keyword_options)
@@ -38,6 +49,16 @@ class Layer:
     @property
     def groups(self) -> int:
         return self.input.shape[self.channel_axis] // self.weight.shape[1]
+
+    def patches(self) -> Tensor:
+        """What each output's flattened weights multiply, along the last axis. It needs one group."""
+        if self.function is F.linear:
+            return self.input
+        kernel = self.weight.shape[2:]
+        picks = torch.eye(kernel.numel(), dtype=self.input.dtype, device=self.input.device)
+        channels = self.input.reshape(-1, 1, *self.input.shape[-len(kernel) :])
+        picked = self(channels, picks.reshape(-1, 1, *kernel))
+        return picked.reshape(-1, self.weight[0].numel(), *picked.shape[2:]).movedim(1, -1)
 
     def per_channel_shape(self, activations: Tensor) -> list[int]:
         """The shape of one value per row and channel, shared by all positions."""
@@ -160,15 +181,13 @@ class ApplyRules(TorchFunctionMode):
         return result
 
     def _reroute(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:
-        operands = {**dict(zip(_OPERANDS, args, strict=False)), **kwargs}
-        input, weight, bias = operands["input"], operands["weight"], operands.get("bias")
-        name, bias_name = self._names.get(id(weight)), self._names.get(id(bias))
+        layer = Layer.of(func, args, kwargs)
+        input, weight = layer.input, layer.weight
+        name, bias_name = self._names.get(id(weight)), self._names.get(id(layer.bias))
         has_rows_first = input.dim() >= weight.dim() >= 2 and len(input) in self.rows
         if name is None or not has_rows_first:
             return None
-        options = {key: value for key, value in kwargs.items() if key not in _OPERANDS}
-        bias_rule = self._rules[bias_name] if bias_name else None
-        layer = Layer(func, args[3:], options, input, weight, bias, bias_rule)
+        layer = replace(layer, bias_rule=self._rules[bias_name] if bias_name else None)
         if not self._rules[name].accepts(layer):
             return None
         if func is F.linear and len(input) in input.shape[1:-1]:

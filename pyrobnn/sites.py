@@ -21,6 +21,7 @@ DATA_PLATE = "data"
 START = "pyrobnn_start"  # set by a model: the value that inference should start from
 IS_WEIGHT = "pyrobnn_is_weight"  # of a parameter of a network, to which layer rules can apply
 IS_PYRO_SAMPLE = "pyrobnn_is_pyro_sample"  # of such a weight, if no `BayesianNet` holds it
+IS_TRAINED = "pyrobnn_is_trained"  # of such a weight, if its `START` is that of a trained network
 LAYER_RULE = "pyrobnn_layer_rule"  # set by a guide that samples activations
 CENTRE = "pyrobnn_centre"  # set by a posterior: the weight at which to linearise its network
 SCORES = "pyrobnn_scores"  # set by a layer of random attention: what its guide is centred on

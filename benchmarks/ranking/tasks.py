@@ -1,4 +1,4 @@
-"""Two problems on which NUTS mixes, its predictions there, and the distance from them."""
+"""Four problems on which NUTS mixes, its predictions there, and the distance from them."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -24,9 +24,12 @@ class Task:
     far: Tensor  # inputs unlike the training rows
     outputs: int
     likelihood: Callable[[], Any]
+    layers: int = 1
+    activation: type[nn.Module] = nn.Tanh
 
     def network(self, outputs: int | None) -> nn.Module:
-        return models.MLP(self.far.shape[1], HIDDEN, outputs, activation=nn.Tanh)
+        hidden = [HIDDEN] * self.layers
+        return models.MLP(self.far.shape[1], hidden, outputs, activation=self.activation)
 
     def model(self) -> pyrobnn.BNN:
         return pyrobnn.BNN(self.network(self.outputs), likelihood=self.likelihood())
@@ -53,7 +56,24 @@ def digits(validate: bool) -> Task:
     return Task(train, test, transposed, 10, likelihoods.Categorical)
 
 
-TASKS = {"concrete": concrete, "digits": digits}
+def gap(validate: bool) -> Task:
+    """A noisy curve seen on two intervals. The far inputs lie between and beyond them."""
+    generator = torch.Generator().manual_seed(1)
+    x = torch.rand(ROWS + 2 * HELD_OUT, 1, generator=generator) + 0.5
+    x[::2] *= -1
+    y = (2.5 * x[:, 0]).sin() + 0.4 * x[:, 0] + 0.15 * torch.randn(len(x), generator=generator)
+    (x, y), test = _split(x, y, validate)
+    far = torch.cat([torch.linspace(*ends, 20) for ends in [(-3, -2), (-0.3, 0.3), (2, 3)]])
+    return Task((x[:100], y[:100]), test, far[:, None], 1, likelihoods.Gaussian, 1, nn.ReLU)
+
+
+def two_layers(validate: bool) -> Task:
+    problem = Problem.of("kin8nm", 0)
+    train, test = _split(torch.tensor(problem.x), torch.tensor(problem.y), validate)
+    return Task(train, test, 3 * test[0], 1, likelihoods.Gaussian, 2, nn.ReLU)
+
+
+TASKS = {"concrete": concrete, "gap": gap, "two layers": two_layers, "digits": digits}
 
 
 def summary(posterior: pyrobnn.Posterior, task: Task) -> dict[str, Any]:
@@ -81,7 +101,8 @@ def distance(task: Task, found: list[list[float]], reference: list[list[float]])
 def reference(name: str, seed: int) -> dict[str, Any]:
     task = TASKS[name](False)
     torch.manual_seed(seed)
-    kernel = kernels.NUTS(task.model())
+    # Kinks make trajectories long, and ReLU networks mix well enough with shorter ones.
+    kernel = kernels.NUTS(task.model(), max_tree_depth=8 if task.activation is nn.ReLU else 10)
     mcmc = pyrobnn.MCMC(kernel, 1000, 500, num_chains=8, seed=seed, compile=True, progress=False)
     posterior = mcmc.run(*task.train).posterior()
     found: dict[str, Any] = {"test": summary(posterior, task)}

@@ -33,6 +33,25 @@ def default_start(site: Site) -> Tensor:
     return torch.where(inside, start, typical_value(site).to(start))
 
 
+def shuffled_start(site: Site) -> Tensor:
+    """A new initialisation of a weight, from whatever scheme gave the network its own."""
+    start = default_start(site)
+    if not site["infer"].get(sites.IS_WEIGHT) or not layout.is_real(site["fn"].support):
+        return start
+    return shuffled(start)
+
+
+def fresh_start(site: Site) -> Tensor:
+    """As `shuffled_start`, but a weight whose prior comes from an earlier fit keeps its value."""
+    return default_start(site) if site["infer"].get(sites.IS_TRAINED) else shuffled_start(site)
+
+
+def shuffled(tensor: Tensor) -> Tensor:
+    """Zeros keep their places: they may be a row of padding, or pruned."""
+    order, is_set = torch.randperm(tensor.numel(), device=tensor.device), tensor != 0
+    return tensor.masked_scatter(is_set, tensor.take(order)[is_set.take(order)])
+
+
 def typical_value(site: Site) -> Tensor:
     """The median of a few prior draws: random, on the prior's scale, and out of its tails."""
     return _from_prior(site, _DRAWS_PER_MEDIAN)

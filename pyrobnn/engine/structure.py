@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial, reduce
 from typing import Any, NamedTuple
 
@@ -46,7 +46,8 @@ class Structure:
     trace: Any
     # Latent too, but with a value for each row that only its guide knows.
     attention: dict[str, Site]
-    summed: Summed = field(default_factory=Summed)  # latent too, but left out of `latents`
+    summed: Summed  # latent too, but left out of `latents`
+    call: Call
 
     @property
     def weights(self) -> list[str]:
@@ -152,6 +153,7 @@ def inspect_model(model: Model, call: Call, start: Start = default_start) -> Str
         trace,
         attention,
         summed,
+        call,
     )
 
 

@@ -21,6 +21,7 @@ from pyrobnn.engine.frozen import (
     param_key,
 )
 from pyrobnn.engine.layout import Layout
+from pyrobnn.engine.initial_values import shuffled
 from pyrobnn.engine.potential import Batching, Potential
 from pyrobnn.engine.program import CompileMode
 from pyrobnn.kernels import starts
@@ -127,7 +128,7 @@ class Members:
             if key in brought:
                 free |= self.layout.unconstrain({key: brought[key]})
             elif named == "fresh" and key not in self.layout.bijections:
-                free[key] = torch.stack([starts.shuffled(value) for _ in range(size)])
+                free[key] = torch.stack([shuffled(value) for _ in range(size)])
             free[key] = starts.told_apart(self.layout, key, free[key])
         buffers = (
             brought[key] if key in brought else torch.stack([self.frozen.tensors[key]] * size)

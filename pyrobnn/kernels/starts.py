@@ -11,8 +11,8 @@ from pyrobnn import checks, data, sites
 from pyrobnn.calls import Model
 from pyrobnn.data import join
 from pyrobnn.engine.frozen import ModelState
-from pyrobnn.engine.initial_values import Start, default_start, prior_draw
-from pyrobnn.engine.layout import Layout, is_real
+from pyrobnn.engine.initial_values import Start, default_start, prior_draw, shuffled_start
+from pyrobnn.engine.layout import Layout
 from pyrobnn.engine.potential import Potential
 from pyrobnn.engine.program import CompileMode
 from pyrobnn.engine.structure import inspect_model
@@ -56,13 +56,13 @@ def starting_points(
         init = Optimised()
     if isinstance(init, Optimised):
         fresh, own = (
-            layout.flatten(_from_model(potential, _shuffled_start, chains))[own],
+            layout.flatten(_from_model(potential, shuffled_start, chains))[own],
             slice(None),
         )
         check_starts(potential, fresh)
         free = layout.split(find_mode(potential, fresh, compile, init.steps, init.learning_rate))
     elif init is None or isinstance(init, str):
-        named: dict[Any, Start] = {"prior": prior_draw, "fresh": _shuffled_start}
+        named: dict[Any, Start] = {"prior": prior_draw, "fresh": shuffled_start}
         free = _from_model(potential, named.get(init, default_start), chains)
         if init == "map":
             first = layout.flatten(free)[:1]
@@ -99,20 +99,6 @@ def _from_model(potential: Potential, start: Start, chains: int) -> dict[str, Te
         inspect_model(potential.frozen.model, potential.example_call, start) for _ in range(chains)
     ]
     return potential.layout.unconstrain(join(torch.stack, [run.starts() for run in runs]))
-
-
-def _shuffled_start(site: sites.Site) -> Tensor:
-    """A new initialisation of a weight, from whatever scheme gave the network its own."""
-    start = default_start(site)
-    if not site["infer"].get(sites.IS_WEIGHT) or not is_real(site["fn"].support):
-        return start
-    return shuffled(start)
-
-
-def shuffled(tensor: Tensor) -> Tensor:
-    """Zeros keep their places: they may be a row of padding, or pruned."""
-    order, is_set = torch.randperm(tensor.numel(), device=tensor.device), tensor != 0
-    return tensor.masked_scatter(is_set, tensor.take(order)[is_set.take(order)])
 
 
 def _jittered(layout: Layout, name: str, values: Tensor) -> Tensor:

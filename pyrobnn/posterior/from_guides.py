@@ -60,10 +60,15 @@ def guide_source(guide: Any, call: Call, num_samples: int) -> Source:
             if hasattr(part, "see_training_data"):
                 part.see_training_data(call)
     with torch.no_grad(), poutine.block():
+        if hasattr(guide, "source_for"):
+            source: Source = guide.source_for(call, num_samples)
+            return source
         return _known_source(guide) or _stored_draws(guide, call, num_samples)
 
 
 def _known_source(guide: Any) -> Source | None:
+    if hasattr(guide, "source_for"):  # a part of a list, whose draws depend on the model
+        return None
     if hasattr(guide, "draw_source"):
         source: Source = guide.draw_source()
         return source

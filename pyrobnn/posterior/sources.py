@@ -10,7 +10,7 @@ import pyro.distributions as dist
 import torch
 from torch import Tensor
 
-from pyrobnn.data import TensorFormat
+from pyrobnn.data import TensorFormat, join
 from pyrobnn.engine import layout as layouts
 from pyrobnn.engine.layout import Layout
 from pyrobnn.randomness import spawn_generator
@@ -106,13 +106,32 @@ class Parametric(Source):
             yield self.draw(size, generator)
 
 
-class Product(Parametric):
+class _Compound(Parametric):
+    def __init__(self, parts: Sequence[Parametric]) -> None:
+        self.parts = list(parts)
+
+    def state(self) -> tuple[dict[str, Tensor], Any]:
+        states = [part.state() for part in self.parts]
+        tensors = grouped({str(index): state[0] for index, state in enumerate(states)})
+        pairs = zip(self.parts, states, strict=True)
+        return tensors, [{"kind": part.kind, "description": state[1]} for part, state in pairs]
+
+    @classmethod
+    def from_state(cls, tensors: Mapping[str, Tensor], description: Any) -> "_Compound":
+        parts: list[Any] = [
+            SOURCES[part["kind"]].from_state(ungrouped(tensors, str(index)), part["description"])
+            for index, part in enumerate(description)
+        ]
+        return cls(parts)
+
+
+class Product(_Compound):
     """Independent distributions over different sites."""
 
     kind = "product"
 
     def __init__(self, parts: Sequence[Parametric]) -> None:
-        self.parts = list(parts)
+        super().__init__(parts)
         self._owners = {name: part for part in parts for name in part.example()}
 
     def draw(self, count: int, generator: torch.Generator) -> Draws:
@@ -128,19 +147,39 @@ class Product(Parametric):
     def distribution(self, name: str, earlier: Mapping[str, Tensor]) -> Any:
         return self._owners[name].distribution(name, earlier)
 
-    def state(self) -> tuple[dict[str, Tensor], Any]:
-        states = [part.state() for part in self.parts]
-        tensors = grouped({str(index): state[0] for index, state in enumerate(states)})
-        pairs = zip(self.parts, states, strict=True)
-        return tensors, [{"kind": part.kind, "description": state[1]} for part, state in pairs]
 
-    @classmethod
-    def from_state(cls, tensors: Mapping[str, Tensor], description: Any) -> "Product":
-        parts: list[Any] = [
-            SOURCES[part["kind"]].from_state(ungrouped(tensors, str(index)), part["description"])
-            for index, part in enumerate(description)
-        ]
-        return cls(parts)
+class EqualMixture(_Compound):
+    """Distributions over the same sites, which share the draws evenly."""
+
+    kind = "equal_mixture"
+
+    def draw(self, count: int, generator: torch.Generator) -> Draws:
+        options: Any = {"generator": generator, "device": generator.device}
+        first = torch.randint(len(self.parts), (), **options)
+        counts = ((first + torch.arange(count).to(first)) % len(self.parts)).bincount().tolist()
+        draws = [part.draw(n, generator) for part, n in zip(self.parts, counts, strict=False) if n]
+        order = torch.randperm(count, **options)
+        return {name: values[order] for name, values in join(torch.cat, draws).items()}
+
+    def example(self) -> Draws:
+        return self.parts[0].example()
+
+    def moments(self) -> tuple[Draws, Draws]:
+        means, deviations = join(torch.stack, [part.moments() for part in self.parts])
+        return {name: values.mean(0) for name, values in means.items()}, {
+            name: (values.square().mean(0) + means[name].var(0, correction=0)).sqrt()
+            for name, values in deviations.items()
+        }
+
+
+def mixture_of(sources: Sequence[Any]) -> Source:
+    """Of distributions, or of single chains of equally many stored draws."""
+    if all(isinstance(source, Parametric) for source in sources):
+        return EqualMixture(sources)
+    draws = join(torch.cat, [source.draws for source in sources])
+    # In random order, so that evenly spaced draws cannot all belong to one component.
+    order = torch.randperm(sum(source.size for source in sources))
+    return StoredDraws({name: values.flatten(0, 1)[None, order] for name, values in draws.items()})
 
 
 def _merged(tables: Iterable[Draws]) -> Draws:

@@ -9,7 +9,7 @@ from pyro import poutine
 from torch import Tensor
 
 from pyrobnn import checks
-from pyrobnn.calls import Call, Model
+from pyrobnn.calls import Call, Model, unwrap
 from pyrobnn.engine.batching import Mapper, PerMemberNoise
 from pyrobnn.svi import finite
 from pyrobnn.svi.terms import Particles, loss_terms
@@ -72,15 +72,25 @@ class ELBO(pyro.infer.ELBO):
             with PerMemberNoise(member):
                 return particle()
 
+        def particles(members: Tensor) -> dict[str, Tensor]:
+            stacked: dict[str, Tensor] = self._mapper(mapped_particle, members)
+            return stacked
+
+        mixture: Any = unwrap(guide)
+        is_mixture = hasattr(mixture, "over_components")
         # Pyro's own validation would stop at a NaN without naming its site.
         with pyro.validation_enabled(False):
-            if self.num_particles == 1:
+            if self.num_particles == 1 and not is_mixture:
                 return particle()
             if id(guide) not in self._has_run:  # parameters must not be created inside vmap
                 with torch.no_grad():
                     particle()
                 self._has_run.add(id(guide))
-            stacked = self._mapper(mapped_particle, torch.zeros(self.num_particles))
+            if is_mixture:
+                members = torch.zeros(mixture.size, self.num_particles)
+                stacked = mixture.over_components(particles, members, call)
+            else:
+                stacked = particles(torch.zeros(self.num_particles))
         return {name: term.mean() for name, term in stacked.items()}
 
     def differentiable_loss(self, model: Model, guide: Model, *args: Any, **kwargs: Any) -> Tensor:

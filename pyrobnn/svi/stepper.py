@@ -29,6 +29,7 @@ from pyrobnn.randomness import seeded
 from pyrobnn.svi import checkpoints, finite, state
 from pyrobnn.svi.checkpoints import FitCheckpoint
 from pyrobnn.svi.compiled_step import CompiledStep
+from pyrobnn.svi.default_optimiser import default_optimiser, set_rates
 from pyrobnn.svi.elbo import ELBO
 from pyrobnn.svi.epochs import make_epochs
 from pyrobnn.svi.fit import Callback, Fit, History
@@ -64,7 +65,7 @@ class SVI(pyro.infer.SVI):
         split: str | None = None,
     ) -> None:
         loss = ELBO() if loss is None else checks.instance("loss", loss)
-        optim = pyro.optim.Adam({"lr": 0.01}) if optim is None else optim
+        optim = default_optimiser() if optim is None else optim
         super().__init__(model, guide, optim, loss, loss_and_grads)
         self.objective = loss
         self.steps_taken = 0
@@ -165,6 +166,7 @@ class SVI(pyro.infer.SVI):
         return convert(self.model, call, self._format)
 
     def _step_on(self, call: Call, scale: ScaleData | None = None, upcoming: int = 0) -> float:
+        set_rates(self.optim, self.steps_taken)
         if self._shared:
             return self._shared.step(self, call, scale, upcoming)
         return self._own_step(call, scale, upcoming)

@@ -1,0 +1,171 @@
+"""An equal mixture of guides, each in a mode of its own.
+
+The loss is the mean of the components' losses. Where those are negative ELBOs, the mean ELBO is at
+most the ELBO of the mixture, and at most log(size) below it; so it bounds the log evidence too.
+"""
+
+import math
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import pyro
+import pyro.distributions as dist
+import torch
+from pyro import poutine
+from pyro.infer.autoguide import AutoGuide
+from pyro.poutine.guide import GuideMessenger
+from torch import Tensor
+
+from pyrobnn import checks, sites
+from pyrobnn.calls import Call, Model
+from pyrobnn.engine.batching import Mapper, PerMemberNoise, select
+from pyrobnn.engine.initial_values import default_start, fresh_start
+from pyrobnn.engine.reach import reachable_modules
+from pyrobnn.engine.structure import Structure
+from pyrobnn.errors import warn
+from pyrobnn.guides.base import Guide
+from pyrobnn.guides.factorised import add_to_loss, parallel_draws
+from pyrobnn.guides.global_inducing import AutoGlobalInducing
+from pyrobnn.ownership import take_loaded
+from pyrobnn.posterior.from_guides import guide_source
+from pyrobnn.posterior.sources import Source, mixture_of
+
+Tensors = Mapping[str, Tensor]
+
+
+class AutoMixture(Guide):
+    """DOC"""
+
+    def __init__(
+        self, model: Model, component: Callable[[Model], Any] = AutoGlobalInducing, size: int = 8
+    ) -> None:
+        if isinstance(component, AutoGuide) or not callable(component):
+            raise TypeError(
+                "component must make a guide from the model: pass a class, such as AutoMeanField, "
+                f"or a functools.partial of one; got {type(component).__name__}."
+            )
+        first = component(model)
+        if not isinstance(first, AutoGuide) or isinstance(first, GuideMessenger | AutoMixture):
+            raise TypeError(
+                "component must make an autoguide that is not itself a mixture or a messenger; it "
+                f"made a {type(first).__name__}."
+            )
+        super().__init__(model, create_plates=first.create_plates)
+        self.size = checks.count("size", size)
+        # One guide stands for each in turn. Inside a tuple, its parameters are not registered.
+        self._guides: tuple[Any, ...] = (first, *(component(model) for _ in range(size - 1)))
+        self._mapper, self._is_pinned = Mapper(), False
+
+    def check_sites(self, structure: Structure) -> None:
+        super().check_sites(structure)
+        for module in reachable_modules(self.model).values():
+            for name, layer in module.named_modules():
+                if layer.training and getattr(layer, "track_running_stats", False):
+                    raise ValueError(
+                        f"The components of AutoMixture would share the running statistics of "
+                        f"{name!r} ({type(layer).__name__}), which suit none of them. Use "
+                        "GroupNorm, put a pretrained layer in eval() mode, or use pyrobnn.Ensemble."
+                    )
+
+    def initialise(self, structure: Structure) -> None:
+        tables = []
+        for index, guide in enumerate(self._guides):
+            if isinstance(guide, Guide):
+                guide.leave_out(self.unguided)
+                if index and guide._start is default_start:
+                    guide._start = fresh_start
+            with poutine.block():
+                structure.call(guide.forward)
+            tables.append(dict(guide.named_parameters()))
+        for name in tables[0]:
+            self.add_parameter(name, torch.stack([table[name] for table in tables]))
+        self._guides, self._names = self._guides[:1], list(tables[0])
+
+    def leave_out(self, names: Collection[str]) -> None:
+        super().leave_out(names)
+        if self.prototype_trace is not None and isinstance(self._guides[0], Guide):
+            self._guides[0].leave_out(names)
+
+    def _stacked(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Tensor]:
+        if self.prototype_trace is None:
+            self._setup_prototype(*args, **kwargs)
+        take_loaded(self, self._named_parameters)
+        return {name: self.parameter(name) for name in self._names}
+
+    @contextmanager
+    def _pinned(self, parameters: Tensors) -> Iterator[Any]:
+        """The one guide, with the parameters of some component."""
+        guide = self._guides[0]
+        with ExitStack() as stack:
+            for name, value in parameters.items():
+                path, _, key = name.rpartition(".")
+                table = vars(guide.get_submodule(path))["_parameters"]
+                stack.callback(table.__setitem__, key, table[key])
+                table[key] = value
+            stack.callback(setattr, self, "_is_pinned", False)
+            self._is_pinned = True
+            yield guide
+
+    def over_components(self, function: Callable[[Tensor], Any], rows: Tensor, call: Call) -> Any:
+        """Map `function` over `rows`, one for each component, which this guide then stands for."""
+
+        def of_component(pair: tuple[Tensors, Tensor]) -> Any:
+            with self._pinned(pair[0]):
+                return function(pair[1])
+
+        return self._mapper(of_component, (self._stacked(call.args, call.kwargs), rows))
+
+    def forward(self, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
+        """A draw from a component that is chosen at random."""
+        values: dict[str, Tensor]
+        if self._is_pinned:
+            values = self._guides[0].forward(*args, **kwargs)
+            return values
+        stacked = self._stacked(args, kwargs)
+        if not torch.is_grad_enabled():
+            if hasattr(self._guides[0], "see_training_data"):
+                warn("Called directly, these components give their modes. Use guide.posterior().")
+            if parallel_draws():
+                return self._each_from_its_own(stacked, Call(args, kwargs, ()))
+        choice = torch.randint(self.size, (1,))
+        with self._pinned({name: value[choice][0] for name, value in stacked.items()}) as guide:
+            values = guide.forward(*args, **kwargs)
+        return values
+
+    def _each_from_its_own(self, stacked: Tensors, call: Call) -> dict[str, Tensor]:
+        """Many draws at once, as `Predictive(parallel=True)` asks for."""
+        shape = parallel_draws()
+        with poutine.trace() as subsamples:
+            latents = list(self.latent_sites(*call.args, **call.kwargs))
+
+        def draw(choice: Tensor) -> tuple[dict[str, Tensor], Tensor]:
+            chosen = {name: value[choice[None]][0] for name, value in stacked.items()}
+            with (
+                self._pinned(chosen) as guide,
+                PerMemberNoise(choice),
+                poutine.block(),
+                poutine.trace() as tracer,
+                poutine.replay(trace=subsamples.trace),
+            ):
+                call(guide.forward)
+            found = dict(sites.sample_sites(tracer.trace))
+            log_density = torch.stack([*map(sites.log_density, found.values())]).sum()
+            return {name: found[name]["value"] for name in self._latents}, log_density
+
+        values, log_density = Mapper()(draw, torch.randint(self.size, (math.prod(shape),)))
+        add_to_loss("mixture_log_density", log_density.reshape(shape))
+        for name, site, plates in latents:
+            own, event = values[name].shape[1:], site["fn"].event_shape
+            batch = torch.broadcast_shapes(shape, own[: len(own) - len(event)])
+            with plates:
+                point = dist.Delta(values[name].reshape(batch + event), event_dim=len(event))
+                values[name] = pyro.sample(name, point)
+        return dict(values)
+
+    def source_for(self, call: Call, count: int) -> Source:
+        sources, stacked = [], self._stacked(call.args, call.kwargs)
+        for index in range(self.size):
+            with self._pinned(select({n: v.detach() for n, v in stacked.items()}, index)) as guide:
+                sources.append(guide_source(guide, call, math.ceil(count / self.size)))
+        return mixture_of(sources)
