@@ -35,6 +35,7 @@ VALIDATED: dict[tuple[str, str], dict[str, Any]] = {
     ("power", "VMG"): {"steps": 60_000, "rate": 0.006, "max_noise": 1e-6},
     ("wine", "VMG"): {"steps": 5000, "max_noise": 0.05},
 }
+SCORES = ("rmse", "log_likelihood")
 METHODS = ("mean-field", "dropout", "VMG")
 
 
@@ -59,31 +60,38 @@ def build(method: str, inputs: int, rows: int, max_noise: float) -> Any:
     return guides.AutoInducingPoint(model, counts, max_noise=max_noise)
 
 
+class Splits:
+    """A set's standardised training rows, with a leading axis of splits."""
+
+    def __init__(self, name: str, validate: bool) -> None:
+        data = load(f"uci/{name}.npz")
+        train, test = data["train_index"], data["test_index"]
+        if validate:
+            train, test = np.split(train, [train.shape[1] * 9 // 10], axis=1)
+        x, y = data["x"], data["y"]
+        centre, spread = x[train].mean(1, keepdims=True), x[train].std(1, keepdims=True)
+        spread[spread < 1e-9] = 1  # constant columns
+        self._loc, self._scale = y[train].mean(1, keepdims=True), y[train].std(1, keepdims=True)
+        self.x = torch.tensor((x[train] - centre) / spread).float()
+        self.y = torch.tensor((y[train] - self._loc) / self._scale).float()
+        self._x_test, self._y_test = (x[test] - centre) / spread, y[test]
+
+    def scores(self, split: int, posterior: pyrobnn.Posterior) -> dict[str, float]:
+        prediction = posterior.predict(self._x_test[split], num_samples=200, compile=False)
+        prediction = prediction.rescale(self._loc[split], self._scale[split])
+        return {s: getattr(evaluation, s)(prediction, self._y_test[split]) for s in SCORES}
+
+
 def measure(name: str, method: str, validate: bool) -> dict[str, list[float]]:
-    data = load(f"uci/{name}.npz")
-    train, test = data["train_index"], data["test_index"]
-    if validate:
-        train, test = np.split(train, [train.shape[1] * 9 // 10], axis=1)
-    x, y = data["x"], data["y"]
-    centre, spread = x[train].mean(1, keepdims=True), x[train].std(1, keepdims=True)
-    spread[spread < 1e-9] = 1  # constant columns
-    loc, scale = y[train].mean(1, keepdims=True), y[train].std(1, keepdims=True)
+    splits = Splits(name, validate)
+    count, rows, inputs = splits.x.shape
     torch.manual_seed(0)
-    schedule = settings(name, method, train.shape[1])
+    schedule = settings(name, method, rows)
     max_noise = schedule.pop("max_noise")
-    fitted = [build(method, x.shape[1], train.shape[1], max_noise) for _ in train]
-    tensors = (
-        torch.tensor(v).float() for v in ((x[train] - centre) / spread, (y[train] - loc) / scale)
-    )
-    fit_together(fitted, *tensors, **schedule)
-    scores: dict[str, list[float]] = {"rmse": [], "log_likelihood": []}
-    for split, guide in enumerate(fitted):
-        inputs = (x[test[split]] - centre[split]) / spread[split]
-        prediction = guide.posterior().predict(inputs, num_samples=200, compile=False)
-        prediction = prediction.rescale(loc[split], scale[split])
-        for score, values in scores.items():
-            values.append(getattr(evaluation, score)(prediction, y[test[split]]))
-    return scores
+    fitted = [build(method, inputs, rows, max_noise) for _ in range(count)]
+    fit_together(fitted, splits.x, splits.y, **schedule)
+    found = [splits.scores(split, guide.posterior()) for split, guide in enumerate(fitted)]
+    return {score: [scores[score] for scores in found] for score in SCORES}
 
 
 def matches(values: list[float], published: float, error: float, sign: int) -> bool:

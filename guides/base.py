@@ -9,6 +9,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
+from pyro.distributions import Normal, StudentT
 from pyro.distributions.util import detach
 from pyro.infer import ELBO, TraceEnum_ELBO
 from pyro.infer.autoguide import AutoGuide
@@ -16,7 +17,7 @@ from torch import Tensor, nn
 
 from pyrobnn import sites
 from pyrobnn.calls import Call, Model
-from pyrobnn.engine.initial_values import Start, default_start
+from pyrobnn.engine.initial_values import Start, default_start, fresh_start
 from pyrobnn.engine.structure import Outline, Structure, inspect_model, prepare
 from pyrobnn.ownership import owned_param, take_loaded
 from pyrobnn.posterior import Posterior
@@ -24,6 +25,8 @@ from pyrobnn.posterior.sources import Source
 from pyrobnn.sites import Site
 
 HAS_FIXED_PRIOR = "pyrobnn_has_fixed_prior"  # in the `infer` dict of a prototype's `PyroSample`
+_MOST_STORED = 2**27  # numbers in a posterior, unless more draws are asked for
+_FIRST_NOISE = 0.3  # from a larger start, a fit explains all the data as noise and stays there
 
 
 class Guide(AutoGuide):
@@ -72,11 +75,22 @@ class Guide(AutoGuide):
             )
         if self.prototype_trace is None and (data or kwargs):
             self._setup_prototype(*data, **kwargs)
+        if hasattr(whole, "source_for"):  # its draws are stored
+            size = sum(site["value"].numel() for site in self._latents.values()) or 1
+            kwargs.setdefault("num_samples", min(max(_MOST_STORED // size, 32), 1000))
         return Posterior.from_guide(whole.model, whole, *data, **kwargs)
 
     def draw_source(self) -> Source:
         """Coherent draws of all sites, as a snapshot."""
         raise TypeError(f"{type(self).__name__} must define draw_source().")
+
+    def network_scale_rate(self, name: str) -> float | None:
+        """The default learning rate of a parameter that sets the spread of a network's weights.
+
+        It is low: scales that grow before the means have found a mode switch most hidden units
+        off for good.
+        """
+        return None
 
     def check_sites(self, structure: Structure) -> None:
         structure.require_continuous(type(self).__name__)
@@ -157,6 +171,8 @@ class Guide(AutoGuide):
         if self.master is not None:
             self.master()._check_prototype(trace)
         self._latents = dict(trace.nodes)
+        if self._start in (default_start, fresh_start):
+            _start_noise_from_misfit(self._latents, structure.observed)
         with torch.no_grad():
             self.initialise(structure)
         self._prototype_frames, self.outline = frames, structure.outline
@@ -194,6 +210,18 @@ class Guide(AutoGuide):
                 if key.startswith(prefix):
                     self._parameters[key.removeprefix(prefix)] = nn.Parameter(value.clone())
         super()._load_from_state_dict(state_dict, prefix, *args)
+
+
+def _start_noise_from_misfit(latents: Mapping[str, Site], observed: Mapping[str, Site]) -> None:
+    """A `BNN`'s noise starts at a share of each output's first misfit, whatever its units."""
+    site, target = latents.get("likelihood.scale"), observed.get("y")
+    if site is None or target is None or sites.START not in site["infer"]:
+        return
+    predicted, scale = sites.base_distribution(target["fn"]), site["value"]
+    if type(predicted) in (Normal, StudentT) and predicted.loc.shape == target["value"].shape:
+        misfit = (predicted.loc.detach() - target["value"]).abs().reshape(-1, *scale.shape)
+        start = _FIRST_NOISE * misfit.nanmedian(0).values
+        site["value"] = torch.where((start > 0) & start.isfinite(), start, scale).to(scale)
 
 
 def _frames(latents: Mapping[str, Site]) -> dict[str, Any]:

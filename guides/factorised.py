@@ -34,6 +34,7 @@ Setting = TypeVar("Setting")
 
 _INITIAL_SCALE = 0.01
 _INITIAL_SHARE_OF_WEIGHTS = 0.01
+_SCALE_RATE = 0.003
 
 
 class Part(ABC):
@@ -54,6 +55,8 @@ class Part(ABC):
 
 
 class FactorisedGuide(Guide):
+    _factor_rate = 0.001  # a row's and a column's factor add up, and have steadier gradients
+
     def __init__(
         self,
         model: Model,
@@ -100,10 +103,16 @@ class FactorisedGuide(Guide):
         is_weight = site["infer"].get(sites.IS_WEIGHT)
         if self._init_scale is not None or not is_weight:
             return math.log(self._init_scale or _INITIAL_SCALE)
-        import os
-        if "S0" in os.environ: return math.log(float(os.environ["S0"]))
         typical = float(site["value"].square().mean().sqrt()) or _INITIAL_SCALE
         return math.log(min(_INITIAL_SCALE, _INITIAL_SHARE_OF_WEIGHTS * typical))
+
+    def network_scale_rate(self, name: str) -> float | None:
+        role, _, site = name.partition(".")
+        matrices = [n for n, s in self._latents.items() if is_free(s) and s["value"].dim() >= 2]
+        is_weight = site in matrices or (site in self._latents and takes_rule(self._latents[site]))
+        if not (role.endswith("rho") and is_weight and len(matrices) > 1):
+            return None
+        return _SCALE_RATE if role == "rho" else self._factor_rate
 
     def matrices(self) -> dict[str, Site]:
         """The sites that can be read as weight matrices; there must be one."""

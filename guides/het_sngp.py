@@ -5,6 +5,7 @@ N(β_c, (prior precision + Σ_n w_nc φ_n φ_nᵀ)⁻¹), where φ are the head'
 likelihood's curvature. For a Gaussian likelihood that is the exact posterior given the features.
 """
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Literal
 
@@ -20,9 +21,11 @@ from pyrobnn.distributions.covariances import inverse_of
 from pyrobnn.engine.initial_values import Start
 from pyrobnn.engine.loaders import holds_loader
 from pyrobnn.engine.minibatch import Rows, check_declared_rows
-from pyrobnn.engine.structure import inspect_model, prepare
+from pyrobnn.engine.reach import reachable_modules
+from pyrobnn.engine.structure import Structure, inspect_model, prepare
 from pyrobnn.guides.dropout import PointPart
-from pyrobnn.guides.factorised import FactorisedGuide, Part, Read, parallel_draws
+from pyrobnn.guides.factorised import FactorisedGuide, Part, Read, add_to_loss, parallel_draws
+from pyrobnn.models.sngp import SNGP
 from pyrobnn.posterior import Posterior
 from pyrobnn.posterior.from_guides import are_rows_held_out
 from pyrobnn.posterior.layer_sources import RowDraws
@@ -30,6 +33,7 @@ from pyrobnn.posterior.sources import Parametric
 from pyrobnn.randomness import forked_random_state
 
 _ROWS_AT_ONCE = 256
+_REGRESSOR_SCALE, _CLASSIFIER_SCALE, _SINGLE_INPUT_SCALE, _NOISE_HEAD_SCALE = 0.15, 0.3, 0.5, 0.05
 
 
 class AutoHetSNGP(FactorisedGuide):
@@ -37,22 +41,69 @@ class AutoHetSNGP(FactorisedGuide):
 
     In a `PyroModule` without an `SNGP`, the head is the last dense layer with random weights.
 
-    `covariance="per_output"` weights each row by the likelihood's curvature for each output.
-    `"shared"` keeps one matrix for all outputs, with every weight 1. `None` keeps the mode alone.
+    Args:
+        model: A Pyro program.
+        covariance: `"per_output"` weights each row by the likelihood's curvature for each output.
+            `"shared"` keeps one matrix for all outputs, with every weight 1. `None` keeps the mode
+            alone.
+        backbone_scale: The standard deviation of a Gaussian prior, centred at zero, on the weight
+            matrices and filters that an `SNGP` learns. They are fitted to their mode under it.
+            `"auto"` chooses one for each layer, and `None` leaves them free to overfit.
+        init_loc_fn: As in Pyro's `AutoNormal`.
+        create_plates: As in Pyro's `AutoNormal`.
+
+    Example:
+        ```python
+        net = models.SNGP(models.MLP(4, [32, 32], None, residual=True), 32, 1, noise_rank=1)
+        model = pyrobnn.BNN(net, likelihood=likelihoods.HeteroscedasticGaussian())
+        guide = guides.AutoHetSNGP(model)
+        pyrobnn.SVI(model, guide).fit(x, y)
+        prediction = guide.posterior(x, y).predict(x_new)
+        ```
     """
+
+    backbone_scale: Any = None  # of a guide that was pickled before it had one
 
     def __init__(
         self,
         model: Model,
         covariance: Literal["per_output", "shared"] | None = "per_output",
         *,
+        backbone_scale: float | Literal["auto"] | None = "auto",
         init_loc_fn: Start | None = None,
         create_plates: Callable[..., Any] | None = None,
     ) -> None:
         refuse_views(model, "AutoHetSNGP")
         super().__init__(model, None, init_loc_fn, create_plates)
         self.covariance = checks.one_of("covariance", covariance, ("per_output", "shared", None))
+        is_named = backbone_scale in ("auto", None)
+        self.backbone_scale = (
+            backbone_scale if is_named else checks.positive("backbone_scale", backbone_scale)
+        )
         self._heads: dict[str, _HeadPart] = {}
+
+    def initialise(self, structure: Structure) -> None:
+        super().initialise(structure)
+        targets = structure.observed.values()
+        self._learns_noise = not all(site["fn"].support.is_discrete for site in targets)
+
+    def forward(self, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
+        values = super().forward(*args, **kwargs)
+        if self.backbone_scale is not None and (terms := [*self._penalties()]):
+            add_to_loss("backbone_penalty", torch.stack(terms).sum())
+        return values
+
+    def _penalties(self) -> Iterator[Tensor]:
+        """Minus the log prior of each matrix or filter that an `SNGP` learns."""
+        whole = self if self.master is None else self.master()
+        modules = (m for root in reachable_modules(whole.model).values() for m in root.modules())
+        for network in (module for module in modules if isinstance(module, SNGP)):
+            for name, weight in network.named_parameters():
+                if weight.requires_grad and weight.dim() > 1 and name != "noise.matrix":
+                    scale = self.backbone_scale
+                    if scale == "auto":
+                        scale = _usual_scale(name, weight, self._learns_noise)
+                    yield (weight / scale).square().sum() / 2
 
     def make_parts(self) -> list[Part]:
         self._heads = {
@@ -116,6 +167,18 @@ class AutoHetSNGP(FactorisedGuide):
                 "training: call guide.posterior(x, y)."
             )
         return super().draw_source()
+
+
+def _usual_scale(name: str, weight: Tensor, learns_noise: bool) -> float:
+    """A layer with few inputs needs larger weights.
+
+    Where the noise is learned, it shrinks with every row that the backbone memorises, and makes
+    the next one pay better; that takes a tighter prior than classes do.
+    """
+    if name.startswith("noise."):
+        return _NOISE_HEAD_SCALE if learns_noise else _CLASSIFIER_SCALE
+    least = _REGRESSOR_SCALE if learns_noise else _CLASSIFIER_SCALE
+    return max(least, _SINGLE_INPUT_SCALE / math.sqrt(weight[0].numel()))
 
 
 class _HeadPart(PointPart):

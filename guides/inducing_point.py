@@ -60,6 +60,8 @@ class AutoInducingPoint(LayerwiseGuide):
     and are divided by the root of their length. The rest is as in `AutoMatrixNormal`.
     """
 
+    _factor_rate = 0.0014  # the pseudo data take a part of the variance away again
+
     def __init__(
         self,
         model: Model,

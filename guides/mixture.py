@@ -35,7 +35,28 @@ Tensors = Mapping[str, Tensor]
 
 
 class AutoMixture(Guide):
-    """DOC"""
+    """Several guides with equal weights, which start apart and so end in different modes.
+
+    The loss is the mean of the components' losses. If those are negative ELBOs, minus the loss is
+    a lower bound on the mixture's ELBO, within log(`size`) of it, and so on the log evidence.
+    `pyrobnn.ELBO` moves all components in one batched step; Pyro's own losses move one at random.
+
+    Args:
+        model: A Pyro program. Its learned parameters are shared by all components.
+        component: Makes one autoguide from the model: a class, or a `functools.partial` of one.
+        size: The number of components. The first starts at the network's own weights, and the
+            others at new ones.
+
+    Example:
+        ```python
+        model = pyrobnn.BNN(models.MLP(8, 50, 1))
+        guide = guides.AutoMixture(model)
+        svi = pyrobnn.SVI(model, guide)
+        for _ in range(5000):
+            svi.step(x, y)
+        prediction = guide.posterior().predict(x_new)
+        ```
+    """
 
     def __init__(
         self, model: Model, component: Callable[[Model], Any] = AutoGlobalInducing, size: int = 8
@@ -77,10 +98,15 @@ class AutoMixture(Guide):
                     guide._start = fresh_start
             with poutine.block():
                 structure.call(guide.forward)
-            tables.append(dict(guide.named_parameters()))
+            tables.append({n.replace("/", "."): p for n, p in guide.named_parameters()})
         for name in tables[0]:
             self.add_parameter(name, torch.stack([table[name] for table in tables]))
-        self._guides, self._names = self._guides[:1], list(tables[0])
+        self._guides = self._guides[:1]
+        self._names = {n.replace("/", "."): n for n, _ in self._guides[0].named_parameters()}
+
+    def network_scale_rate(self, name: str) -> float | None:
+        guide = self._guides[0]
+        return guide.network_scale_rate(name) if isinstance(guide, Guide) else None
 
     def leave_out(self, names: Collection[str]) -> None:
         super().leave_out(names)
@@ -99,7 +125,7 @@ class AutoMixture(Guide):
         guide = self._guides[0]
         with ExitStack() as stack:
             for name, value in parameters.items():
-                path, _, key = name.rpartition(".")
+                path, _, key = self._names[name].rpartition(".")
                 table = vars(guide.get_submodule(path))["_parameters"]
                 stack.callback(table.__setitem__, key, table[key])
                 table[key] = value

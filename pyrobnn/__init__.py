@@ -21,7 +21,7 @@ from pyrobnn.diagnostics import Diagnosis
 from pyrobnn.ensembles import SWAG, Ensemble, Repulsion
 from pyrobnn.errors import NonFiniteError, PyrobnnWarning
 from pyrobnn.laplace import Laplace
-from pyrobnn.mcmc import MCMC, MILE, Optimised, TemperatureSweep, temperature_sweep
+from pyrobnn.mcmc import MCMC, MILE, Optimised, TemperatureSweep, check_spread, temperature_sweep
 from pyrobnn.models import BNN, BayesianNet
 from pyrobnn.natural_gradient import IVON, VOGN, NoisyKFAC
 from pyrobnn.posterior import Mixture, Posterior, Prediction, load, prior_predictive
@@ -52,6 +52,7 @@ __all__ = [
     "PyrobnnWarning",
     "Repulsion",
     "TemperatureSweep",
+    "check_spread",
     "distributions",
     "evaluation",
     "guides",

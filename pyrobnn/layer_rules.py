@@ -51,7 +51,7 @@ class Layer:
         return self.input.shape[self.channel_axis] // self.weight.shape[1]
 
     def patches(self) -> Tensor:
-        """What each output's flattened weights multiply, along the last axis. It needs one group."""
+        """What each output's flattened weights multiply, along the last axis; for one group."""
         if self.function is F.linear:
             return self.input
         kernel = self.weight.shape[2:]

@@ -34,7 +34,7 @@ def owned_param(owner: nn.Module, name: str, parameter: Tensor) -> Tensor:
     store, full_name = pyro.get_param_store(), _prefix(owner) + name
     if full_name in store and store[full_name] is not parameter:
         del store[full_name]
-    _announced[parameter] = True
+    _announced[parameter] = full_name
     if pyro.settings.get("module_local_params"):
         # A module's own store takes `unconstrained` off its tensors before stock SVI reads it.
         view: Any = parameter.view_as(parameter)
@@ -88,6 +88,13 @@ def has_loaded() -> bool:
     """Whether the param store holds loaded values that no owner has looked at."""
     stored = pyro.get_param_store().named_parameters()
     return any(is_owned(n) and t not in _announced and t not in _offered for n, t in stored)
+
+
+def owner_and_name(parameter: Tensor) -> tuple[Any, str]:
+    """The object that announced it, or `None`, and its name there."""
+    name = _announced.get(parameter, "")
+    owners = (owner for owner, prefix in _prefixes.items() if name.startswith(prefix))
+    return next(owners, None), local_name(name)
 
 
 def is_owned(store_name: str) -> bool:

@@ -1,10 +1,11 @@
 """Rank the methods by their distance from a long NUTS run, and by their seconds.
 
-`--validate` scores one seed on rows that no reported figure uses.
+Name tasks or methods to run only those. `--validate` scores one seed on rows that no reported figure uses.
 """
 
 import sys
 import time
+from collections.abc import Collection
 from functools import partial
 from typing import Any
 
@@ -17,6 +18,7 @@ from benchmarks.ranking.methods import METHODS, ONLY_FOR_REGRESSION
 from benchmarks.ranking.tasks import TASKS, distance, reference, summary
 
 SEEDS = 2
+AGAIN = "long NUTS, another seed"
 PLACES = ("near", "far")
 
 
@@ -29,17 +31,24 @@ def measure(name: str, method: str, seed: int, validate: bool) -> dict[str, Any]
     return {"seconds": time.perf_counter() - start, **summary(posterior, task)}
 
 
+def named(choices: Collection[str]) -> list[str]:
+    return [choice for choice in choices if choice in sys.argv] or list(choices)
+
+
 def scored(name: str, validate: bool) -> dict[str, dict[str, list[float]]]:
     """For each method and quantity, its value at each seed."""
     task, rows = TASKS[name](validate), "validation" if validate else "test"
-    truth, again = (
-        remembered(f"ranking/reference-{name}-{seed}", partial(reference, name, seed))
-        for seed in (0, 1)
-    )
+
+    def nuts(seed: int) -> Any:
+        return remembered(f"ranking/reference-{name}-{seed}", partial(reference, name, seed))
+
+    truth, runs = nuts(0), {}
     print(f"\n{name}, reference:", {key: truth[key] for key in (*PLACES, "divergences")})
-    runs = {"long NUTS, another seed": [again[rows] | {"seconds": np.nan}]}
-    for method in METHODS:
-        if task.outputs == 1 or method not in ONLY_FOR_REGRESSION:
+    print("Its log-likelihood:", truth[rows]["log-likelihood"])
+    for method in named([AGAIN, *METHODS]):
+        if method == AGAIN:
+            runs[method] = [nuts(1)[rows] | {"seconds": np.nan}]
+        elif task.outputs == 1 or method not in ONLY_FOR_REGRESSION:
             runs[method] = [
                 remembered(
                     f"ranking/{rows}/{name}-{method}-{seed}",
@@ -72,5 +81,5 @@ def tabulate(name: str, table: dict[str, dict[str, list[float]]]) -> None:
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
-    for task_name in TASKS:
+    for task_name in named(TASKS):
         tabulate(task_name, scored(task_name, "--validate" in sys.argv))

@@ -2,17 +2,19 @@
 
 import math
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 from torch import nn
 
 import pyrobnn
 from benchmarks.ranking.tasks import HIDDEN, Task
-from benchmarks.training import cosine_adam
 from pyrobnn import Posterior, guides, kernels, likelihoods, models
 
 STEPS, BATCH, RATE, MEMBERS, CHAINS, DRAWS = 4000, 100, 0.02, 20, 4, 100
+NOISY = {
+    likelihoods.Gaussian: likelihoods.HeteroscedasticGaussian,
+    likelihoods.Categorical: likelihoods.HeteroscedasticCategorical,
+}
 Method = Callable[[Task], Posterior]
 
 
@@ -40,25 +42,29 @@ def evidential(task: Task) -> Posterior:
     return descend(pyrobnn.Ensemble(model, 1), task)
 
 
-def variational(make_guide: Callable[[Any], Any], make_model: Any = Task.model) -> Method:
+def variational(make_guide: Callable[[Any], Any]) -> Method:
+    """At the defaults of `SVI` and of `fit`, which takes 5,000 steps."""
+
     def fit(task: Task) -> Posterior:
-        guide, epochs = make_guide(make_model(task)), STEPS * BATCH // len(task.train[0])
-        optim = cosine_adam(RATE, epochs)
-        pyrobnn.SVI(guide.model, guide, optim).fit(
-            *task.train,
-            epochs=epochs,
-            batch_size=BATCH,
-            callbacks=[lambda _: optim.step()],
-            progress=False,
-        )
+        guide = make_guide(task.model())
+        pyrobnn.SVI(guide.model, guide).fit(*task.train, batch_size=BATCH, progress=False)
         return guide.posterior(*task.train)
 
     return fit
 
 
-def sngp(task: Task) -> pyrobnn.BNN:
-    net = models.SNGP(task.network(None), HIDDEN, task.outputs, num_random_features=256)
-    return pyrobnn.BNN(net, likelihood=task.likelihood())
+def sngp(is_noisy: bool, steps: int = 5000) -> Method:
+    def fit(task: Task) -> Posterior:
+        net = models.SNGP(
+            task.network(None), HIDDEN, task.outputs, int(is_noisy), num_random_features=256
+        )
+        likelihood = NOISY[task.likelihood] if is_noisy else task.likelihood
+        guide = guides.AutoHetSNGP(pyrobnn.BNN(net, likelihood=likelihood()))
+        svi = pyrobnn.SVI(guide.model, guide)
+        svi.fit(*task.train, num_steps=steps, batch_size=BATCH, progress=False)
+        return guide.posterior(*task.train)
+
+    return fit
 
 
 def natural(kind: Any, rate: float) -> Method:
@@ -103,20 +109,20 @@ METHODS: dict[str, Method] = {
     "Laplace, KFAC": laplace("kfac"),
     "Laplace, full": laplace("full"),
     "evidential": evidential,
-    "mean-field": variational(partial(guides.AutoMeanField, estimator="local")),
-    "matrix normal": variational(
-        partial(guides.AutoMatrixNormal, covariance="full", estimator="local")
-    ),
+    "mixture": variational(guides.AutoMixture),
+    "global inducing": variational(guides.AutoGlobalInducing),
+    "mean-field": variational(guides.AutoMeanField),
+    "matrix normal": variational(guides.AutoMatrixNormal),
     "inducing points": variational(guides.AutoInducingPoint),
     "dropout": variational(guides.AutoDropout),
-    "SNGP": variational(guides.AutoHetSNGP, sngp),
+    "SNGP": sngp(is_noisy=False),
+    "HetSNGP": sngp(is_noisy=True),
+    "SNGP, 20,000 steps": sngp(is_noisy=False, steps=20_000),
+    "HetSNGP, 20,000 steps": sngp(is_noisy=True, steps=20_000),
     "IVON": natural(pyrobnn.IVON, 0.1),
     "noisy K-FAC": natural(pyrobnn.NoisyKFAC, 0.03),
     "SGLD": chains(kernels.SGLD, 15_000, batch_size=BATCH),
     "SGHMC": chains(kernels.SGHMC, 15_000, batch_size=BATCH),
-    "SGHMC, diagonal, bias 1": chains(
-        kernels.SGHMC, 15_000, batch_size=BATCH, preconditioner="diagonal", bias=1.0
-    ),
     "MCLMC": chains(kernels.MCLMC, 3000),
     "MILE": lambda task: (
         pyrobnn.MILE(task.model(), 40, 1000, progress=False).run(*task.train).posterior()

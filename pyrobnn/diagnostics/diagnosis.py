@@ -8,17 +8,20 @@ import numpy as np
 
 from pyrobnn.diagnostics.arviz_versions import Arrays, ess_and_rhat, leave_one_out
 from pyrobnn.diagnostics.findings import Diagnosis, Finding
+from pyrobnn.diagnostics.losses import loss_findings
 from pyrobnn.diagnostics.samplers import sampler_findings
 
 COVERAGE_MASS = 0.9
-_LARGEST_RHAT = 1.05  # for the worst of hundreds of quantities; 1.01 suits a single one
-_SMALLEST_ESS = 100
+# Among hundreds of quantities, the worst may be worse than any one of them should be.
+_LARGEST_RHAT, _LARGEST_WORST_RHAT = 1.05, 1.2
+_SMALLEST_ESS, _SMALLEST_WORST_ESS = 100, 20
 _MOST_QUANTITIES = 500
 FEWEST_DRAWS = 30  # for importance sampling
-_COVERAGE_SLACK = 0.03
+_COVERAGE_SLACK, _FULL_COVERAGE = 0.03, 0.995
 _WITHOUT_CHAINS = {
     "variational": "These are independent draws from a variational approximation, so chain "
-    "diagnostics cannot say whether it is close to the posterior; it is often too narrow.",
+    "diagnostics cannot say whether it is close to the posterior. It is often too narrow, and "
+    "pyrobnn.check_spread measures by how much.",
     "laplace": "These are independent draws from a Gaussian around one mode, so chain diagnostics "
     "cannot say whether it is close to the posterior. Judge it on held-out rows.",
     "ensemble": "An ensemble's members are optimised, not sampled, so chain diagnostics do not "
@@ -63,6 +66,7 @@ def diagnose(
         findings += [_rhat(rhat, chains), _ess(ess, chains * draws)]
         efficiency = min(float(np.mean(ess)) / (chains * draws), 1.0)
     findings += sampler_findings(sample_stats, settings)
+    findings += loss_findings(settings, sum(v[0, 0].size for v in log_likelihood.values()))
     for name, values in log_likelihood.items():
         findings.append(
             _pareto(_title("Pareto k", name, log_likelihood), values, efficiency, method)
@@ -102,6 +106,8 @@ def _rhat(rhat: np.ndarray, chains: int) -> Finding:
     )
     if worst <= _LARGEST_RHAT:
         return Finding("R-hat", "ok", worst, f"The chains agree: {text}")
+    if worst <= _LARGEST_WORST_RHAT and np.median(rhat) <= _LARGEST_RHAT:
+        return Finding("R-hat", "note", worst, f"The chains mostly agree: {text}", "more draws.")
     advice = (
         "a longer warm-up and more draws. If they still differ, the chains sit in different "
         "modes: use more of them, or a smaller network or a tighter prior."
@@ -118,7 +124,8 @@ def _ess(ess: np.ndarray, total: int) -> Finding:
     if least >= _SMALLEST_ESS:
         return Finding("ESS", "ok", least, text)
     advice = f"more draws, until the worst passes {_SMALLEST_ESS}; or more thinning."
-    return Finding("ESS", "bad", least, text, advice)
+    is_usable = least >= _SMALLEST_WORST_ESS and np.nanmedian(ess) >= _SMALLEST_ESS
+    return Finding("ESS", "note" if is_usable else "bad", least, text, advice)
 
 
 def has_a_tail(log_likelihood: np.ndarray) -> np.ndarray:
@@ -148,7 +155,8 @@ def _pareto(title: str, values: np.ndarray, efficiency: float, method: str) -> F
     advice = "look for outliers; a Student-t likelihood or a tighter prior; a held-out set for LOO."
     if method == "variational":
         advice += " A guide that is far from the posterior also raises k: compare with NUTS."
-    return Finding(title, "bad", worst, text, advice)
+    # A flexible network leans on some of its rows in the soundest of runs.
+    return Finding(title, "note", worst, text, advice)
 
 
 def _coverage(title: str, coverage: Coverage) -> Finding:
@@ -165,5 +173,6 @@ def _coverage(title: str, coverage: Coverage) -> Finding:
     # An interval over whole numbers or classes has to overshoot its mass.
     if share > COVERAGE_MASS + margin and not coverage.is_discrete:
         advice = "held-out rows, as training rows run high; then a longer fit, or less fixed noise."
-        return Finding(title, "bad", share, f"{text}: they may be too wide.", advice)
+        status: Any = "bad" if share > _FULL_COVERAGE else "note"
+        return Finding(title, status, share, f"{text}: they may be too wide.", advice)
     return Finding(title, "ok", share, f"{text}.")

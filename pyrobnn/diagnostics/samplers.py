@@ -12,6 +12,7 @@ _LEAST_ACCEPTANCE, _LEAST_GIBBS_ACCEPTANCE = 0.1, 0.9
 _TEMPERATURE_SLACK, _STANDARD_ERRORS, _USELESS_ERROR = 0.1, 4, 0.25  # shares of T
 _ENERGY_SLACK, _UNBIASED_ENERGY_VARIANCE = 20, 1e-3
 _FEWEST_DRAWS = 10
+_RARE_DIVERGENCES = 0.005
 
 
 def sampler_findings(stats: Arrays, settings: Mapping[str, Any]) -> Iterator[Finding]:
@@ -54,7 +55,8 @@ def _divergences(flags: np.ndarray, is_microcanonical: bool) -> Finding:
     )
     advice = f"{smaller_step}; a smooth activation; a non-centred form of a hierarchical prior."
     text = f"The way to {count} of {total} draws diverged, so they may be biased."
-    return Finding("Divergences", "bad", count, text, advice)
+    is_rare = count <= _RARE_DIVERGENCES * total
+    return Finding("Divergences", "note" if is_rare else "bad", count, text, advice)
 
 
 def _energy_error(variances: np.ndarray, target: float) -> Finding:

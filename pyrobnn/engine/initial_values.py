@@ -1,5 +1,6 @@
 """The values at which a model's latent sites start."""
 
+import math
 from collections.abc import Callable, Iterable
 
 import torch
@@ -42,8 +43,21 @@ def shuffled_start(site: Site) -> Tensor:
 
 
 def fresh_start(site: Site) -> Tensor:
-    """As `shuffled_start`, but a weight whose prior comes from an earlier fit keeps its value."""
-    return default_start(site) if site["infer"].get(sites.IS_TRAINED) else shuffled_start(site)
+    """As `shuffled_start`, but up to 2.5 times as large, within the prior's scale and He's.
+
+    Fits from torch's small weights end in much the same mode. A weight whose prior comes from an
+    earlier fit keeps its value.
+    """
+    if site["infer"].get(sites.IS_TRAINED):
+        return default_start(site)
+    start, scale = shuffled_start(site), getattr(sites.base_distribution(site["fn"]), "scale", None)
+    is_weight = site["infer"].get(sites.IS_WEIGHT) and layout.is_real(site["fn"].support)
+    if not is_weight or not isinstance(scale, Tensor) or start.min() * start.max() >= 0:
+        return start
+    limit = float(scale.detach().median())
+    if start.dim() > 1:
+        limit = min(limit, math.sqrt(2 / start[0].numel()))
+    return start * (limit / start.square().mean().sqrt()).clamp(1, 2.5)
 
 
 def shuffled(tensor: Tensor) -> Tensor:

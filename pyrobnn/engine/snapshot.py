@@ -16,6 +16,7 @@ class Resumable:
     """
 
     saved: Names = ()
+    optional: Names = ()  # of those, the ones that an older file lacks; they keep their first value
 
     def restored(self) -> None:
         """Rebuild whatever follows from the saved attributes."""
@@ -44,7 +45,8 @@ def restore(present: Any, captured: Any) -> Any:
     """What `present` should now be. Objects and tensors change in place, so aliases follow."""
     if isinstance(present, Resumable):
         for name in _saved_names(present):
-            setattr(present, name, restore(getattr(present, name), captured[name]))
+            if name in captured or name not in present.optional:
+                setattr(present, name, restore(getattr(present, name), captured[name]))
         present.restored()
         return present
     if isinstance(present, torch.Generator):

@@ -20,8 +20,8 @@ from pyrobnn.engine.frozen import (
     only_sites,
     param_key,
 )
-from pyrobnn.engine.layout import Layout
 from pyrobnn.engine.initial_values import shuffled
+from pyrobnn.engine.layout import Layout
 from pyrobnn.engine.potential import Batching, Potential
 from pyrobnn.engine.program import CompileMode
 from pyrobnn.kernels import starts

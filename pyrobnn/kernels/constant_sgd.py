@@ -144,7 +144,8 @@ class ConstantSGD(MinibatchKernel):
         thinning: int = 1,
     ) -> None:
         options: Any = {"batch_args": batch_args, "data_plate": data_plate, "thinning": thinning}
-        super().__init__(model, step_size, batch_size, temperature, init=init, **options)
+        options |= {"preconditioner": None, "init": init}
+        super().__init__(model, step_size, batch_size, temperature, **options)
         self.covariance = checks.one_of("covariance", covariance, ("scalar", "diagonal", "full"))
         self._refuse_idle_settings()
 

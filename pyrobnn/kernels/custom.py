@@ -72,5 +72,6 @@ class Custom(MinibatchKernel):
         if not callable(step):
             raise TypeError(f"step must be a function (state, evaluate, noise); got {step!r}.")
         options: Any = {"batch_args": batch_args, "data_plate": data_plate, "thinning": thinning}
-        super().__init__(model, 1.0, batch_size, temperature, init=init, **options)
+        options |= {"preconditioner": None, "init": init}
+        super().__init__(model, 1.0, batch_size, temperature, **options)
         self.step = step

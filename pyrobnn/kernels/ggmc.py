@@ -31,10 +31,12 @@ class _UnadjustedGGMCSampler(MomentumSampler):
         correction = self.correction(control)
         spread = ((1 - self.momentum**2) * self.temperature * control[1]).sqrt()
         momentum = self.momentum * state.momentum + spread * noise
-        momentum = momentum - size / 2 * frame.force(state.gradient, correction)
-        position = state.position + frame.move(size * momentum)
+        force = frame.force(state.gradient, correction)
+        momentum = momentum - self.braked(size, force) / 2 * force
+        position = state.position + frame.move(self.braked(size, force) * momentum)
         value, gradient = self.potential.value_and_gradient(position, *batch)
-        momentum = momentum - size / 2 * self.metric.at(position).force(gradient, correction)
+        force = self.metric.at(position).force(gradient, correction)
+        momentum = momentum - self.braked(size, force) / 2 * force
         return Phase(position, value, gradient, momentum)
 
     def statistics(self, states: Phase) -> dict[str, Tensor]:

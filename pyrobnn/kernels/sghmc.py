@@ -41,6 +41,7 @@ class _SGHMCSampler(MomentumSampler):
     def step(self, state: Phase, control: Tensor, noise: Tensor, *batch: Tensor) -> Phase:
         size, frame = (self.size * control[0])[:, None], self.metric.at(state.position)
         force = frame.force(state.gradient, self.correction(control))
+        size = self.braked(size, force)
         spread = (2 * (1 - self.momentum) * self.temperature * control[1]).sqrt()
         momentum = self.momentum * state.momentum - size * force + spread * noise
         position = state.position + frame.move(size * momentum)

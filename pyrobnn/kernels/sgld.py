@@ -17,6 +17,7 @@ class _SGLDSampler(UnadjustedSampler):
     def step(self, state: Point, control: Tensor, noise: Tensor, *batch: Tensor) -> Point:
         size, frame = (self.size * control[0])[:, None], self.metric.at(state.position)
         force = frame.force(state.gradient, self.correction(control))
+        size = self.braked(size, force)
         spread = (2 * self.temperature * control[1] * size).sqrt()
         position = state.position + frame.move(spread * noise - size * force)
         return Point(position, *self.potential.value_and_gradient(position, *batch))
@@ -25,7 +26,9 @@ class _SGLDSampler(UnadjustedSampler):
 class SGLD(MinibatchKernel):
     """SGLD with step h = `step_size`: a number, a schedule, a function of the step, or `None`.
 
-    With `None`, warm-up picks the h that widens no direction's variance by more than `bias`.
+    With `None`, warm-up fits a diagonal `preconditioner` and picks h. That h widens the variance
+    by at most 5% on average over all directions, and at most doubles it in the stiffest. A given
+    `bias` is instead the largest share by which it may widen any direction.
 
     `run` takes the whole data set, or a `DataLoader`. With `batch_size`, each step draws that many
     rows, with replacement, from the arguments named by `batch_args` (by default, the arrays with

@@ -24,6 +24,8 @@ from pyrobnn.preconditioners.metrics import PositionMetric
 _EVEN_PROBES, _COOLING_STAGES = 10, 30
 _DESCENT_SHARE = 0.4  # of warm-up
 _LARGEST_GROWTH = 4.0
+_STEEPEST = 5.0  # times the usual force
+_MEAN_BIAS, _WORST_BIAS = 0.05, 1.0  # over all directions, unless `bias` is given
 _LARGEST_LEFTOVER = 1.0  # of the descent's heat, as a share of the temperature
 
 
@@ -35,8 +37,8 @@ class MinibatchKernel(SteppingKernel):
         batch_size: int | None = None,
         temperature: float = 1.0,
         *,
-        preconditioner: PreconditionerLike = None,
-        bias: float = 0.05,
+        preconditioner: PreconditionerLike = "auto",
+        bias: float | None = None,
         init: Any = None,
         batch_args: Sequence[str | int] | None = None,
         data_plate: str = sites.DATA_PLATE,
@@ -44,7 +46,7 @@ class MinibatchKernel(SteppingKernel):
     ) -> None:
         self.batch_size = None if batch_size is None else checks.count("batch_size", batch_size)
         self.batch_args, self.data_plate = batch_args, data_plate
-        self.bias = checks.positive("bias", bias)
+        self.bias = None if bias is None else checks.positive("bias", bias)
         super().__init__(model, step_size, temperature, preconditioner, init, thinning)
 
     @property
@@ -69,22 +71,44 @@ class UnadjustedSampler(SteppingSampler):
     curvature λ and gradient noise of variance V, its variance is then too large by a share of about
     e (λ (1 - β) / (1 + β) + V / T) / 2. The largest λ and V are estimated at the present point.
 
+    Without a `bias`, the share may be 1 in the worst direction and 0.05 on average over all. A
+    network has a few stiff directions among many soft ones, and gets a long step; in a small
+    regression the directions are alike, and all of them come out accurately.
+
     That step can be too short to get anywhere, so warm-up first descends at one that is only
     stable, and then shortens it gradually, which lets the heat of its gradient noise drain.
     """
 
-    saved: Names = ("_final_step", "_descent_step", "_curvature", "_noise", "_heat", "_heat_at")
+    optional: Names = ("_steepest",)
+    saved: Names = (
+        *("_final_step", "_descent_step", "_curvature", "_noise", "_heat", "_heat_at"),
+        *optional,
+    )
 
     def first_state(self, point: Point) -> Any:
         self.momentum = getattr(self.kernel, "momentum", 0.0)
         self._final_step, self._descent_step, self._curvature, self._noise, self._heat = (
             torch.zeros_like(self.size) for _ in range(5)
         )
-        self._heat_at = 0
+        self._heat_at, self._steepest = 0, torch.full_like(self.size, torch.inf)
         return point
+
+    @property
+    def _worst_bias(self) -> float:
+        bias: float = self.kernel.bias or _WORST_BIAS
+        return bias
 
     def size_for(self, langevin_step: Tensor) -> Tensor:
         return langevin_step
+
+    def braked(self, size: Tensor, force: Tensor) -> Tensor:
+        """The step, shortened where the force is far beyond any that it was tuned for.
+
+        A deep network's curvature can grow a thousandfold between two probes.
+        """
+        if not self.tunes:
+            return size
+        return size / (force.norm(dim=-1) / self._steepest).clamp(min=1)[:, None]
 
     def correction(self, control: Tensor) -> Tensor:
         """The weight of a position-dependent preconditioner's divergence in the force.
@@ -128,11 +152,21 @@ class UnadjustedSampler(SteppingSampler):
         return self._final_step.lerp(self._descent_step, share)
 
     def _probe_steps(self, step: int, previous: Tensor) -> None:
-        found = self.stiffness((2 * self.temperature * previous).sqrt() if step else None)
+        reach = (2 * self.temperature * previous).sqrt() if step else None
+        found, frame = self.stiffness(reach), self.metric.at(self.position)
         # Momentum eases the bias of curvature, but not that of a preconditioner that varies.
         varies = isinstance(self.metric, PositionMetric)
-        curvature = found.curvature * (1 if varies else (1 - self.momentum) / (1 + self.momentum))
-        final = 2 * self.kernel.bias / (curvature + found.noise / self.temperature)
+        ease = 1 if varies else (1 - self.momentum) / (1 + self.momentum)
+        curvature = ease * found.curvature
+        final = 2 * self._worst_bias / (curvature + found.noise / self.temperature)
+        typical = found.curvature
+        if self.kernel.bias is None:
+            typical = typical.minimum(self._probe.mean_curvature(self.position, frame, reach))
+            mean_noise = found.mean_noise / self.temperature
+            final = final.minimum(2 * _MEAN_BIAS / (ease * typical + mean_noise))
+        # At equilibrium, the force's mean square is T times the trace of the Hessian.
+        usual = found.force.square() + self.temperature * typical * self.position.shape[1]
+        self._steepest.copy_((_STEEPEST * usual.sqrt()).nan_to_num(torch.inf, torch.inf))
         final = found.limited(final.minimum(0.5 / curvature))
         if varies and step > max([_DESCENT_SHARE * self.timetable.warmup, *self.refits]):
             final = final.minimum(self._final_step)  # one point may lie where Q happens to be small
@@ -150,7 +184,7 @@ class UnadjustedSampler(SteppingSampler):
         self._heat_at = step
 
     def _warn_of_leftover_heat(self) -> None:
-        excess = float((self._heat / self.temperature).median()) - self.kernel.bias
+        excess = float((self._heat / self.temperature).median()) - self._worst_bias
         if excess > _LARGEST_LEFTOVER:
             warn(
                 f"{self.name}'s warm-up was too short for gradients this noisy: the chains are "

@@ -15,7 +15,7 @@ class _WithNoiseScale(WithPositiveSettings):
 
     def starts(self) -> dict[str, float]:
         # From a large start, a fit explains all the data as noise and stays there.
-        return {"scale": float(__import__("os").environ.get("NOISE", 0.3))} if self.priors.get("scale", False) is None else {}
+        return {"scale": 0.1} if self.priors.get("scale", False) is None else {}
 
 
 class Gaussian(_WithNoiseScale):

@@ -14,6 +14,7 @@ from pyrobnn.engine import identity
 from pyrobnn.engine.frozen import ModelState
 from pyrobnn.engine.potential import Potential
 from pyrobnn.kernels.base import Kernel
+from pyrobnn.kernels.unadjusted import MinibatchKernel
 from pyrobnn.posterior import storage, trees
 from pyrobnn.posterior.sources import StoredDraws
 from pyrobnn.processes import Processes, checksum
@@ -21,6 +22,7 @@ from pyrobnn.processes import Processes, checksum
 FORMAT = "pyrobnn.checkpoint"
 FORMAT_VERSION = 1
 
+_EARLIER_BIAS = 0.05
 _NOT_SETTINGS = ("model", "init", "options")
 
 
@@ -61,8 +63,10 @@ class Checkpoint:
                 )
             return None
         tree = trees.read(self._state_path, FORMAT, FORMAT_VERSION)
-        self._origin, present = tree["origin"], _described(settings)
-        if difference := _first_difference(self._origin["settings"], present):
+        self._origin = tree["origin"]
+        if not self._origin.get("has_tuned_defaults"):
+            _keep_earlier_defaults(settings["kernel"], self._origin["settings"]["kernel"])
+        if difference := _first_difference(self._origin["settings"], _described(settings)):
             raise self._mismatch(difference)
         contents = storage.read(self._start_path, None)
         source: Any = contents.source
@@ -96,6 +100,7 @@ class Checkpoint:
             "settings": _described(settings),
             "target": identity.description(potential, start),
             "is_corrected": True,
+            "has_tuned_defaults": True,
             "batch": batch,
             "values": identity.repeatable_value(potential, start, batch),
         }
@@ -111,6 +116,17 @@ class Checkpoint:
             f"{self.folder} holds another run: {difference}. Repeat that run's arguments to resume "
             "it, or name another folder."
         )
+
+
+def _keep_earlier_defaults(kernel: Any, stored: Mapping[str, Any]) -> None:
+    """A stochastic-gradient run from before these defaults changed goes on as it began."""
+    if hasattr(kernel, "kernel") and "kernel" in stored:
+        _keep_earlier_defaults(kernel.kernel, stored["kernel"])
+    elif isinstance(kernel, MinibatchKernel) and stored["kind"] == type(kernel).__name__:
+        if kernel.preconditioner == "auto" and stored.get("preconditioner") is None:
+            kernel.preconditioner = None
+        if kernel.bias is None and stored.get("bias") == _EARLIER_BIAS:
+            kernel.bias = _EARLIER_BIAS
 
 
 def _described(value: Any) -> Any:

@@ -16,7 +16,7 @@ from pyrobnn.engine.reach import reachable_modules
 from pyrobnn.engine.structure import Outline, inspect_model, prepare
 from pyrobnn.likelihoods import Likelihood
 from pyrobnn.posterior.evaluator import Evaluator
-from pyrobnn.posterior.from_guides import are_rows_held_out, guide_source
+from pyrobnn.posterior.from_guides import are_rows_held_out, fit_summary, guide_source
 from pyrobnn.posterior.plan import Redraw, Training
 from pyrobnn.posterior.sources import NoSites, Source, StoredDraws
 from pyrobnn.posterior.storage import Contents
@@ -39,6 +39,7 @@ def guide_contents(
     ignored = list(guide.parameters()) if isinstance(guide, nn.Module) else []
     method = "point" if isinstance(source, NoSites) else "variational"
     contents = _contents(model, source, outline, method, ignored)
+    contents = replace(contents, settings=fit_summary(guide))
     has_data = bool(args or kwargs or not positional_parameters(model)) and not are_rows_held_out()
     return _completed(model, contents, outline, args, kwargs, num_samples) if has_data else contents
 

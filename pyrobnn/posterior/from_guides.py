@@ -1,6 +1,7 @@
 """From any guide to a source of draws."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from contextvars import ContextVar
 from operator import attrgetter
 from typing import Any
@@ -10,9 +11,11 @@ import torch
 from pyro import poutine
 from pyro.distributions import constraints
 from pyro.infer import autoguide
+from torch.utils.weak import WeakIdKeyDictionary
 
 from pyrobnn import checks, sites
 from pyrobnn.calls import Call
+from pyrobnn.diagnostics.losses import LossCourse
 from pyrobnn.engine.batching import in_turn
 from pyrobnn.engine.frozen import evaluating
 from pyrobnn.engine.layout import Layout
@@ -35,6 +38,7 @@ from pyrobnn.posterior.sources import (
 )
 
 _held_out: ContextVar[bool] = ContextVar("held_out", default=False)
+_fits = WeakIdKeyDictionary()
 _JOINT_GAUSSIANS = (
     autoguide.AutoDiagonalNormal,
     autoguide.AutoLowRankMultivariateNormal,
@@ -49,6 +53,19 @@ def held_out_rows() -> Any:
 
 def are_rows_held_out() -> bool:
     return _held_out.get()
+
+
+def note_fit(guide: Any, course: LossCourse, parameters: int) -> None:
+    """So that the guide's posteriors can tell `diagnose` how its latest fit went."""
+    with suppress(TypeError):  # nothing can refer to it weakly
+        _fits[guide] = course, parameters
+
+
+def fit_summary(guide: Any) -> dict[str, Any]:
+    if guide not in _fits:
+        return {}
+    course, parameters = _fits[guide]
+    return {**course.summary(), "parameters": parameters}
 
 
 def guide_source(guide: Any, call: Call, num_samples: int) -> Source:

@@ -34,7 +34,7 @@ class Contents:
     observed: tuple[str, ...] | None  # `None` where the fit did not tell
     method: str
     sample_stats: dict[str, Tensor] = field(default_factory=dict)  # each (chains, draws)
-    settings: dict[str, Any] = field(default_factory=dict)  # of the sampler
+    settings: dict[str, Any] = field(default_factory=dict)  # of the sampler, or of the fit
     temperatures: dict[str, float] = field(default_factory=dict)  # of temperature scaling, by site
     row_checksums: Mapping[str, str] = field(default_factory=dict)  # as in `Outline`
 

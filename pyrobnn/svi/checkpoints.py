@@ -7,8 +7,10 @@ import time
 from pathlib import Path
 from typing import Any
 
+from pyrobnn.diagnostics.losses import LossCourse
 from pyrobnn.engine.frozen import keep_output_as_is, takes_output_as_is
 from pyrobnn.engine.identity import can_compare_with_uncorrected
+from pyrobnn.engine.reach import reachable_modules
 from pyrobnn.posterior import trees
 from pyrobnn.processes import checksum
 from pyrobnn.randomness import RandomState, seeded
@@ -38,6 +40,8 @@ def write(svi: Any, path: PathLike, fit: dict[str, Any] | None = None) -> None:
         "steps": [svi.steps_taken, svi._step_number],
         "random": processes.gathered(RandomState(0).present()),
         "output_as_is": takes_output_as_is(svi.model),
+        "is_backbone_free": any(g.backbone_scale is None for g in _with_backbones(svi.guide)),
+        "losses": vars(svi._course),
         "fit": fit,
     }
     with processes.together():
@@ -52,7 +56,16 @@ def read(svi: Any, path: PathLike) -> Any:
     tree = processes.of_first(tree)
     if tree.get("output_as_is", True):
         keep_output_as_is(svi.model)
+    for guide in _with_backbones(svi.guide) if tree.get("is_backbone_free", True) else ():
+        if guide.backbone_scale == "auto":
+            guide.backbone_scale = None
     return tree
+
+
+def _with_backbones(guide: Any) -> list[Any]:
+    """A run that was saved without a prior on its SNGP's backbone goes on without one."""
+    modules = (m for root in reachable_modules(guide).values() for m in root.modules())
+    return [module for module in modules if hasattr(module, "backbone_scale")]
 
 
 def restore(svi: Any, tree: Any, path: PathLike) -> None:
@@ -81,6 +94,9 @@ def restore(svi: Any, tree: Any, path: PathLike) -> None:
     svi._averages = {name: average.to(like) for name, average in tree["averages"].items()}
     svi.steps_taken, svi._step_number = tree["steps"]
     RandomState(0).switch_to(tree["random"][svi._processes.rank % len(tree["random"])])
+    svi._course = LossCourse(**tree.get("losses", {}))
+    if svi._course.steps:
+        svi._publish_course()
     svi._forget_compiled()
 
 

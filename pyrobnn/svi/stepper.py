@@ -16,6 +16,7 @@ from torch import Tensor
 from pyrobnn import checks, sites
 from pyrobnn.calls import Call, Model, positional_parameters, unwrap
 from pyrobnn.data import TensorFormat
+from pyrobnn.diagnostics.losses import LossCourse
 from pyrobnn.engine.minibatch import ScaleData
 from pyrobnn.engine.program import CHANGING_ARGUMENTS, CompileMode, Program, Route
 from pyrobnn.engine.reach import reachable_modules
@@ -24,12 +25,13 @@ from pyrobnn.engine.trial_runs import check_data
 from pyrobnn.errors import NonFiniteError, warn
 from pyrobnn.models import BNN
 from pyrobnn.observations import CheckObservations
+from pyrobnn.posterior.from_guides import note_fit
 from pyrobnn.processes import Processes
 from pyrobnn.randomness import seeded
 from pyrobnn.svi import checkpoints, finite, state
 from pyrobnn.svi.checkpoints import FitCheckpoint
 from pyrobnn.svi.compiled_step import CompiledStep
-from pyrobnn.svi.default_optimiser import default_optimiser, set_rates
+from pyrobnn.svi.defaults import default_optimiser, set_rates
 from pyrobnn.svi.elbo import ELBO
 from pyrobnn.svi.epochs import make_epochs
 from pyrobnn.svi.fit import Callback, Fit, History
@@ -41,7 +43,10 @@ _MOST_SIGNATURES = 64
 
 
 class SVI(pyro.infer.SVI):
-    """Pyro's `SVI`, with `loss` defaulting to `ELBO()` and `optim` to Adam at rate 0.01.
+    """Pyro's `SVI`, with defaults: `ELBO()` for `loss`, and Adam for `optim`.
+
+    That Adam starts at the rate 0.02, halves it by step 2,500 and has nearly settled by step 5,000.
+    The scales of a network's weights, and the means of a wide layer, get lower rates.
 
     `compile=True` builds native code at the second step, `False` always runs the Pyro program,
     and `"auto"` moves from one to the other as the run grows long enough to repay it. `"graph"`
@@ -84,6 +89,7 @@ class SVI(pyro.infer.SVI):
         self._unscaled_rows: set[int] = set()
         self._masks_gaps = False  # whether the data have held NaN, and the model has masked it
         self._averages: dict[str, Tensor] = {}  # of a subclass's own update rule
+        self._course = LossCourse()
         self._processes = Processes(split, ["data"])
         self._shared = SharedSteps(self._processes) if self._processes.split else None
         _warn_of_another_model(model, guide)
@@ -167,9 +173,19 @@ class SVI(pyro.infer.SVI):
 
     def _step_on(self, call: Call, scale: ScaleData | None = None, upcoming: int = 0) -> float:
         set_rates(self.optim, self.steps_taken)
+        controls = [*self.objective.controls()] if isinstance(self.objective, ELBO) else []
         if self._shared:
-            return self._shared.step(self, call, scale, upcoming)
-        return self._own_step(call, scale, upcoming)
+            loss = self._shared.step(self, call, scale, upcoming)
+        else:
+            loss = self._own_step(call, scale, upcoming)
+        if isinstance(loss, float):  # some of Pyro's losses give several numbers
+            self._course.add(loss, controls)
+            if self._course.steps == 1:
+                self._publish_course()
+        return loss
+
+    def _publish_course(self) -> None:
+        note_fit(self.guide, self._course, sum(p.numel() for p in self._parameters.values()))
 
     def _own_step(self, call: Call, scale: ScaleData | None, upcoming: int) -> float:
         """Where processes share the step, this leaves the gradients and updates nothing."""

@@ -24,6 +24,9 @@ GUIDES = {
     "dropconnect": partial(guides.AutoDropConnect, rate=0.05),
     "variational dropout": guides.AutoVariationalDropout,
     "sparse dropout": partial(guides.AutoVariationalDropout, max_rate=None, estimator="weights"),
+    "global inducing": partial(guides.AutoGlobalInducing, num_inducing=5),
+    "mixture": partial(guides.AutoMixture, size=2),
+    "mixture, mean-field": partial(guides.AutoMixture, component=guides.AutoMeanField, size=2),
     "sngp": guides.AutoHetSNGP,
 }
 

@@ -1,0 +1,109 @@
+"""How much of the posterior's spread an approximation has kept, as short chains measure it."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pyrobnn import checks
+from pyrobnn.calls import Call
+from pyrobnn.diagnostics import Diagnosis
+from pyrobnn.diagnostics.findings import Finding
+from pyrobnn.kernels import NUTS
+from pyrobnn.kernels.base import Kernel
+from pyrobnn.mcmc.runner import MCMC
+from pyrobnn.posterior import Posterior
+
+_TREE_DEPTH = 6
+_SLIGHT, _LARGEST = 1.3, 2.0
+
+
+def check_spread(
+    posterior: Posterior,
+    *data: Any,
+    at: Any = None,
+    kernel: Kernel | None = None,
+    num_chains: int = 8,
+    num_steps: int = 160,
+    seed: int | None = None,
+    progress: bool = True,
+    **kwargs: Any,
+) -> Diagnosis:
+    """By what factor an approximate posterior understates the spread of its predictions.
+
+    Short chains start at draws of the posterior, and move towards the exact one. For each row, the
+    standard deviation of the predicted mean over their draws is divided by the posterior's own,
+    and the median of these ratios is the factor. Short chains do not reach every mode, so the true
+    factor may be larger.
+
+    Args:
+        posterior: Usually `guide.posterior()`.
+        *data: The model's arguments, targets included: all the training data.
+        at: New inputs, or a tuple of the model's arguments, at which to measure the factor too.
+            Guides fall short most on inputs that are unlike their training rows.
+        kernel: By default, NUTS with trees of depth 6. For many rows, pass an `SGHMC` of the same
+            model with a `batch_size`, and some thousands of steps.
+        num_chains: How many draws start a chain.
+        num_steps: The transitions of each chain. The first half are its warm-up.
+        seed: Repeats the result.
+        progress: Whether to show a progress bar.
+        **kwargs: The model's keyword arguments.
+
+    Returns:
+        The finding "Spread", and with `at` also "Spread at new inputs". The `value` of each is the
+        factor. It fails above 2, and below a half.
+    """
+    if not isinstance(posterior, Posterior):
+        raise TypeError(f"check_spread takes guide.posterior(); got {type(posterior).__name__}.")
+    model = posterior._single("check_spread").model
+    if kernel is not None and checks.instance("kernel", kernel).target is not model:
+        raise ValueError("The kernel must sample the same model as the posterior has.")
+    if not posterior.log_likelihood(*data, num_samples=1, seed=0, **kwargs):
+        raise ValueError("check_spread needs the training data, targets included.")
+    places = {"Spread": Call.padded(model, data, kwargs)}
+    if at is not None:
+        inputs = at if isinstance(at, tuple) else (at,)
+        places["Spread at new inputs"] = Call.padded(model, inputs, {})
+    own = {name: posterior._predicted_means(call) for name, call in places.items()}
+    half = checks.count("num_steps", num_steps, minimum=2) // 2
+    thinning = max(half // 100, 1)
+    chains = MCMC(
+        kernel or NUTS(model, max_tree_depth=_TREE_DEPTH),
+        half // thinning,
+        half,
+        num_chains=num_chains,
+        thinning=thinning,
+        init=posterior,
+        seed=seed,
+        progress=progress,
+    )
+    sampled = chains.run(*data, **kwargs).posterior()
+    return Diagnosis(
+        tuple(
+            _finding(name, _spread(sampled._predicted_means(call)), _spread(own[name]))
+            for name, call in places.items()
+        )
+    )
+
+
+def _spread(means: Mapping[str, Tensor]) -> Tensor:
+    """For each row of each target, from (chains, draws, rows, ...)."""
+    variances = (torch.atleast_1d(draws.var((0, 1), correction=0)) for draws in means.values())
+    return torch.cat([v.reshape(len(v), -1).sum(1).sqrt() for v in variances])
+
+
+def _finding(name: str, chains: Tensor, own: Tensor) -> Finding:
+    ratios = (chains / own)[chains.isfinite() & (chains > 0)]
+    if not len(ratios):
+        return Finding(name, "note", None, "The chains' predicted means do not vary here.")
+    factor, high = float(ratios.median()), float(ratios.quantile(0.9, interpolation="lower"))
+    text = (
+        f"Short chains spread {factor:.2f} times as widely as this posterior on the median row, "
+        f"and {high:.2f} times or more on a tenth of the rows."
+    )
+    if 1 / _SLIGHT <= factor <= _SLIGHT:
+        return Finding(name, "ok", factor, text)
+    advice = "guides.AutoMixture, or a sampler." if factor > 1 else "a longer fit."
+    is_tolerable = 1 / _LARGEST <= factor <= _LARGEST
+    return Finding(name, "note" if is_tolerable else "bad", factor, text, advice)
