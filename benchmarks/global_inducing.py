@@ -15,7 +15,6 @@ from benchmarks.common import header, remembered, row
 from benchmarks.training import images
 from pyrobnn import evaluation, guides, likelihoods, models
 
-SPLITS = 2
 ON_TABLES = {"global inducing": guides.AutoGlobalInducing, "mixture": guides.AutoMixture}
 ON_IMAGES = {"mean-field": guides.AutoMeanField, "global inducing": guides.AutoGlobalInducing}
 
@@ -49,15 +48,17 @@ def tabulate(names: list[str]) -> None:
     methods = [*ON_TABLES, "VMG"]
     header("Set", *(f"{score}: {method}" for score in uci.SCORES for method in methods))
     for name in names:
-        found = {}
+        found, count = {}, 1 if uci.Splits(name, False).y.shape[1] > uci.LARGE else 2
         for method in ON_TABLES:
             runs = [
                 remembered(f"inducing/{name}-{method}-{i}", partial(on_table, name, method, i))
-                for i in range(SPLITS)
+                for i in range(count)
             ]
             found[method] = {score: [run[score] for run in runs] for score in uci.SCORES}
-        found["VMG"] = remembered(f"uci-{name}-VMG", partial(uci.measure, name, "VMG", False))
-        means = (np.mean(found[m][score][:SPLITS]) for score in uci.SCORES for m in methods)
+        found["VMG"] = remembered(
+            f"inducing/{name}-VMG", partial(uci.measure, name, "VMG", False, count)
+        )
+        means = (np.mean(found[m][score]) for score in uci.SCORES for m in methods)
         row(name, *(f"{mean:.3g}" for mean in means))
 
 

@@ -82,14 +82,16 @@ class Splits:
         return {s: getattr(evaluation, s)(prediction, self._y_test[split]) for s in SCORES}
 
 
-def measure(name: str, method: str, validate: bool) -> dict[str, list[float]]:
+def measure(
+    name: str, method: str, validate: bool, first: int | None = None
+) -> dict[str, list[float]]:
     splits = Splits(name, validate)
-    count, rows, inputs = splits.x.shape
+    count, rows, inputs = splits.x[:first].shape
     torch.manual_seed(0)
     schedule = settings(name, method, rows)
     max_noise = schedule.pop("max_noise")
     fitted = [build(method, inputs, rows, max_noise) for _ in range(count)]
-    fit_together(fitted, splits.x, splits.y, **schedule)
+    fit_together(fitted, splits.x[:first], splits.y[:first], **schedule)
     found = [splits.scores(split, guide.posterior()) for split, guide in enumerate(fitted)]
     return {score: [scores[score] for scores in found] for score in SCORES}
 

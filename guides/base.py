@@ -26,7 +26,7 @@ from pyrobnn.sites import Site
 
 HAS_FIXED_PRIOR = "pyrobnn_has_fixed_prior"  # in the `infer` dict of a prototype's `PyroSample`
 _MOST_STORED = 2**27  # numbers in a posterior, unless more draws are asked for
-_FIRST_NOISE = 0.3  # from a larger start, a fit explains all the data as noise and stays there
+_FIRST_NOISE = 0.2  # from a larger start, a fit explains all the data as noise and stays there
 
 
 class Guide(AutoGuide):

@@ -123,6 +123,7 @@ class AutoMixture(Guide):
     def _pinned(self, parameters: Tensors) -> Iterator[Any]:
         """The one guide, with the parameters of some component."""
         guide = self._guides[0]
+        guide.master = self.master  # a list of guides makes the plates for all its parts
         with ExitStack() as stack:
             for name, value in parameters.items():
                 path, _, key = self._names[name].rpartition(".")
@@ -162,6 +163,7 @@ class AutoMixture(Guide):
     def _each_from_its_own(self, stacked: Tensors, call: Call) -> dict[str, Tensor]:
         """Many draws at once, as `Predictive(parallel=True)` asks for."""
         shape = parallel_draws()
+        factors: dict[str, bool] = {}  # whether each site of a component is one
         with poutine.trace() as subsamples:
             latents = list(self.latent_sites(*call.args, **call.kwargs))
 
@@ -177,10 +179,19 @@ class AutoMixture(Guide):
                 call(guide.forward)
             found = dict(sites.sample_sites(tracer.trace))
             log_density = torch.stack([*map(sites.log_density, found.values())]).sum()
-            return {name: found[name]["value"] for name in self._latents}, log_density
+            factors.update((name, site["is_observed"]) for name, site in found.items())
+            return {n: s["value"] for n, s in found.items() if not s["is_observed"]}, log_density
 
         values, log_density = Mapper()(draw, torch.randint(self.size, (math.prod(shape),)))
         add_to_loss("mixture_log_density", log_density.reshape(shape))
+        # `Predictive` looks for every site that it has seen in a single draw.
+        for name in (name for name in factors if name not in self._latents):
+            if factors[name]:
+                add_to_loss(name, log_density.new_zeros(shape))
+            else:
+                value = values.pop(name).unflatten(0, shape)
+                point = dist.Delta(value, event_dim=value.dim() - len(shape))
+                pyro.sample(name, point, infer={"is_auxiliary": True})
         for name, site, plates in latents:
             own, event = values[name].shape[1:], site["fn"].event_shape
             batch = torch.broadcast_shapes(shape, own[: len(own) - len(event)])
@@ -188,6 +199,13 @@ class AutoMixture(Guide):
                 point = dist.Delta(values[name].reshape(batch + event), event_dim=len(event))
                 values[name] = pyro.sample(name, point)
         return dict(values)
+
+    def median(self, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
+        """That of the first component: a point between modes would be a poor network."""
+        stacked = self._stacked(args, kwargs)
+        with self._pinned({name: value[0].detach() for name, value in stacked.items()}) as guide:
+            values: dict[str, Tensor] = guide.median(*args, **kwargs)
+        return values
 
     def source_for(self, call: Call, count: int) -> Source:
         sources, stacked = [], self._stacked(call.args, call.kwargs)

@@ -1,6 +1,7 @@
 """Rank the methods by their distance from a long NUTS run, and by their seconds.
 
-Name tasks or methods to run only those. `--validate` scores one seed on rows that no reported figure uses.
+Name tasks or methods to run only those.
+`--validate` scores one seed on rows that no reported figure uses.
 """
 
 import sys

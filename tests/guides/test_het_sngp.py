@@ -153,3 +153,33 @@ def test_correlated_noise_returns_to_the_original_units():
     prediction, scale = AutoHetSNGP(model).posterior(x, y).predict(x), torch.tensor([2.0, 5.0])
     found = prediction.rescale(1.0, scale).log_prob(1 + scale * y)
     torch.testing.assert_close(found, prediction.log_prob(y) - scale.double().log().sum())
+
+
+def test_the_backbone_has_a_gaussian_prior_on_its_trained_matrices():
+    backbone = nn.Sequential(nn.Linear(2, 3), nn.Linear(3, 2).requires_grad_(False))
+    model = BNN(models.SNGP(backbone, 2, 1, norm_bound=None), likelihood=likelihoods.Gaussian(1.0))
+    x, y = torch.randn(5, 2), torch.randn(5)
+    free, bound, usual = (
+        pyrobnn.ELBO().loss(model, AutoHetSNGP(model, backbone_scale=scale), x, y)
+        for scale in (None, 0.1, "auto")
+    )
+    squares = backbone[0].weight.square().sum().item()
+    assert bound - free == pytest.approx(squares / 0.02, rel=1e-3)
+    assert usual - free == pytest.approx(squares / 0.25, rel=1e-3)
+    with pytest.raises(ValueError, match="backbone_scale"):
+        AutoHetSNGP(model, backbone_scale=0)
+
+
+@pytest.mark.programs
+def test_heteroscedastic_regression_stays_near_the_truth_however_long_it_trains():
+    x = torch.randn(1300, 4)
+    mean, noise = x[:, 0].sin() + 0.5 * x[:, 1], 0.1 + 0.4 * (3 * x[:, 2]).sigmoid()
+    y = mean + noise * torch.randn(1300)
+    best = pyro.distributions.Normal(mean, noise).log_prob(y)[300:].mean()
+    net = models.SNGP(models.MLP(4, [32, 32], None, residual=True), 32, 1, noise_rank=1)
+    guide = AutoHetSNGP(BNN(net, likelihood=likelihoods.HeteroscedasticGaussian()))
+    svi = SVI(guide.model, guide, compile="graph")
+    for _ in range(2):
+        svi.fit(x[:300], y[:300], num_steps=4000, progress=False)
+        prediction = guide.posterior(x[:300], y[:300]).predict(x[300:], num_samples=100)
+        assert pyrobnn.evaluation.log_likelihood(prediction, y[300:]) > best - 0.25

@@ -2,6 +2,7 @@ import pyro
 import pyro.distributions as dist
 import pytest
 import torch
+from sklearn.datasets import load_iris
 
 import pyrobnn
 from pyrobnn import MCMC, NonFiniteError
@@ -129,3 +130,15 @@ def test_unsound_batches_are_refused():
         run(SGLD(ONE_WEIGHT.model(), 0.01, 2, batch_args=["z"]), X, Y)
     with pytest.raises(ValueError, match="minibatched"):
         run(SGLD(ONE_WEIGHT.model(num_data=30), 0.01), X, Y)
+
+
+def test_sghmc_survives_a_deep_relu_network_on_separable_rows():
+    x, y = load_iris(return_X_y=True)
+    x = (x - x.mean(0)) / x.std(0)
+    model = pyrobnn.BNN(
+        pyrobnn.models.MLP(4, [32] * 4, 3), likelihood=pyrobnn.likelihoods.Categorical()
+    )
+    options = {"num_chains": 4, "thinning": 10, "compile": "graph", "progress": False, "seed": 0}
+    mcmc = pyrobnn.MCMC(pyrobnn.kernels.SGHMC(model), 50, 1000, **options).run(x, y)
+    assert pyrobnn.evaluation.accuracy(mcmc.posterior().predict(x), y) > 0.95
+    assert mcmc.sample_stats()["kinetic_temperature"].mean() == pytest.approx(1, abs=0.1)

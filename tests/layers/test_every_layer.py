@@ -119,6 +119,17 @@ def check_guides(problem, folder):
         if problem.is_fixed:
             same(guide.median(), {name: p.detach() for name, p in twin.named_parameters()})
             problem.check_predictions(guide.posterior(), [twin, twin])
+    if problem.is_fixed:
+        check_global_inducing(problem)
+
+
+def check_global_inducing(problem):
+    """At a tiny scale every draw is the network itself, whichever layers pseudo inputs reach."""
+    model = problem.model()
+    guide = guides.AutoGlobalInducing(model, 3, init_scale=TINY)
+    posterior = guide.posterior(problem.x, problem.y, num_samples=2)
+    problem.check_predictions(posterior, [problem.twin()] * 2)
+    assert torch.tensor(SVI(model, guide).step(problem.x, problem.y)).isfinite()
 
 
 def check_natural_gradients(problem, folder):

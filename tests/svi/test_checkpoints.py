@@ -1,5 +1,7 @@
 """A resumed fit is the fit that was never stopped."""
 
+import json
+import shutil
 from pathlib import Path
 
 import pyro
@@ -12,6 +14,7 @@ from torch.utils.data import DataLoader, TensorDataset
 import pyrobnn
 from pyrobnn import BNN, ELBO, SVI, guides, models, priors
 from pyrobnn.svi import state
+from tests import earlier_defaults
 from tests.problems import TWO_WEIGHTS, mlp
 
 FILES = Path(__file__).parents[1] / "files"
@@ -220,6 +223,16 @@ def test_a_version_1_file_resumes(tmp_path):
     (tmp_path / "f").write_bytes((FILES / "v1-svi.safetensors").read_bytes())
     options = {"batch_size": 2, "epochs": 6, "seed": 0, "progress": False}
     resumed, whole = fresh(two_weights, 1), fresh(two_weights, 0)
+    whole.optim = pyro.optim.Adam({"lr": 0.01})  # the default of the run that was saved
     resumed.fit(*TWO_WEIGHTS.data, checkpoint=tmp_path / "f", **options)
     whole.fit(*TWO_WEIGHTS.data, **options)
     assert_same_state(resumed, whole)
+
+
+@pytest.mark.parametrize("name", earlier_defaults.RUNS)
+def test_a_run_saved_under_earlier_defaults_goes_on_under_them(name, tmp_path):
+    """Each was stopped after two steps or draws; `expected.json` has the unbroken run of four."""
+    folder = shutil.copytree(FILES / "checkpoints-v1-defaults", tmp_path / "runs")
+    expected = json.loads((folder / "expected.json").read_text())[name]
+    for steps in (3, 4):
+        assert earlier_defaults.RUNS[name](folder, steps) == pytest.approx(expected[:steps], 1e-3)
