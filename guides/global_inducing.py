@@ -68,6 +68,8 @@ class AutoGlobalInducing(FactorisedGuide):
         ```
     """
 
+    _factor_rate = 0.0007
+
     def __init__(
         self,
         model: Model,
