@@ -35,7 +35,7 @@ def build(variant: str, backbone: Any, bound: float) -> guides.AutoHetSNGP:
     net = models.SNGP(backbone, backbone.num_features, 10, 6 * is_noisy, **head)
     likelihood = likelihoods.HeteroscedasticCategorical(num_samples=32)
     model = pyrobnn.BNN(net, pyrobnn.priors.Normal(1.0), likelihood)
-    return guides.AutoHetSNGP(model, "per_output" if is_gp else None)
+    return guides.AutoHetSNGP(model, "per_output" if is_gp else None, backbone_scale=None)
 
 
 def predictor(guide: guides.AutoHetSNGP, x: Tensor, y: Tensor) -> Any:

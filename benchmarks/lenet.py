@@ -74,7 +74,10 @@ METHODS: dict[str, tuple[Callable[[], Any], Callable[[Any, Data], pyrobnn.Poster
     ),
     "SGLD": (classifier, sgld),
     "bootstrap": (without_prior, partial(ensemble, size=20, epochs=3, bootstrap=True)),
-    "HetSNGP": (het_sngp, partial(variational, guide=guides.AutoHetSNGP)),
+    "HetSNGP": (
+        het_sngp,
+        partial(variational, guide=partial(guides.AutoHetSNGP, backbone_scale=None)),
+    ),
     "repulsive": (classifier, partial(ensemble, size=10, epochs=3, repulsion="function_kde")),
 }
 

@@ -1,4 +1,4 @@
-"""SVI, NUTS and SGLD on scikit-learn's diabetes data: scores, diagnoses and plots."""
+"""A mixture of guides, NUTS and SGLD on scikit-learn's diabetes data: scores, diagnoses and plots."""
 
 import time
 import warnings
@@ -21,9 +21,9 @@ OUTPUT = Path("output/demo")
 
 
 def fit_svi(model, x, y):
-    guide = guides.AutoMeanField(model, estimator="local")
-    svi = pyrobnn.SVI(model, guide, compile=True)
-    svi.fit(x, y)
+    guide = guides.AutoMixture(model)
+    svi = pyrobnn.SVI(model, guide)
+    svi.fit(x, y, batch_size=100)
     return guide.posterior(), svi.route
 
 
@@ -33,7 +33,7 @@ def fit_nuts(model, x, y):
 
 
 def fit_sgld(model, x, y):
-    kernel = kernels.SGLD(model, step_size=3e-5, batch_size=128)
+    kernel = kernels.SGLD(model, batch_size=128)
     mcmc = pyrobnn.MCMC(kernel, 500, 20_000, num_chains=4, thinning=500, init="map", compile=True)
     mcmc.run(x, y)
     return mcmc.posterior(), mcmc.route

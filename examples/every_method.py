@@ -7,7 +7,6 @@ import math
 import sys
 from pathlib import Path
 
-import pyro
 import torch
 from matplotlib import pyplot
 from torch import nn
@@ -42,8 +41,7 @@ def sample(kernel, warmup, thinning):
 
 
 def variational(guide):
-    optim = pyro.optim.ClippedAdam({"lr": 0.05, "lrd": 0.05 ** (1 / STEPS)})
-    pyrobnn.SVI(guide.model, guide, optim).fit(x, y, num_steps=STEPS, progress=False)
+    pyrobnn.SVI(guide.model, guide).fit(x, y, progress=False)
     return guide.posterior(x, y)
 
 
@@ -69,12 +67,14 @@ def evidential():
 
 METHODS = {
     "NUTS": lambda: sample(kernels.NUTS(bnn(), max_tree_depth=8), 100, 1),
+    "mixture": lambda: variational(guides.AutoMixture(bnn())),
+    "global inducing": lambda: variational(guides.AutoGlobalInducing(bnn())),
+    "SGHMC": lambda: sample(kernels.SGHMC(bnn(), batch_size=60), 5000, 100),
+    "mean-field": lambda: variational(guides.AutoMeanField(bnn())),
     "MCLMC": lambda: sample(kernels.MCLMC(bnn()), 1500, 30),
     "MILE": lambda: pyrobnn.MILE(bnn(), 40, 1000, progress=False).run(x, y).posterior(),
-    "SGLD": lambda: sample(kernels.SGLD(bnn(), batch_size=60, bias=1.0), 5000, 100),
-    "SGHMC": lambda: sample(kernels.SGHMC(bnn(), batch_size=60, bias=1.0), 5000, 100),
-    "mean-field": lambda: variational(guides.AutoMeanField(bnn(), "local")),
-    "matrix normal": lambda: variational(guides.AutoMatrixNormal(bnn(), "full", estimator="local")),
+    "SGLD": lambda: sample(kernels.SGLD(bnn(), batch_size=60), 5000, 100),
+    "matrix normal": lambda: variational(guides.AutoMatrixNormal(bnn())),
     "inducing points": lambda: variational(guides.AutoInducingPoint(bnn())),
     "dropout": lambda: variational(guides.AutoDropout(bnn(), 0.02)),
     "variational dropout": lambda: variational(
@@ -99,15 +99,24 @@ METHODS = {
 posteriors = {name: METHODS[name]() for name in sys.argv[1:] or METHODS}
 print(evaluation.compare(posteriors, *held_out, num_samples=100))
 
-rows = math.ceil(len(posteriors) / 5)
-figure, axes = pyplot.subplots(
-    rows, 5, figsize=(12, 0.7 + 1.75 * rows), sharex=True, sharey=True, layout="constrained"
-)
-grid = torch.linspace(-1.5, 1.5, 150)[:, None]
-for ax, (name, posterior) in zip(axes.flat, posteriors.items(), strict=False):
-    plots.predictive_bands(posterior, grid, data=(x, y), ax=ax, legend=False)
-    ax.set(title=name, ylim=(-3, 3))
-    ax.label_outer()
-figure.legend(*ax.get_legend_handles_labels(), loc="outside lower center", ncols=3, frameon=False)
+
+def draw(names, file):
+    rows = math.ceil(len(names) / 5)
+    figure, axes = pyplot.subplots(
+        rows, 5, figsize=(12, 0.9 + 1.75 * rows), sharex=True, sharey=True, layout="constrained"
+    )
+    grid = torch.linspace(-1.5, 1.5, 150)[:, None]
+    for ax, name in zip(axes.flat, names, strict=False):
+        plots.predictive_bands(posteriors[name], grid, data=(x, y), ax=ax, legend=False)
+        ax.set(title=name, ylim=(-3, 3))
+        ax.label_outer()
+    legend = ax.get_legend_handles_labels()
+    figure.legend(*legend, loc="outside lower center", ncols=3, frameon=False)
+    for ax in axes.flat[len(names) :]:
+        ax.set_axis_off()
+    figure.savefig(f"output/{file}.png", dpi=100)
+
+
 Path("output").mkdir(exist_ok=True)
-figure.savefig("output/every_method.png", dpi=100)
+draw([*posteriors], "every_method")
+draw([*posteriors][:5], "first_methods")

@@ -27,6 +27,7 @@ def chains(kernel: Callable, transitions: int, **options: object):
     )
 
 
+PLAIN = {"batch_size": BATCH, "preconditioner": None, "bias": 0.05}
 METHODS = {
     "MILE": partial(pyrobnn.MILE, progress=False),
     "MCLMC": chains(kernels.MCLMC, 30_000),  # as many steps as BlackJAX takes
@@ -35,9 +36,9 @@ METHODS = {
     "HMC": chains(kernels.HMC, 600),
     "MALA": chains(kernels.MALA, 24_000),
     "RandomWalk": chains(kernels.RandomWalk, 30_000),
-    "GGMC": chains(kernels.GGMC, 1800, batch_size=BATCH),
-    "SGLD": chains(kernels.SGLD, 90_000, batch_size=BATCH),
-    "SGHMC": chains(kernels.SGHMC, 90_000, batch_size=BATCH),
+    "GGMC": chains(kernels.GGMC, 1800, **PLAIN),
+    "SGLD": chains(kernels.SGLD, 90_000, **PLAIN),
+    "SGHMC": chains(kernels.SGHMC, 90_000, **PLAIN),
     "SGHMC, Kronecker, bias 1": chains(
         kernels.SGHMC, 60_000, batch_size=BATCH, preconditioner="kronecker", bias=1.0
     ),
