@@ -1,4 +1,4 @@
-"""A mixture of guides, NUTS and SGLD on scikit-learn's diabetes data: scores, diagnoses and plots."""
+"""A guide, NUTS and SGLD on scikit-learn's diabetes data: scores, diagnoses and plots."""
 
 import time
 import warnings

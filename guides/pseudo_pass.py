@@ -66,7 +66,7 @@ class PseudoPass(Messenger):
                 msg["value"] = torch.arange(prior.subsample_size) % min(self._points, prior.size)
         elif name in self._values and self._values[name].shape == prior.shape():
             msg["value"], self.priors[name] = self._values[name], prior
-            self._layers.follow(msg["value"], name)
+            self._layers.follow(self._values[name], name)
         elif prior.support.is_discrete:
             msg["value"] = prior.enumerate_support()[0] if prior.has_enumerate_support else None
         else:  # it belongs to real rows, which these are not
