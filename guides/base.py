@@ -15,10 +15,17 @@ from pyro.infer import ELBO, TraceEnum_ELBO
 from pyro.infer.autoguide import AutoGuide
 from torch import Tensor, nn
 
-from pyrobnn import sites
+from pyrobnn import checks, sites
 from pyrobnn.calls import Call, Model
 from pyrobnn.engine.initial_values import Start, default_start, fresh_start
-from pyrobnn.engine.structure import Outline, Structure, inspect_model, prepare
+from pyrobnn.engine.structure import (
+    Outline,
+    Structure,
+    convert,
+    data_format,
+    inspect_model,
+    prepare,
+)
 from pyrobnn.ownership import owned_param, take_loaded
 from pyrobnn.posterior import Posterior
 from pyrobnn.posterior.sources import Source
@@ -91,6 +98,14 @@ class Guide(AutoGuide):
         off for good.
         """
         return None
+
+    def notice(self, call: Call, read: Callable[[str], Tensor] | None = None) -> None:
+        """Hear of some training rows, outside any compiled step. `read` gives the parameters."""
+
+    def _notice_if_eager(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if self.prototype_trace is not None and torch.is_grad_enabled() and checks.are_immediate():
+            call = Call.padded(self.model, args, kwargs)
+            self.notice(convert(self.model, call, data_format(self.model, call)))
 
     def check_sites(self, structure: Structure) -> None:
         structure.require_continuous(type(self).__name__)

@@ -105,13 +105,23 @@ class AutoGlobalInducing(FactorisedGuide):
             raise ValueError(
                 f"AutoGlobalInducing found no dense or convolutional layer whose weight is one of "
                 f"{names}. It follows nn.Linear, nn.Conv1d to nn.Conv3d without groups, and their "
-                "forms in torch.nn.functional. Use AutoMatrixNormal."
+                "forms in torch.nn.functional. Write x @ w.T as F.linear(x, w), or use "
+                "AutoMatrixNormal, alone or as the component of an AutoMixture."
             )
         if names := [n for n in names if self._latents[n]["infer"].get(sites.INPUT_AXIS, 1) == 1]:
             warn(
                 f"AutoGlobalInducing cannot reach {', '.join(names)}: it follows dense layers and "
                 "convolutions without groups. These weights get independent Gaussians."
             )
+
+    def notice(self, call: Call, read: Read | None = None) -> None:
+        if self.prototype_trace is not None and self._network.names:
+            self._network.inputs.widen(call, read or self.stored_parameter)
+
+    def forward(self, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
+        if all(isinstance(p, torch.nn.Parameter) for p in self._parameters.values()):
+            self._notice_if_eager(args, kwargs)  # else they are lent by a mixture
+        return super().forward(*args, **kwargs)
 
     def make_parts(self) -> list[Part]:
         return [self._network] if self._network.names else []
@@ -193,13 +203,13 @@ class _NetworkPart(Part):
         layers: dict[str, LayerRegression],
         data_rows: int | None,
     ) -> None:
-        self._guide, self._inputs, self._count, self.layers = guide, inputs, count, layers
+        self._guide, self.inputs, self._count, self.layers = guide, inputs, count, layers
         own = {name for layer in layers.values() for name in layer.names}
         self.names = tuple(name for name in guide._latents if name in own)
         self._mapper, self._data_rows = Mapper(), data_rows
 
     def starts(self) -> dict[str, Tensor]:
-        latents, starts = self._guide._latents, dict(self._inputs.starts)
+        latents, starts = self._guide._latents, dict(self.inputs.starts)
         for name, layer in self.layers.items():
             rows = self._data_rows if name == next(reversed(self.layers)) else None
             starts |= layer.starts(self._guide.initial_log_scale(latents[name]), rows)
@@ -228,7 +238,7 @@ class _NetworkPart(Part):
         """Its sites given the `others`, and their log density."""
         known = {name: read(name) for name in self._guide._named_parameters()}
         read = known.__getitem__
-        model, call, count = self._guide.model, self._inputs.call(read), self._count
+        model, call, count = self._guide.model, self.inputs.call(read), self._count
         centre = self._guide.centre(read)
         targets: dict[str, Tensor] = {}
         draws: dict[str, Tensor] = {}

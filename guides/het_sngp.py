@@ -90,7 +90,7 @@ class AutoHetSNGP(FactorisedGuide):
     def forward(self, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
         values = super().forward(*args, **kwargs)
         if self.backbone_scale is not None and (terms := [*self._penalties()]):
-            add_to_loss("backbone_penalty", torch.stack(terms).sum())
+            add_to_loss(sites.BACKBONE_PRIOR, torch.stack(terms).sum())
         return values
 
     def _penalties(self) -> Iterator[Tensor]:

@@ -21,6 +21,7 @@ from pyrobnn import checks, sites
 from pyrobnn.calls import Call, Model
 from pyrobnn.engine.batching import Mapper, PerMemberNoise, select
 from pyrobnn.engine.initial_values import default_start, fresh_start
+from pyrobnn.engine.loaders import holds_loader
 from pyrobnn.engine.reach import reachable_modules
 from pyrobnn.engine.structure import Structure
 from pyrobnn.errors import warn
@@ -28,6 +29,7 @@ from pyrobnn.guides.base import Guide
 from pyrobnn.guides.factorised import add_to_loss, parallel_draws
 from pyrobnn.guides.global_inducing import AutoGlobalInducing
 from pyrobnn.ownership import take_loaded
+from pyrobnn.posterior import Posterior
 from pyrobnn.posterior.from_guides import guide_source
 from pyrobnn.posterior.sources import Source, mixture_of
 
@@ -82,7 +84,7 @@ class AutoMixture(Guide):
         super().check_sites(structure)
         for module in reachable_modules(self.model).values():
             for name, layer in module.named_modules():
-                if layer.training and getattr(layer, "track_running_stats", False):
+                if layer.training and getattr(layer, "running_mean", None) is not None:
                     raise ValueError(
                         f"The components of AutoMixture would share the running statistics of "
                         f"{name!r} ({type(layer).__name__}), which suit none of them. Use "
@@ -99,6 +101,12 @@ class AutoMixture(Guide):
             with poutine.block():
                 structure.call(guide.forward)
             tables.append({n.replace("/", "."): p for n, p in guide.named_parameters()})
+        are_alike = all(table[n].equal(tables[0][n]) for table in tables for n in table)
+        if are_alike and self.size > 1 and not isinstance(self._guides[0], Guide):
+            warn(
+                "The mixture's components start at one point, and may end in one mode. Give them "
+                "a random start: functools.partial(AutoNormal, init_loc_fn=init_to_median)."
+            )
         for name in tables[0]:
             self.add_parameter(name, torch.stack([table[name] for table in tables]))
         self._guides = self._guides[:1]
@@ -107,6 +115,10 @@ class AutoMixture(Guide):
     def network_scale_rate(self, name: str) -> float | None:
         guide = self._guides[0]
         return guide.network_scale_rate(name) if isinstance(guide, Guide) else None
+
+    def notice(self, call: Call, read: Callable[[str], Tensor] | None = None) -> None:
+        if self.prototype_trace is not None and isinstance(self._guides[0], Guide):
+            self._guides[0].notice(call, self.stored_parameter)
 
     def leave_out(self, names: Collection[str]) -> None:
         super().leave_out(names)
@@ -117,6 +129,7 @@ class AutoMixture(Guide):
         if self.prototype_trace is None:
             self._setup_prototype(*args, **kwargs)
         take_loaded(self, self._named_parameters)
+        self._notice_if_eager(args, kwargs)
         return {name: self.parameter(name) for name in self._names}
 
     @contextmanager
@@ -151,7 +164,7 @@ class AutoMixture(Guide):
             return values
         stacked = self._stacked(args, kwargs)
         if not torch.is_grad_enabled():
-            if hasattr(self._guides[0], "see_training_data"):
+            if hasattr(self._guides[0], "see_training_data") and not sites.in_own_loss.get():
                 warn("Called directly, these components give their modes. Use guide.posterior().")
             if parallel_draws():
                 return self._each_from_its_own(stacked, Call(args, kwargs, ()))
@@ -206,6 +219,11 @@ class AutoMixture(Guide):
         with self._pinned({name: value[0].detach() for name, value in stacked.items()}) as guide:
             values: dict[str, Tensor] = guide.median(*args, **kwargs)
         return values
+
+    def posterior(self, *data: Any, **kwargs: Any) -> Posterior:
+        if holds_loader(data):
+            raise TypeError("A mixture's posterior takes the training data as arrays, or no data.")
+        return super().posterior(*data, **kwargs)
 
     def source_for(self, call: Call, count: int) -> Source:
         sources, stacked = [], self._stacked(call.args, call.kwargs)

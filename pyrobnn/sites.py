@@ -31,6 +31,7 @@ INPUT_AXIS = "pyrobnn_input_axis"  # set by `BayesianNet`: the axis of a weight'
 # that distribution and a draw of it; the site itself is a `Delta`.
 STAND_IN = "pyrobnn_stand_in"
 IS_CORRECTION = "pyrobnn_is_correction"  # of the factor that makes stock losses honour STAND_IN
+BACKBONE_PRIOR = "backbone_penalty"  # the name of a factor of a guide that is no entropy
 IS_CONDITIONED = "pyrobnn_is_conditioned"  # of a site that `poutine.condition` has observed
 IS_READ = "pyrobnn_is_read"  # set by a guide on missing values: whether another site reads them
 PLATE_NESTING = "pyrobnn_plate_nesting"  # set by enumeration: batch axes beyond these are its own

@@ -104,7 +104,8 @@ class _RefuseValueReads(TorchFunctionMode):
             raise UntraceableError("it builds a tensor from a list of tensors; use torch.stack")
         if func is torch_private.is_all_true:
             # A distribution that was built before the run, as a PyroSample's is, still validates.
-            checks.require(lambda: args[0], lambda _: "A distribution refused its arguments.")
+            valid = func(args[0]) if torch_private.is_mapped(args[0]) else args[0]
+            checks.require(lambda: valid, lambda _: "A distribution refused its arguments.")
             return True
         return func(*args, **(kwargs or {}))
 

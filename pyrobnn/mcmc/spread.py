@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 
 from pyrobnn import checks
-from pyrobnn.calls import Call
 from pyrobnn.diagnostics import Diagnosis
 from pyrobnn.diagnostics.findings import Finding
+from pyrobnn.engine.loaders import holds_loader
 from pyrobnn.kernels import NUTS
 from pyrobnn.kernels.base import Kernel
 from pyrobnn.mcmc.runner import MCMC
-from pyrobnn.posterior import Posterior
+from pyrobnn.posterior import Posterior, given_predictions
 
 _TREE_DEPTH = 6
 _SLIGHT, _LARGEST = 1.3, 2.0
@@ -59,12 +59,14 @@ def check_spread(
     model = posterior._single("check_spread").model
     if kernel is not None and checks.instance("kernel", kernel).target is not model:
         raise ValueError("The kernel must sample the same model as the posterior has.")
-    if not posterior.log_likelihood(*data, num_samples=1, seed=0, **kwargs):
-        raise ValueError("check_spread needs the training data, targets included.")
-    places = {"Spread": Call.padded(model, data, kwargs)}
+    if holds_loader(data):
+        raise TypeError("check_spread takes the training data as arrays, not as a DataLoader.")
+    posterior.log_likelihood(*data, num_samples=1, seed=0, **kwargs)  # it asks for the targets
+    places = {"Spread": posterior._call(data, kwargs)}
     if at is not None:
         inputs = at if isinstance(at, tuple) else (at,)
-        places["Spread at new inputs"] = Call.padded(model, inputs, {})
+        settings = given_predictions.settings(model, places["Spread"], len(inputs))
+        places["Spread at new inputs"] = posterior._call(inputs, settings)
     own = {name: posterior._predicted_means(call) for name, call in places.items()}
     half = checks.count("num_steps", num_steps, minimum=2) // 2
     thinning = max(half // 100, 1)
@@ -104,6 +106,8 @@ def _finding(name: str, chains: Tensor, own: Tensor) -> Finding:
     )
     if 1 / _SLIGHT <= factor <= _SLIGHT:
         return Finding(name, "ok", factor, text)
-    advice = "guides.AutoMixture, or a sampler." if factor > 1 else "a longer fit."
+    advice = "guides.AutoMixture, or a sampler."
+    if factor < 1:
+        advice = "more num_steps, in case the chains have hardly moved; then a longer fit."
     is_tolerable = 1 / _LARGEST <= factor <= _LARGEST
     return Finding(name, "note" if is_tolerable else "bad", factor, text, advice)

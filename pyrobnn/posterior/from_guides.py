@@ -62,10 +62,11 @@ def note_fit(guide: Any, course: LossCourse, parameters: int) -> None:
 
 
 def fit_summary(guide: Any) -> dict[str, Any]:
+    summary = {"components": guide.size} if hasattr(guide, "over_components") else {}
     if guide not in _fits:
-        return {}
+        return summary
     course, parameters = _fits[guide]
-    return {**course.summary(), "parameters": parameters}
+    return {**summary, **course.summary(), "parameters": parameters}
 
 
 def guide_source(guide: Any, call: Call, num_samples: int) -> Source:

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from functools import cached_property
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import pyro.distributions as dist
 import torch
@@ -117,7 +117,7 @@ class _Compound(Parametric):
         return tensors, [{"kind": part.kind, "description": state[1]} for part, state in pairs]
 
     @classmethod
-    def from_state(cls, tensors: Mapping[str, Tensor], description: Any) -> "_Compound":
+    def from_state(cls, tensors: Mapping[str, Tensor], description: Any) -> Self:
         parts: list[Any] = [
             SOURCES[part["kind"]].from_state(ungrouped(tensors, str(index)), part["description"])
             for index, part in enumerate(description)

@@ -26,6 +26,11 @@ class FromPosterior(Prior):
                 f"FromPosterior needs a Posterior, such as guide.posterior(); got {posterior!r}."
             )
         self._source = posterior._single("FromPosterior")._source
+        if posterior._contents.settings.get("components", 1) > 1:
+            raise ValueError(
+                "The components of an AutoMixture lie in different modes, and the mean of their "
+                "weights is no fitted network. Carry over a single guide, such as AutoMatrixNormal."
+            )
         self._centres = self._source.example()
         self._moments = (posterior.mean, posterior.stddev) if approximate else None
         self._fitted_with = [module.tensors for module in posterior._contents.state.modules]

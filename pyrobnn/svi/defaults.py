@@ -30,9 +30,12 @@ def _adam(parameters: Sequence[Tensor]) -> torch.optim.Adam:
     is_guide = hasattr(owner, "network_scale_rate")
     slow_rate = owner.network_scale_rate(name) if is_guide else None
     peak = slow_rate or _PEAK_RATE
-    if values.numel() > _WIDE and (not is_guide or name.startswith("loc.")):
+    weights = values[0] if hasattr(owner, "over_components") else values
+    if weights.dim() > 1 and weights.numel() > _WIDE and (not is_guide or name.startswith("loc.")):
         # A wide layer has small weights, and its outputs feel the steps of all of them.
-        peak = min(peak, _SHARE_OF_WEIGHTS * float(values.detach().square().mean().sqrt())) or peak
+        usual = 1 / math.sqrt(3 * weights[0].numel())  # as torch initialises it
+        size = max(float(values.detach().square().mean().sqrt()), usual)
+        peak = min(peak, _SHARE_OF_WEIGHTS * size)
     # As Adam's own settings, these go into checkpoints.
     group = {"params": parameters, "peak_lr": peak, "is_slow": slow_rate is not None}
     # With a longer memory, the huge gradients of the first steps would slow the next thousands.

@@ -40,6 +40,7 @@ from pyrobnn.svi.stock_losses import site_terms
 from pyrobnn.svi.terms import run_particle
 
 _MOST_SIGNATURES = 64
+_STEPS_BETWEEN_NOTICES = 11  # a prime, so that a loop over fixed batches shows them all
 
 
 class SVI(pyro.infer.SVI):
@@ -82,6 +83,12 @@ class SVI(pyro.infer.SVI):
         self._built_for = (model, guide, optim, self.loss_and_grads)
         self._names = tuple(parameter.name for parameter in positional_parameters(model))
         self._modules = list(reachable_modules((model, guide)).values())
+        self._listeners = [
+            part
+            for module in self._modules
+            for part in module.modules()
+            if isinstance(part, AutoGuide) and hasattr(part, "notice")
+        ]
         self._first_weight = next(
             (p for m in reachable_modules(model).values() for p in m.parameters()), None
         )
@@ -173,6 +180,9 @@ class SVI(pyro.infer.SVI):
 
     def _step_on(self, call: Call, scale: ScaleData | None = None, upcoming: int = 0) -> float:
         set_rates(self.optim, self.steps_taken)
+        if self.steps_taken % _STEPS_BETWEEN_NOTICES == 0 and not self._shared:
+            for guide in self._listeners:
+                guide.notice(call)
         controls = [*self.objective.controls()] if isinstance(self.objective, ELBO) else []
         if self._shared:
             loss = self._shared.step(self, call, scale, upcoming)

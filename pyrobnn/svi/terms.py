@@ -150,7 +150,7 @@ def loss_terms(
             divergence = sites.log_density(q)
         else:
             divergence = _divergence(q, p, name in in_closed_form)
-        if temperature is not None:
+        if temperature is not None and name != sites.BACKBONE_PRIOR:
             divergence = divergence + (1 - temperature) * _unconstrained_entropy(q, p)
         terms[name] = kl_weight * divergence
     for name, log_density in enumeration.log_densities(readers).items():

@@ -6,6 +6,7 @@ import pyro.distributions as dist
 import pytest
 import torch
 from pyro.infer import Predictive, Trace_ELBO, autoguide
+from pyro.nn import PyroModule, PyroSample
 from torch import nn
 
 import pyrobnn
@@ -94,3 +95,27 @@ def test_at_its_defaults_it_doubts_in_a_gap_as_nuts_does():
     found, expected = (p.predict(places).epistemic.sqrt() for p in (guide.posterior(), exact))
     assert (found / expected).log().abs().max() < 0.7
     assert guide.posterior().diagnose(x, y).ok
+
+
+def test_a_mixture_around_a_pyro_module_compiles():
+    layer = PyroModule[nn.Linear](2, 1, bias=False)
+    layer.weight = PyroSample(dist.Normal(0.0, 1.0).expand([1, 2]).to_event(2))
+
+    def model(x, y):
+        mean = layer(x)[:, 0]
+        with pyro.plate("data", len(x)):
+            pyro.sample("y", dist.Normal(mean, 1), obs=y)
+
+    svi = SVI(model, AutoMixture(model, size=2), compile="graph")
+    svi.fit(torch.randn(5, 2), torch.randn(5), num_steps=3, progress=False)
+    assert svi.route == "graph"
+
+
+def test_sngp_heads_mix_and_modes_are_not_averaged_into_a_prior():
+    model, x, y = BNN(models.SNGP(nn.Linear(2, 2), 2, 1)), torch.randn(9, 2), torch.randn(9)
+    guide = AutoMixture(model, guides.AutoHetSNGP, 2)
+    SVI(model, guide).fit(x, y, num_steps=2, progress=False)
+    with pytest.raises(ValueError, match="different modes"):
+        pyrobnn.priors.FromPosterior(guide.posterior(x, y), approximate=True)
+    with pytest.warns(pyrobnn.PyrobnnWarning, match="start at one point"):
+        AutoMixture(two_modes, autoguide.AutoNormal)()

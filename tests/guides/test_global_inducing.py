@@ -1,4 +1,5 @@
 import math
+from functools import partial
 
 import pyro
 import pyro.distributions as dist
@@ -9,9 +10,10 @@ from hypothesis import strategies as st
 from pyro import poutine
 from torch import nn
 
-from pyrobnn import BNN, ELBO, SVI, PyrobnnWarning, likelihoods, models, priors
+from pyrobnn import BNN, ELBO, SVI, BayesianNet, PyrobnnWarning, likelihoods, models, priors
 from pyrobnn.distributions.regression import draw_all_units, draw_each_unit
-from pyrobnn.guides import AutoGlobalInducing, layer_regression
+from pyrobnn.guides import AutoGlobalInducing, AutoMixture, layer_regression
+from pyrobnn.randomness import seeded
 from tests.guides.catalogue import shaken
 from tests.problems import TWO_WEIGHTS, assert_mean, assert_moments
 
@@ -146,3 +148,35 @@ def test_what_it_cannot_reach_is_named():
         AutoGlobalInducing(BNN(net[:2]))(x, torch.randn(6, 2))
     with pytest.raises(ValueError, match="num_inducing"):
         AutoGlobalInducing(BNN(net), 0)
+
+
+@pytest.mark.parametrize("kind", [AutoGlobalInducing, partial(AutoMixture, size=2)])
+@pytest.mark.parametrize("stepper", [partial(SVI, compile="graph"), pyro.infer.SVI])
+def test_pseudo_inputs_may_go_wherever_later_rows_are(kind, stepper):
+    x = torch.linspace(-2, 2, 8)[:, None]
+    model = BNN(nn.Linear(1, 1), num_data=8)
+    guide = kind(model)
+    svi = stepper(model, guide, pyro.optim.Adam({}), ELBO())
+    for rows in [[0]] * 11 + [[7]]:
+        svi.step(x[rows], x[rows])
+    assert (guide.stored_parameter("input_range.x")[..., 0] == torch.tensor([-2, 2])).all()
+    assert guide.stored_parameter("pseudo_inputs.x").std() > 0.01
+
+
+def test_indices_held_as_real_numbers_and_missing_inputs_survive_reloading():
+    table, f = torch.randn(4, 1), BayesianNet(nn.Linear(2, 1))
+
+    def model(index, x, y=None):
+        mean = f(torch.cat([table[index.long()], torch.where(x.isnan(), 0, x)], 1))
+        with pyro.plate("data", len(x)):
+            pyro.sample("y", dist.Normal(mean[:, 0], 1), obs=y)
+
+    data = torch.arange(4.0), torch.tensor([[1.0], [math.nan], [2], [0]]), torch.randn(4)
+    first, second = AutoGlobalInducing(model, 3), AutoGlobalInducing(model, 3)
+    SVI(model, first).fit(*data, num_steps=3, progress=False)
+    second.load_state_dict(first.state_dict())
+    second(*(part.flip(0) for part in data))
+    with seeded(0):
+        expected = ELBO().loss(model, first, *data)
+    with seeded(0):
+        assert ELBO().loss(model, second, *data) == expected

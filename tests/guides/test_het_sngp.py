@@ -166,6 +166,11 @@ def test_the_backbone_has_a_gaussian_prior_on_its_trained_matrices():
     squares = backbone[0].weight.square().sum().item()
     assert bound - free == pytest.approx(squares / 0.02, rel=1e-3)
     assert usual - free == pytest.approx(squares / 0.25, rel=1e-3)
+    cold = [
+        pyrobnn.ELBO(temperature=0.1).loss(model, AutoHetSNGP(model, backbone_scale=scale), x, y)
+        for scale in (None, 0.1)
+    ]
+    assert cold[1] - cold[0] == pytest.approx(bound - free, rel=1e-3)
     with pytest.raises(ValueError, match="backbone_scale"):
         AutoHetSNGP(model, backbone_scale=0)
 

@@ -52,3 +52,11 @@ def test_only_the_scales_of_a_network_with_hidden_layers_start_slowly():
     for move in deep["loc/0/weight"], deep["rho/likelihood/scale"]:
         assert move == pytest.approx(0.02, rel=0.01)
     assert first_moves(nn.Linear(3, 1))["rho/weight"] == pytest.approx(0.02, rel=0.01)
+
+
+def test_a_wide_layer_that_starts_near_zero_still_moves():
+    net = nn.Linear(1200, 1)
+    nn.init.normal_(net.weight, std=1e-6)
+    guide = guides.AutoMeanField(BNN(net))
+    SVI(guide.model, guide).step(torch.randn(5, 1200), torch.randn(5))
+    assert guide.median()["weight"].abs().median() == pytest.approx(0.15 / 60, rel=0.01)
