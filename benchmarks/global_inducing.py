@@ -45,21 +45,23 @@ def on_images(method: str) -> dict[str, float]:
 
 
 def tabulate(names: list[str]) -> None:
+    """Small sets differ much from split to split, so VMG is fitted to the same two splits."""
     methods = [*ON_TABLES, "VMG"]
     header("Set", *(f"{score}: {method}" for score in uci.SCORES for method in methods))
     for name in names:
-        found, count = {}, 1 if uci.Splits(name, False).y.shape[1] > uci.LARGE else 2
+        count = 1 if uci.Splits(name, validate=False).y.shape[1] > uci.LARGE else 2
+        found = {"VMG": {score: [np.nan] for score in uci.SCORES}}
         for method in ON_TABLES:
             runs = [
                 remembered(f"inducing/{name}-{method}-{i}", partial(on_table, name, method, i))
                 for i in range(count)
             ]
             found[method] = {score: [run[score] for run in runs] for score in uci.SCORES}
-        found["VMG"] = remembered(
-            f"inducing/{name}-VMG", partial(uci.measure, name, "VMG", False, count)
-        )
+        if count > 1:
+            measure = partial(uci.measure, name, "VMG", False, count)
+            found["VMG"] = remembered(f"inducing/{name}-VMG", measure)
         means = (np.mean(found[m][score]) for score in uci.SCORES for m in methods)
-        row(name, *(f"{mean:.3g}" for mean in means))
+        row(name, *(f"{mean:.3g}".replace("nan", "") for mean in means))
 
 
 if __name__ == "__main__":

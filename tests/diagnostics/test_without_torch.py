@@ -83,12 +83,21 @@ def test_each_fault_is_found_and_has_advice(weights):
         "R-hat": diagnose(apart),
         "ESS": diagnose(sticky),
         "Divergences": diagnose(weights, sample_stats={"diverging": weights[..., 0] > 1.4}),
-        "Pareto k": diagnose(weights, y=np.array([1.0, 2.0, 12.0])),
         "Coverage": diagnose(weights, coverage=narrow),
     }.items():
         assert diagnosis[name].status == "bad"
         assert not diagnosis.ok
         assert " ".join(str(diagnosis).split()).count(diagnosis[name].advice[:20]) >= 1
+
+
+def test_what_a_sound_run_can_have_is_only_a_note(weights):
+    outlier = diagnose(weights, y=np.array([1.0, 2.0, 12.0]))
+    assert outlier["Pareto k"].value > 0.7
+    rare = diagnose(weights, sample_stats={"diverging": weights[..., 0] == weights.max()})
+    generous = diagnose(weights, coverage={"y": diagnostics.Coverage(np.arange(2000) > 50, False)})
+    for name, diagnosis in {"Pareto k": outlier, "Divergences": rare, "Coverage": generous}.items():
+        assert diagnosis[name].status == "note"
+        assert diagnosis.ok
 
 
 def test_too_little_evidence_is_not_taken_for_health(weights):

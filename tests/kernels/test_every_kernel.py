@@ -157,7 +157,8 @@ def test_under_the_exact_preconditioner_every_direction_has_the_same_bias(kernel
 @pytest.mark.parametrize("name", ["sghmc", "ggmc"])
 def test_a_tuned_step_with_momentum_keeps_to_its_bias(name, batch_size):
     make = SGHMC if name == "sghmc" else lambda *a, **k: GGMC(*a, **k, metropolis=False)
-    mcmc = run(make(model, None, batch_size, 0.5, bias=0.1), X, Y, draws=1, chains=16)
+    kernel = make(model, None, batch_size, 0.5, bias=0.1, preconditioner=None)  # as `Recursion`
+    mcmc = run(kernel, X, Y, draws=1, chains=16)
     excess = []
     for h in mcmc.sample_stats()["step_size"][:, 0].tolist():
         covariance = getattr(Recursion, name)(h, 0.9, 0.5).covariance(batch_size)

@@ -47,6 +47,8 @@ def test_the_tuned_step_is_within_its_promised_bias(batch_size):
     assert_mean(draws, TWO_WEIGHTS.mean, chained=True)
     assert_mean((draws - TWO_WEIGHTS.mean) ** 2 / (3 / 8), 1.025, chained=True, slack=0.025)
     if batch_size is None:  # the largest curvature is 4
+        plain = SGLD(TWO_WEIGHTS.model(), preconditioner=None, bias=0.05)
+        mcmc = run(plain, *TWO_WEIGHTS.data, draws=1)
         assert mcmc.sample_stats()["step_size"].numpy() == pytest.approx(0.1 / 4, rel=0.02)
 
 

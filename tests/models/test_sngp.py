@@ -49,7 +49,8 @@ def test_the_bound_follows_svi_in_either_mode_and_only_the_head_is_random(traini
     assert [row.name for row in model.net.summary() if row.role == "random"] == ["head.weight"]
     net = model.train(training).net.module
     frozen = [buffer.clone() for buffer in net.features.buffers()]
-    SVI(model, guides.AutoHetSNGP(model)).fit(x, x[:, 0].sin(), num_steps=150, progress=False)
+    guide = guides.AutoHetSNGP(model, backbone_scale=None)  # so that the weights outgrow the bound
+    SVI(model, guide).fit(x, x[:, 0].sin(), num_steps=150, progress=False)
     assert torch.linalg.matrix_norm(net.backbone.net.weight, 2) > 0.6
     assert operator_norm(net.backbone.eval(), (3,)) == pytest.approx(0.5, rel=0.03)
     torch.testing.assert_close([*net.features.buffers(), backbone.weight], [*frozen, original])
