@@ -81,7 +81,7 @@ class Guide(AutoGuide):
                 "Posterior.from_guide(model, guide)."
             )
         if self.prototype_trace is None and (data or kwargs):
-            self._setup_prototype(*data, **kwargs)
+            self._setup_prototype(*data, **{k: v for k, v in kwargs.items() if k != "num_samples"})
         if hasattr(whole, "source_for"):  # its draws are stored
             size = sum(site["value"].numel() for site in self._latents.values()) or 1
             kwargs.setdefault("num_samples", min(max(_MOST_STORED // size, 32), 1000))

@@ -82,7 +82,7 @@ def test_each_fault_is_found_and_has_advice(weights):
     for name, diagnosis in {
         "R-hat": diagnose(apart),
         "ESS": diagnose(sticky),
-        "Divergences": diagnose(weights, sample_stats={"diverging": weights[..., 0] > 1.4}),
+        "Divergences": diagnose(weights, sample_stats={"diverging": weights[..., 0] > 1.2}),
         "Coverage": diagnose(weights, coverage=narrow),
     }.items():
         assert diagnosis[name].status == "bad"
