@@ -1,7 +1,7 @@
 """Running a model on pseudo inputs inside its guide, with a say in each layer that they reach."""
 
-from collections.abc import Callable, Collection, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import pyro
@@ -9,13 +9,13 @@ import torch
 from pyro import poutine
 from pyro.poutine.messenger import Messenger
 from pyro.poutine.util import site_is_subsample
-from torch import Tensor
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from pyrobnn import checks
 from pyrobnn.calls import Call, Model
 from pyrobnn.engine import layout
-from pyrobnn.engine.frozen import evaluating
+from pyrobnn.engine.frozen import depends_on_mode, evaluating
 from pyrobnn.engine.reach import reachable_modules
 from pyrobnn.layer_rules import LAYER_FUNCTIONS, Layer
 from pyrobnn.sites import Site
@@ -46,8 +46,10 @@ class PseudoPass(Messenger):
     ) -> None:
         """Hand `visit` every layer of these `weights`; with `stop`, end when each has had one."""
         self._layers = _Layers(weights, visit, stop)
+        modules = reachable_modules(model).values()
         with (
-            evaluating(reachable_modules(model).values()),
+            _own_buffers(modules),
+            evaluating(modules),
             poutine.block(),
             checks.skipped(),
             pyro.validation_enabled(False),
@@ -73,6 +75,18 @@ class PseudoPass(Messenger):
             bijection = layout.bijection(prior.support)
             like = next(iter(self._values.values()))
             msg["value"] = bijection(like.new_zeros(bijection.inverse_shape(prior.shape())))
+
+
+@contextmanager
+def _own_buffers(modules: Iterable[nn.Module]) -> Iterator[None]:
+    """The model's own run comes next, and may overwrite a buffer that our gradient needs."""
+    with ExitStack() as stack:
+        for layer in (layer for module in modules for layer in module.modules()):
+            if layer.training and depends_on_mode(layer):
+                table = vars(layer)["_buffers"]
+                stack.callback(table.update, dict(table))
+                table.update({k: v.clone() for k, v in table.items() if v is not None})
+        yield
 
 
 class _Layers(TorchFunctionMode):
