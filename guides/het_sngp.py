@@ -33,7 +33,8 @@ from pyrobnn.posterior.sources import Parametric
 from pyrobnn.randomness import forked_random_state
 
 _ROWS_AT_ONCE = 256
-_REGRESSOR_SCALE, _CLASSIFIER_SCALE, _SINGLE_INPUT_SCALE, _NOISE_HEAD_SCALE = 0.15, 0.3, 0.5, 0.05
+_REGRESSOR_SCALE, _CLASSIFIER_SCALE, _SINGLE_INPUT_SCALE = 0.1, 0.3, 0.5
+_NOISE_HEAD_SCALE, _LOADINGS_SCALE = 0.05, 0.005
 
 
 class AutoHetSNGP(FactorisedGuide):
@@ -173,10 +174,11 @@ def _usual_scale(name: str, weight: Tensor, learns_noise: bool) -> float:
     """A layer with few inputs needs larger weights.
 
     Where the noise is learned, it shrinks with every row that the backbone memorises, and makes
-    the next one pay better; that takes a tighter prior than classes do.
+    the next one pay better; that takes a tighter prior than classes do. Loadings are linear in the
+    features, so noise that rested on them would vanish wherever they cross zero.
     """
-    if name.startswith("noise."):
-        return _NOISE_HEAD_SCALE if learns_noise else _CLASSIFIER_SCALE
+    if name.startswith("noise.") and learns_noise:
+        return _LOADINGS_SCALE if name.startswith("noise.loadings") else _NOISE_HEAD_SCALE
     least = _REGRESSOR_SCALE if learns_noise else _CLASSIFIER_SCALE
     return max(least, _SINGLE_INPUT_SCALE / math.sqrt(weight[0].numel()))
 
