@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from torch import nn
@@ -113,6 +114,9 @@ METHODS: dict[str, Method] = {
     "global inducing": variational(guides.AutoGlobalInducing),
     "mean-field": variational(guides.AutoMeanField),
     "matrix normal": variational(guides.AutoMatrixNormal),
+    "matrix normal, full": variational(
+        partial(guides.AutoMatrixNormal, covariance="full", estimator="local")
+    ),
     "inducing points": variational(guides.AutoInducingPoint),
     "dropout": variational(guides.AutoDropout),
     "SNGP": sngp(is_noisy=False),
