@@ -74,7 +74,7 @@ class AutoMixture(Guide):
                 "component must make an autoguide that is not itself a mixture or a messenger; it "
                 f"made a {type(first).__name__}."
             )
-        super().__init__(model, create_plates=first.create_plates)
+        super().__init__(model, getattr(first, "_start", None), first.create_plates)
         self.size = checks.count("size", size)
         # One guide stands for each in turn. Inside a tuple, its parameters are not registered.
         self._guides: tuple[Any, ...] = (first, *(component(model) for _ in range(size - 1)))

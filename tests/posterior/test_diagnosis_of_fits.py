@@ -36,8 +36,9 @@ def test_the_course_gives_the_means_of_its_last_eighths(steps):
     [
         (lambda t: 500 * np.exp(-20 * t), "ok", "settled"),
         (lambda t: 100 * (t - 0.3) ** 2, "bad", "risen"),
-        (lambda t: -60 * t, "note", "still fell"),
-        (lambda t: -1000 * t, "bad", "still fell"),
+        (lambda t: 2000 * np.exp(-20 * t) - 60 * t, "note", "still fell"),
+        (lambda t: 20_000 * np.exp(-20 * t) - 1000 * t, "bad", "still fell"),
+        (lambda t: -60 * t, "bad", "still fell"),
     ],
 )
 def test_a_trend_is_told_from_noise(trend, status, words):
@@ -78,6 +79,16 @@ def test_a_fit_that_is_cut_short_fails_and_a_warm_up_is_no_rise():
     warming = ELBO(kl_weight=pyrobnn.linear_warmup(600, end=20))
     posterior = fitted(problem, 1200, loss=warming).guide.posterior()
     assert posterior.diagnose(*problem.data)["Loss"].status == "ok"
+
+
+@pytest.mark.parametrize(("steps", "rate"), [(30, 0.02), (1200, 1e-5)])
+def test_a_classifier_that_has_hardly_moved_fails_though_its_sets_cover(steps, rate):
+    x = torch.randn(100, 8)
+    y = x[:, :3].argmax(1)
+    model = pyrobnn.BNN(torch.nn.Linear(8, 3), likelihood=pyrobnn.likelihoods.Categorical())
+    svi = SVI(model, guides.AutoMeanField(model), pyro.optim.Adam({"lr": rate}), compile="graph")
+    svi.fit(x, y, num_steps=steps, progress=False)
+    assert svi.guide.posterior().diagnose(x, y)["Loss"].status == "bad"
 
 
 def test_the_spread_check_finds_the_factor_that_mean_field_loses():

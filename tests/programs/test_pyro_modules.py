@@ -46,7 +46,14 @@ def twins(net=None):
     return Tutorial(net), start, BNN(net, priors.Normal(1.0), likelihoods.Gaussian(0.5))
 
 
+def mixture(model, component=guides.AutoGlobalInducing, init_loc_fn=None):
+    """Of one component, since further ones start at new weights, which the twins draw apart."""
+    return guides.AutoMixture(model, partial(component, init_loc_fn=init_loc_fn), size=1)
+
+
 KINDS = {name: kind for name, kind in GUIDES.items() if name != "sngp"}
+KINDS["mixture"] = mixture
+KINDS["mixture, mean-field"] = partial(mixture, component=guides.AutoMeanField)
 KINDS["local"] = partial(guides.AutoMeanField, estimator="local", init_scale=0.3)
 
 
