@@ -2,6 +2,7 @@
 
 import torch
 from torch import nn
+from torch.utils.data import DataLoader
 
 from pyrobnn import BNN, MCMC, SVI, guides, kernels, models, priors
 
@@ -20,6 +21,25 @@ def sampled(name, make, folder, steps):
     kernel = make(BNN(nn.Linear(2, 1), priors.NormalGamma(5.0, 5.0)))
     options = {"seed": 0, "checkpoint": folder / name, "compile": False, "progress": False}
     return MCMC(kernel, steps, 200, **options).run(X, Y).get_samples()["bias"].flatten().tolist()
+
+
+def ready_made():
+    """Six rows, which were counted as three."""
+    return DataLoader(list(zip(X.split(2), Y.split(2), strict=True)), None, shuffle=True)
+
+
+def miscounted_chain(folder, steps):
+    torch.manual_seed(0)
+    options = {"seed": 0, "checkpoint": folder / "miscounted", "compile": False, "progress": False}
+    mcmc = MCMC(kernels.SGLD(BNN(nn.Linear(2, 1)), 1e-3), steps, 5, **options)
+    return mcmc.run(ready_made()).get_samples()["bias"].flatten().tolist()
+
+
+def miscounted_fit(folder, steps):
+    torch.manual_seed(0)
+    model = BNN(nn.Linear(2, 1))
+    svi, path = SVI(model, guides.AutoMeanField(model), compile=False), folder / "miscounted-fit"
+    return svi.fit(ready_made(), num_steps=steps, checkpoint=path, progress=False).losses
 
 
 RUNS = {

@@ -85,7 +85,7 @@ def loss_findings(settings: Mapping[str, Any], rows: int) -> Iterator[Finding]:
     elif fall > max(noise, (_LEAST_FALL if is_steady else _SLIGHT_FALL) * size):
         is_far = is_steady or steps < _SHORT_FIT or fall > _STEEP_FALL * size
         text = f"It still fell from {last + fall:.5g} to {last:.5g} in the last quarter of the fit."
-        advice = f"more than these {steps} steps; a higher learning rate; standardised inputs and targets."
+        advice = f"more than these {steps} steps; a higher learning rate; standardised data."
         yield Finding("Loss", "bad" if is_far else "note", -fall, text, advice)
     else:
         yield Finding("Loss", "ok", -fall, f"It has settled near {last:.5g}, after {steps} steps.")

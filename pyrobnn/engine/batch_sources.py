@@ -10,10 +10,17 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, SequentialSampler, WeightedRandomSampler
+from torch.utils.data import DataLoader
 
 from pyrobnn.calls import Call, Model
-from pyrobnn.engine.loaders import NO_BATCHES, own_generators, reshuffled, row_sampler, rows_in
+from pyrobnn.engine.loaders import (
+    NO_BATCHES,
+    keeps_order,
+    own_generators,
+    reshuffled,
+    rows_in,
+    sampling_bias,
+)
 from pyrobnn.engine.minibatch import Rows
 from pyrobnn.engine.snapshot import Names, Resumable
 from pyrobnn.engine.structure import convert, data_format, prepare
@@ -70,7 +77,12 @@ class LoaderBatches(BatchSource):
     saved: Names = ("_epoch_start", "_used")
 
     def __init__(self, model: Model, loader: DataLoader[Any], kwargs: Mapping[str, Any]) -> None:
-        _check_order(loader)
+        if bias := sampling_bias(loader):
+            raise ValueError(bias)
+        if keeps_order(loader):
+            warn(
+                "The DataLoader does not shuffle, so its batches are not random. Use shuffle=True."
+            )
         self._model, self.loader = model, loader
         first = next((Call.of_batch(model, batch, {}) for batch in loader), None)
         if first is None:
@@ -81,7 +93,8 @@ class LoaderBatches(BatchSource):
         batch = self._tensors(first)
         self.size = len(batch[0])
         self.rows = Rows(self.call(batch), [name for name, _ in first.items()])
-        self.count = rows_in(loader) or sum(len(piece[0]) for piece in self.one_pass())
+        count = rows_in(loader, lambda item: len(self._tensors(Call.of_batch(model, item, {}))[0]))
+        self.count = count or sum(len(piece[0]) for piece in self.one_pass())
         self._random = RandomState(generators=own_generators(loader))
         self._epoch_start, self._used = dict(self._random.states), 0
         self._epoch: Iterator[Batch] | None = None
@@ -158,20 +171,3 @@ class LoaderBatches(BatchSource):
                 "one shape."
             )
         return tuple(flat.tensors)
-
-
-def _check_order(loader: DataLoader[Any]) -> None:
-    sampler = row_sampler(loader)
-    if isinstance(sampler, WeightedRandomSampler):
-        raise ValueError(
-            "A WeightedRandomSampler counts some rows more than others, which changes the "
-            "posterior. Use shuffle=True, and put any weights in the model."
-        )
-    if isinstance(sampler, SequentialSampler):
-        size = getattr(loader.batch_sampler, "batch_size", 1)
-        if getattr(loader.batch_sampler, "drop_last", False) and len(sampler) % size:
-            raise ValueError(
-                "With drop_last and no shuffling the DataLoader never gives its last rows. Use "
-                "shuffle=True."
-            )
-        warn("The DataLoader does not shuffle, so its batches are not random. Use shuffle=True.")

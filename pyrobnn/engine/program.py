@@ -316,9 +316,9 @@ class Program(Resumable):
         except Exception as error:
             self._has_compiler = False
             self._warn(
-                "could not be compiled to native code, which needs a C++ "
-                f"compiler ({_first_line(error)}). Its recorded graph runs eagerly instead, "
-                "with the same results."
+                f"could not be compiled to native code ({_first_line(error)}). That needs a C++ "
+                "compiler, and a cache folder that can be written to (TORCHINDUCTOR_CACHE_DIR). "
+                "Its recorded graph runs eagerly instead, with the same results."
             )
 
 

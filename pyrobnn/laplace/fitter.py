@@ -16,7 +16,7 @@ from pyrobnn.calls import Model
 from pyrobnn.curvature.measure import EACH_ROW_ONCE, Measure
 from pyrobnn.curvature.taps import has_views
 from pyrobnn.engine.frozen import is_state
-from pyrobnn.engine.loaders import holds_loader, row_sampler
+from pyrobnn.engine.loaders import drops_rows, holds_loader, row_sampler
 from pyrobnn.engine.potential import Batching, Potential
 from pyrobnn.engine.program import CompileMode
 from pyrobnn.ensembles.batches import epochs_of
@@ -71,13 +71,10 @@ class Laplace(Fitter):
         return asked.always()
 
     def _members(self, data: Sequence[Any], *rest: Any) -> Members:
-        if holds_loader(data):
-            batches = data[0].batch_sampler
-            is_short = (
-                getattr(batches, "drop_last", False) and len(batches.sampler) % batches.batch_size
-            )
-            if is_short or getattr(row_sampler(data[0]), "replacement", False):
-                raise ValueError(EACH_ROW_ONCE)
+        if holds_loader(data) and (
+            drops_rows(data[0]) or getattr(row_sampler(data[0]), "replacement", False)
+        ):
+            raise ValueError(EACH_ROW_ONCE)
         return super()._members(data, *rest)
 
     @torch.enable_grad()

@@ -3,16 +3,20 @@
 import dataclasses
 import inspect
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sized
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from numbers import Real
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from filelock import FileLock, Timeout
 from torch import Tensor
 
 from pyrobnn.engine import identity
+from pyrobnn.engine.batch_sources import LoaderBatches
 from pyrobnn.engine.frozen import ModelState
 from pyrobnn.engine.potential import Potential
+from pyrobnn.errors import warn
 from pyrobnn.kernels.base import Kernel
 from pyrobnn.kernels.unadjusted import MinibatchKernel
 from pyrobnn.posterior import storage, trees
@@ -51,10 +55,20 @@ class Checkpoint:
             raise whole._mismatch(f"its chains ran in {others.pop()} process(es), not {count}")
         return cls(whole.folder / f"process-{processes.rank}-of-{count}") if count > 1 else whole
 
-    def read(self, settings: Mapping[str, Any]) -> Stored | None:
-        """The run that the folder holds, if any; it must have these settings."""
+    def lock(self) -> AbstractContextManager[Any]:
+        """Keep other runs out. The system releases the lock of a process that is killed."""
         if self.folder.is_file():
             raise ValueError(f"checkpoint must name a folder, but {self.folder} is a file.")
+        self.folder.mkdir(parents=True, exist_ok=True)
+        try:
+            return FileLock(self.folder / ".lock").acquire(timeout=0)
+        except Timeout:
+            raise RuntimeError(
+                f"Another run is using {self.folder}. Wait until it ends, or name another folder."
+            ) from None
+
+    def read(self, settings: Mapping[str, Any]) -> Stored | None:
+        """The run that the folder holds, if any; it must have these settings."""
         if not self._state_path.exists():
             if self.draws_path.exists() and self.draws_path.stat().st_size:
                 raise ValueError(
@@ -74,7 +88,10 @@ class Checkpoint:
 
     def check(self, potential: Potential, start: Tensor, state: ModelState) -> None:
         """Refuse to go on under another model, or on other data."""
-        stored, present = self._origin, identity.description(potential, start)
+        stored = self._origin
+        if not stored.get("has_tuned_defaults") and isinstance(potential.batches, LoaderBatches):
+            _keep_earlier_count(potential.batches, stored["target"]["the rows and the batch size"])
+        present = identity.description(potential, start)
         saved = (tensor for module in state.modules for tensor in module.tensors.values())
         is_comparable = stored.get("is_corrected") or identity.can_compare_with_uncorrected(
             potential.frozen.model, saved
@@ -91,7 +108,6 @@ class Checkpoint:
             raise self._mismatch("the model's density has changed, as with another prior")
 
     def begin(self, settings: Mapping[str, Any], potential: Potential, start: Tensor) -> None:
-        self.folder.mkdir(parents=True, exist_ok=True)
         source = StoredDraws({"start": start[:, None]})
         contents = storage.Contents(source, potential.frozen.state, None, "samples")
         storage.write(self._start_path, storage.describe(contents))
@@ -118,6 +134,16 @@ class Checkpoint:
         )
 
 
+@contextmanager
+def locked(checkpoint: Checkpoint | None, processes: Processes) -> Iterator[None]:
+    """If one process finds its folder in use, all of them raise."""
+    with ExitStack() as held:
+        with processes.together():
+            if checkpoint:
+                held.enter_context(checkpoint.lock())
+        yield
+
+
 def _keep_earlier_defaults(kernel: Any, stored: Mapping[str, Any]) -> None:
     """A stochastic-gradient run from before these defaults changed goes on as it began."""
     if hasattr(kernel, "kernel") and "kernel" in stored:
@@ -127,6 +153,18 @@ def _keep_earlier_defaults(kernel: Any, stored: Mapping[str, Any]) -> None:
             kernel.preconditioner = None
         if kernel.bias is None and stored.get("bias") == _EARLIER_BIAS:
             kernel.bias = _EARLIER_BIAS
+
+
+def _keep_earlier_count(batches: LoaderBatches, stored: list[int] | None) -> None:
+    """A run that took its data set's length for its rows must not mix two posteriors' draws."""
+    dataset = batches.loader.dataset
+    if stored and isinstance(dataset, Sized) and stored[0] == len(dataset) != batches.count:
+        warn(
+            f"The checkpoint's run scales its batches to {stored[0]} rows, but the DataLoader "
+            f"gives {batches.count}. It goes on so, to a wrong posterior: start anew in another "
+            "folder."
+        )
+        batches.count = stored[0]
 
 
 def _described(value: Any) -> Any:

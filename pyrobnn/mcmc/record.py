@@ -1,8 +1,10 @@
 """The draws of a run and their statistics, in memory or in a file."""
 
 import os
+import zlib
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -65,15 +67,30 @@ class Record(Resumable):
 class FileRecord(Record):
     """Bare numbers in the order (draws, chains, size), so more draws only lengthen the file."""
 
+    saved: Names = ("checksums",)
+    optional: Names = saved
+
     def __init__(self, like: Tensor, path: Path) -> None:
         super().__init__(like)
-        self._path = path
+        self._path, self._changed_at = path, 0
+        self.checksums = [0] * len(like)  # the CRC-32 of each chain's draws
 
     def restored(self) -> None:
         chains, row = len(self._like), self._like[0].nbytes
         needed = max(((n - 1) * chains + chain + 1) * row for chain, n in enumerate(self.lengths))
         if needed > (self._path.stat().st_size if self._path.exists() else 0):
             raise ValueError(f"{self._path} is missing or cut short, so the run cannot resume.")
+        found = [0] * chains
+        content = np.memmap(self._path, mode="r").data if any(self.lengths) else b""
+        for chain, length in enumerate(self.lengths):
+            for start in range(chain * row, length * chains * row, chains * row):
+                found[chain] = zlib.crc32(content[start : start + row], found[chain])
+        if any(self.checksums) and found != self.checksums:
+            raise ValueError(
+                f"{self._path} does not hold the draws that this run wrote: it is damaged, or "
+                "from another run. Restore it, or name another folder."
+            )
+        self.checksums = found
 
     def positions(self) -> Tensor:
         shape = torch.Size((self.length, *self._like.shape))
@@ -83,17 +100,23 @@ class FileRecord(Record):
     def flush(self) -> None:
         with self._path.open("ab") as file:
             os.fsync(file.fileno())
+        self._changed_at = self._path.stat().st_mtime_ns
 
     def _reserve_positions(self, count: int) -> None:
-        self._path.touch()
+        if not self._path.exists():
+            self._path.touch()
+        if self._changed_at not in (0, self._path.stat().st_mtime_ns):
+            self.restored()  # another run has written since this one last did
 
     def _write(self, draws: Draws) -> None:
         """Either of all chains, or one draw of one."""
         row = draws.first * len(self._like) + (draws.chains.start or 0)
-        numbers = draws.positions.transpose(0, 1).flatten().contiguous().cpu()
+        numbers = draws.positions.cpu().contiguous().view(torch.uint8).numpy()
         with self._path.open("rb+") as file:
             file.seek(row * self._like[0].nbytes)
-            file.write(numbers.view(torch.uint8).numpy().data)
+            file.write(numbers.swapaxes(0, 1).tobytes())
+        sums = map(zlib.crc32, numbers, self.checksums[draws.chains])
+        self.checksums[draws.chains] = list(sums)
 
 
 def _lengthened(values: Tensor, length: int) -> Tensor:

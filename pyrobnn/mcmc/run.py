@@ -26,10 +26,10 @@ class Run:
         checkpoint: Checkpoint | None,
         processes: Processes,
     ) -> None:
-        self.sampler, self._random, self._checkpoint = sampler, random, checkpoint
+        self.sampler, self._random, self.checkpoint = sampler, random, checkpoint
         like = sampler.position
         self.record = FileRecord(like, checkpoint.draws_path) if checkpoint else Record(like)
-        self._is_whole, self._processes = True, processes
+        self._is_whole, self.processes = True, processes
         self._joined: tuple[Record, Tensor] | None = None
 
     @property
@@ -42,7 +42,7 @@ class Run:
         return self._joined[1] if self._joined else self.sampler.position
 
     def advance(self, num_samples: int, progress: bool, checkpoint_seconds: float) -> None:
-        processes, self._joined = self._processes, None
+        processes, self._joined = self.processes, None
         is_spread = processes.split == "chains"
         with processes.together() if is_spread else nullcontext():
             self._advance(num_samples, progress and processes.is_first, checkpoint_seconds)
@@ -58,7 +58,7 @@ class Run:
 
     def follow_first_process(self) -> None:
         """Processes that share the data take the same steps, and differ only in their rows."""
-        processes, record = self._processes, self.record
+        processes, record = self.processes, self.record
         first = processes.of_first(
             capture({"sampler": self.sampler, "random": self._random.states})
         )
@@ -95,7 +95,7 @@ class Run:
                 if min(sampler.steps_taken) >= warmup:
                     bar.set_description("Sampling", refresh=False)
                 bar.update(report.transitions)
-                if self._checkpoint and time.monotonic() - saved_at >= checkpoint_seconds:
+                if self.checkpoint and time.monotonic() - saved_at >= checkpoint_seconds:
                     self.save(self._random.present())
                     saved_at = time.monotonic()
         self._is_whole = True
@@ -107,10 +107,10 @@ class Run:
             )
 
     def save(self, random_states: dict[str, Tensor]) -> None:
-        if self._checkpoint:
+        if self.checkpoint:
             self.record.flush()  # a state must never count draws that the disk lacks
             parts = {"sampler": self.sampler, "record": self.record, "random": random_states}
-            self._checkpoint.write(capture(parts))
+            self.checkpoint.write(capture(parts))
 
     def resume(self, captured: dict[str, Any]) -> None:
         self._random.states = captured["random"]

@@ -15,7 +15,7 @@ from pyrobnn.engine.program import CompileMode, Route, check_mode
 from pyrobnn.kernels.base import Kernel, summarise
 from pyrobnn.kernels.starts import Optimised, learned_state, starting_points
 from pyrobnn.kernels.unadjusted import MinibatchKernel
-from pyrobnn.mcmc.checkpoint import Checkpoint
+from pyrobnn.mcmc.checkpoint import Checkpoint, locked
 from pyrobnn.mcmc.run import Run
 from pyrobnn.mcmc.split_data import SplitPotential, split_sampler
 from pyrobnn.mcmc.summary import summary
@@ -92,8 +92,22 @@ class MCMC:
 
     def run(self, *args: Any, **kwargs: Any) -> Self:
         """Sample the model at these arguments. After an error, the draws so far are kept."""
-        kernel, processes = self.kernel, Processes(self.split, _SPLITS)
-        is_spread = processes.split == "chains"
+        processes = Processes(self.split, _SPLITS)
+        with processes.together():
+            checkpoint = Checkpoint.of(self.checkpoint, processes)
+        with locked(checkpoint, processes):
+            self._run = self._begin(args, kwargs, checkpoint, processes)
+            self._run.advance(self.num_samples, self.progress, self.checkpoint_seconds)
+        return self
+
+    def _begin(
+        self,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        checkpoint: Checkpoint | None,
+        processes: Processes,
+    ) -> Run:
+        kernel, is_spread = self.kernel, processes.split == "chains"
         own = processes.share("num_chains", self.num_chains) if is_spread else slice(None)
         with seeded(self.seed):
             seed = processes.own_seed() if is_spread else self.seed
@@ -103,7 +117,6 @@ class MCMC:
         settings["init"] = init if isinstance(init, str | Optimised | None) else "given values"
         with random.in_use():
             with processes.together():
-                checkpoint = Checkpoint.of(self.checkpoint, processes)
                 stored = checkpoint.read(settings) if checkpoint else None
                 state = stored.model_state if stored else learned_state(kernel.target, init)
                 if stored and stored.model_state.takes_output_as_is:
@@ -134,15 +147,14 @@ class MCMC:
                 run.save(random.states)
         if processes.split == "data":
             run.follow_first_process()
-        self._run = run
-        run.advance(self.num_samples, self.progress, self.checkpoint_seconds)
-        return self
+        return run
 
     def extend(self, num_samples: int) -> Self:
         """Add draws to each chain, as if the run had been asked for them at first."""
         run = self._started()
-        self.num_samples += checks.count("num_samples", num_samples)
-        run.advance(self.num_samples, self.progress, self.checkpoint_seconds)
+        with locked(run.checkpoint, run.processes):
+            self.num_samples += checks.count("num_samples", num_samples)
+            run.advance(self.num_samples, self.progress, self.checkpoint_seconds)
         return self
 
     @property

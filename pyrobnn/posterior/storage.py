@@ -109,10 +109,18 @@ def write_file(
         )
     unfinished = target.with_name(f".{target.name}.{uuid.uuid4().hex}.tmp")
     try:
+        # safetensors makes its files private; keep the old file's mode, or follow the umask.
+        unfinished.touch()
+        mode = (target if target.is_file() else unfinished).stat().st_mode
         save_file(_dense_entries(tensors), unfinished, metadata)
         with unfinished.open("rb+") as file:
             os.fsync(file.fileno())
+        unfinished.chmod(mode)
         unfinished.replace(target)
+    except OSError as error:
+        raise type(error)(f"Cannot save to {path}: {error.strerror or error}.") from error
+    except SafetensorError as error:
+        raise OSError(f"Cannot save to {path}: {error}.") from error
     finally:
         unfinished.unlink(missing_ok=True)
 

@@ -118,7 +118,7 @@ class FitCheckpoint:
 
     def __init__(self, svi: Any, source: Epochs, path: PathLike, seconds: float) -> None:
         self._svi, self._path = svi, Path(path).expanduser()
-        self._probes = source.probe(), source.probe()
+        self._probes, self._is_recounted = (source.probe(), source.probe()), source.is_recounted
         self._seconds, self._saved_at = seconds, time.monotonic()
         arrays = source.arrays and checksum(*source.arrays.flatten().tensors)
         self._origin = {"the data's checksum": arrays, "the length of an epoch": source.length}
@@ -152,6 +152,8 @@ class FitCheckpoint:
         for what, value in self._origin.items() if is_comparable else ():
             _require_same(path, what, fit["origin"][what], value)
         state.create_parameters(svi, *self._probes[0])
+        if self._is_recounted and "losses" not in tree:
+            is_comparable = False  # its loss may be scaled to the wrong rows, which ends here
         if is_comparable and fit["loss"] is not None and fit["processes"] == processes.count:
             self._check_loss(tree)
         restore(svi, tree, path)

@@ -17,12 +17,15 @@ from pyrobnn.engine.loaders import (
     require_whole_set,
     reshuffled,
     rows_in,
+    sampling_bias,
+    trial_pass,
 )
 from pyrobnn.engine.minibatch import Rows, ScaleData, check_declared_rows
 from pyrobnn.engine.structure import Structure, inspect_model
 from pyrobnn.engine.trial_runs import check_data
+from pyrobnn.errors import warn
 from pyrobnn.processes import checksum
-from pyrobnn.randomness import RandomState, forked_random_state
+from pyrobnn.randomness import forked_random_state
 
 Batch = tuple[Call, ScaleData | None]
 
@@ -33,12 +36,11 @@ class Epochs:
     length: int | None  # batches in a pass, if that is known
     arrays: Call | None = None  # all the data, unless a loader gives them
     generators: Sequence[torch.Generator] = ()  # a loader's own
+    is_recounted: bool = False  # whether a loader's rows differ from its data set's length
 
     def probe(self) -> Batch:
         """The same batch in every run. Not for the middle of a pass, which a loader may share."""
-        with RandomState(0, self.generators).in_use():
-            for generator in self.generators:
-                generator.manual_seed(0)
+        with trial_pass(self.generators):
             for batch in self.batches():
                 return batch
         raise ValueError(NO_BATCHES)
@@ -87,24 +89,30 @@ def _from_loader(
     batch_args: Sequence[str | int] | None,
     plate: str,
 ) -> Epochs:
-    count, is_checked = rows_in(loader), False
+    if bias := sampling_bias(loader):
+        warn(bias)  # no error, since programs that do so have always run
     if svi._processes.split:
         require_whole_set(svi._processes, loader)
 
+    def read(batch: Any) -> tuple[Call, Rows]:
+        given = Call.of_batch(svi.model, batch, {})
+        call = svi._converted(given.args, {**given.kwargs, **kwargs})
+        return call, Rows(call, batch_args or [*call.names, *given.kwargs])
+
+    count, is_checked = rows_in(loader, lambda batch: read(batch)[1].count), False
+
     def batches() -> Iterator[Batch]:
         nonlocal is_checked
-        for batch in reshuffled(loader, svi._processes.of_first):
-            given = Call.of_batch(svi.model, batch, {})
-            call = svi._converted(given.args, {**given.kwargs, **kwargs})
-            rows = Rows(call, batch_args or [*call.names, *given.kwargs])
+        for call, rows in map(read, reshuffled(loader, svi._processes.of_first)):
             if not is_checked:
                 check_data(svi.model, call)
                 _check_batches(svi, rows, rows.count, count, plate)
                 is_checked = True
             yield call, ScaleData(plate, count / rows.count) if count else None
 
-    length = len(loader) if isinstance(loader.dataset, Sized) else None
-    return Epochs(batches, length, generators=own_generators(loader))
+    if not isinstance(loader.dataset, Sized):
+        return Epochs(batches, None, None, own_generators(loader))
+    return Epochs(batches, len(loader), None, own_generators(loader), count != len(loader.dataset))
 
 
 def _whole_data_scale(model: Model, call: Call, plate: str) -> ScaleData | None:

@@ -156,6 +156,8 @@ def test_a_process_that_is_killed_loses_nothing(tmp_path):
     draws = tmp_path / "draws.bin"
     while child.poll() is None and not (draws.exists() and draws.stat().st_size > 20_000):
         time.sleep(0.002)
+    with pytest.raises(RuntimeError, match="Another run is using"):
+        long_run(tmp_path)
     child.kill()
     assert child.wait() == -signal.SIGKILL
     assert_identical(long_run(tmp_path), long_run())
@@ -217,6 +219,41 @@ def test_a_missing_or_cut_file_is_named(name, damage, tmp_path):
     damage(tmp_path / name)
     with pytest.raises((ValueError, FileNotFoundError), match=name):
         sampler(kernels.SGLD(build(), 1e-4), 4, 0, checkpoint=tmp_path).run(X, Y)
+
+
+@pytest.mark.parametrize("name", ["NUTS", "MCLMC"])
+def test_draws_that_the_run_did_not_write_are_refused(name, tmp_path):
+    def attempt(folder, seed=0):
+        return sampler(KERNELS[name](), 4, seed=seed, checkpoint=tmp_path / folder).run(X, Y)
+
+    mcmc, path = attempt("own"), tmp_path / "own" / "draws.bin"
+    attempt("other", seed=1)
+    own, other = path.read_bytes(), (tmp_path / "other" / "draws.bin").read_bytes()
+    for content in other, own[:-4] + bytes(4):
+        path.write_bytes(content)
+        with pytest.raises(ValueError, match="does not hold the draws"):
+            attempt("own")
+    with pytest.raises(ValueError, match="does not hold the draws"):
+        mcmc.extend(1)
+    path.write_bytes(own)
+    assert_identical(attempt("own"), mcmc)
+
+
+def test_a_run_holds_its_folder_from_before_it_writes(tmp_path, monkeypatch):
+    def attempt(y):
+        return sampler(kernels.SGLD(build(), 1e-4), 2, 0, checkpoint=tmp_path).run(X, y)
+
+    def race_then_begin(*arguments, begin=Checkpoint.begin):
+        monkeypatch.undo()
+        with pytest.raises(RuntimeError, match="Another run is using"):
+            attempt(-Y)
+        begin(*arguments)
+
+    monkeypatch.setattr(Checkpoint, "begin", race_then_begin)
+    first = attempt(Y)
+    with Checkpoint(tmp_path).lock(), pytest.raises(RuntimeError, match="Another run is using"):
+        first.extend(1)
+    assert first.extend(1).get_samples(True)["0.bias"].shape[1] == 3
 
 
 @pytest.mark.parametrize("name", KERNELS)

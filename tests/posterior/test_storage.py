@@ -1,4 +1,5 @@
 import os
+import resource
 import subprocess
 import sys
 from pathlib import Path
@@ -14,7 +15,7 @@ from pyrobnn import BNN, MCMC, SVI, likelihoods, priors
 from pyrobnn.guides import AutoMeanField
 from pyrobnn.kernels import NUTS
 from pyrobnn.posterior import storage
-from tests.problems import mlp, regression_data
+from tests.problems import ONE_WEIGHT, mlp, regression_data
 
 FILES = Path(__file__).parents[1] / "files"
 
@@ -211,3 +212,29 @@ def test_a_file_with_a_tempered_ensemble_and_a_plain_network_still_opens():
     torch.testing.assert_close(prediction.means, torch.cat([members, weight @ x.T + bias]))
     assert prediction.weights.tolist() == pytest.approx([0.2, 0.2, 0.2, 0.4])
     assert float(prediction.aleatoric[0]) == pytest.approx(0.25 * (0.6 * temperature + 0.4))
+
+
+def test_a_new_file_follows_the_umask_and_an_old_one_keeps_its_mode(tmp_path):
+    posterior, path = ONE_WEIGHT.exact_posterior(4), tmp_path / "posterior"
+    umask = os.umask(0o027)
+    try:
+        posterior.save(path)
+    finally:
+        os.umask(umask)
+    assert path.stat().st_mode & 0o777 == 0o640
+    path.chmod(0o604)
+    posterior.save(path)
+    assert path.stat().st_mode & 0o777 == 0o604
+
+
+def test_a_save_that_fails_names_the_path_and_keeps_the_old_file(tmp_path):
+    path = tmp_path / "posterior"
+    ONE_WEIGHT.exact_posterior(4).save(path)
+    before, limits = path.read_bytes(), resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (10**6, limits[1]))
+    try:
+        with pytest.raises(OSError, match=f"Cannot save to {path}"):
+            ONE_WEIGHT.exact_posterior(10**6).save(path)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert [file.read_bytes() for file in tmp_path.iterdir()] == [before]
