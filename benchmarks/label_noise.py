@@ -20,6 +20,7 @@ from pyrobnn import evaluation, guides, likelihoods, models
 
 ROWS, INPUTS, CLASSES, SEEDS = 2000, 4, 5, range(3)
 STEPS = {"SNGP": 10_000, "HetSNGP": 5000}  # SNGP's steps are cheaper, and it gets the more time
+TEMPERATURES = {"SNGP": 1.0, "HetSNGP": 0.1}  # each the best of four, with --validate
 
 
 def fit(variant: str, outputs: int, likelihood: Any, x: Tensor, y: Tensor) -> tuple[Any, float]:
@@ -44,7 +45,7 @@ def classes(variant: str, seed: int, validate: bool) -> dict[str, float]:
         return (utility + confusion + 0.3 * torch.randn_like(utility)).argmax(1)
 
     y, truth = labels(), sum(F.one_hot(labels(), CLASSES) for _ in range(2000))[ROWS:] / 2000
-    likelihood = likelihoods.HeteroscedasticCategorical(num_samples=32)
+    likelihood = likelihoods.HeteroscedasticCategorical(TEMPERATURES[variant], num_samples=32)
     posterior, seconds = fit(variant, CLASSES, likelihood, x[:ROWS], y[:ROWS])
     probs = posterior.predict(x[ROWS:], num_samples=100, compile=False).probs
     return {

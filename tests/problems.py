@@ -15,6 +15,7 @@ from pyrobnn import likelihoods, priors
 from pyrobnn.diagnostics import ess_and_rhat
 
 SIGMAS = 4.0
+LEAST_ESS = 20  # chains that mix worse get no wider tolerance, which stuck ones would pass
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,11 @@ class LinearGaussian:
     def mean(self):
         return self.covariance @ self.x.T @ self.y
 
+    def share_of_variance(self, posterior):
+        """The posterior's variance of the predicted means, over the exact one."""
+        found = posterior.predict(self.x, compile=False).epistemic.sum()
+        return float(found / (self.x @ self.covariance * self.x).sum())
+
     def exact_posterior(self, draws=4000, chains=1):
         weights = dist.MultivariateNormal(self.mean, self.covariance).sample((chains, draws, 1))
         return pyrobnn.Posterior.from_samples(
@@ -58,6 +64,10 @@ class LinearGaussian:
 
 # Posterior N(11/15, 1/15), minus log evidence 4.5775, leave-one-out elpd -3.6866.
 ONE_WEIGHT = LinearGaussian(torch.tensor([[1.0], [2.0], [3.0]]), torch.tensor([1.0, 2.0, 2.0]))
+_SEEDED = torch.Generator().manual_seed(0)
+TEN_WEIGHTS = LinearGaussian(
+    torch.randn(30, 10, generator=_SEEDED), torch.randn(30, generator=_SEEDED)
+)
 # Posterior mean (7/8, 3/8), covariance [[3, -1], [-1, 3]] / 8.
 TWO_WEIGHTS = LinearGaussian(
     torch.tensor([[1.0, 0.0], [1.0, 1.0], [0.0, 1.0]]), torch.tensor([1.0, 2.0, 0.0])
@@ -88,6 +98,7 @@ def assert_mean(draws, expected, *, chained=False, slack=0.0):
     values = values if chained else values[None]
     count = ess_and_rhat(values)[0] if chained else values.shape[1]
     count = np.minimum(count, math.prod(values.shape[:2]))
+    count = np.maximum(count, LEAST_ESS) if chained else count
     error = values.std((0, 1)) / np.sqrt(count)
     gap = np.abs(values.mean((0, 1)) - np.asarray(expected))
     assert (gap <= SIGMAS * error + slack + 1e-6).all(), (

@@ -12,7 +12,7 @@ from torch import nn
 
 from pyrobnn import BNN, BayesianNet, Ensemble, Repulsion, likelihoods, priors
 from pyrobnn.ensembles import function_space
-from tests.problems import TWO_WEIGHTS, mlp, regression_data
+from tests.problems import TEN_WEIGHTS, TWO_WEIGHTS, mlp, regression_data
 
 QUIET = {"progress": False}
 SETTLE = {"num_steps": 600, "learning_rate": 0.05, **QUIET}
@@ -99,14 +99,29 @@ def test_one_particle_finds_the_mode(repulsion):
     torch.testing.assert_close(posterior.mean["weight"][0], TWO_WEIGHTS.mean, atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize(("repulsion", "batch_size"), [("svgd", None), ("svgd", 2), ("sge", None)])
+@pytest.mark.parametrize(
+    ("repulsion", "batch_size"),
+    [("svgd", None), ("svgd", 2), ("sge", None), ("ssge", None), ("kde", None)],
+)
 def test_many_particles_are_as_close_to_the_posterior_as_independent_draws(repulsion, batch_size):
     count, covariance = 150, TWO_WEIGHTS.covariance
     ensemble = Ensemble(TWO_WEIGHTS.model(), count, repulsion=repulsion, init="prior")
     posterior = ensemble.fit(*TWO_WEIGHTS.data, batch_size=batch_size, **SETTLE)
     points, variance = posterior.sample(count)["weight"][:, 0], covariance[0, 0]
     assert (points.mean(0) - TWO_WEIGHTS.mean).abs().max() < (variance / count).sqrt()
+    if repulsion == "kde":  # there the members' density estimate is the posterior, kernel and all
+        bandwidth = torch.pdist(points).square().median() / math.log(count + 1)
+        covariance = covariance - bandwidth / 2 * torch.eye(2)
     assert (points.T.cov() - covariance).abs().max() < variance * math.sqrt(2 / count)
+
+
+@pytest.mark.programs
+@pytest.mark.parametrize(
+    "kind", ["svgd", "kde", "sge", "ssge", "function_kde", "function_sge", "function_ssge"]
+)
+def test_twenty_members_keep_the_share_of_the_variance_that_the_manual_gives(kind):
+    ensemble = Ensemble(TEN_WEIGHTS.model(), 20, repulsion=kind, compile="graph")
+    assert 0.1 < TEN_WEIGHTS.share_of_variance(ensemble.fit(*TEN_WEIGHTS.data, **QUIET)) < 0.3
 
 
 @pytest.mark.parametrize("method", ["kde", "sge", "ssge"])

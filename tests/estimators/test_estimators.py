@@ -77,6 +77,20 @@ def test_a_linear_network_gives_the_exact_predictive_distribution():
     assert_mean(draws, y.mean() + y.std(ddof=0) * mean, chained=True)
 
 
+@pytest.mark.programs
+@pytest.mark.parametrize("method", ["auto", "laplace", "mean_field"])
+def test_a_linear_network_has_the_exact_epistemic_variance(method):
+    """With 200 rows the noise is as good as known, and slope and bias are uncorrelated."""
+    x, new = TABLE[["area"]], NEW[["area"]]
+    fitted = BNNRegressor(linear, priors.Normal(1.0), method, noise="constant", random_state=0)
+    fitted.fit(x, PRICES)
+    design, ahead = (np.c_[fitted.encode(rows), np.ones(len(rows))] for rows in (x, new))
+    noise = np.linalg.lstsq(design, stats.zscore(PRICES))[1][0] / (len(x) - 2)
+    exact = (ahead @ np.linalg.inv(design.T @ design / noise + np.eye(2)) * ahead).sum()
+    found = float(fitted.predict_dist(new).epistemic.sum()) / PRICES.var(ddof=0)
+    assert found == pytest.approx(exact, rel=SIGMAS / 400**0.5)  # two variances, of 400 draws
+
+
 def test_a_linear_classifier_gives_the_exact_probabilities():
     x, y = np.array([[-1.0], [0.0], [1.0], [2.0]]), np.array(["no", "yes", "no", "yes"])
     fitted = BNNClassifier(linear, priors.Normal(1.0), "nuts", random_state=0).fit(x, y)
@@ -162,6 +176,7 @@ def test_each_method_learns_the_curve(method):
     fitted = BNNRegressor(16, method=method, effort=0.3, random_state=0).fit(TABLE, PRICES)
     assert fitted.score(NEW, NEW_PRICES) > 0.8  # a straight line gets 0.4, and the truth 0.96
     np.testing.assert_array_equal(fitted.predict(NEW), fitted.predict(NEW))
+    assert (fitted.predict_dist(NEW).epistemic > 0).all()
 
 
 def test_a_module_is_copied_and_its_outputs_choose_the_noise():

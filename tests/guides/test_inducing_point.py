@@ -14,7 +14,7 @@ from pyrobnn.distributions.pseudo_data import JITTER
 from pyrobnn.guides import AutoInducingPoint
 from tests.guides.catalogue import shaken, training_outputs
 from tests.guides.test_matrix_normal import FORMS, covariance_of, layer_of
-from tests.problems import assert_moments, assert_same_mean
+from tests.problems import TEN_WEIGHTS, assert_moments, assert_same_mean
 
 NO_NOISE = 1e-14
 
@@ -133,6 +133,17 @@ def test_the_defaults_fit_a_sine_without_overconfidence():
     prediction = guide.posterior().predict(x[200:])
     assert evaluation.rmse(prediction, y[200:]) < 0.15
     assert evaluation.interval_coverage(prediction, y[200:], 0.9) >= 0.9
+
+
+@pytest.mark.programs
+def test_on_a_linear_model_it_finds_the_mean_and_keeps_half_the_variance():
+    """Five pseudo inputs pin five of the ten directions."""
+    guide, x = AutoInducingPoint(TEN_WEIGHTS.model()), TEN_WEIGHTS.x
+    SVI(guide.model, guide, compile="graph").fit(*TEN_WEIGHTS.data, progress=False)
+    posterior = guide.posterior()
+    error = (posterior.predict(x).mean - x @ TEN_WEIGHTS.mean).square().sum()
+    assert error < 0.02 * (x @ TEN_WEIGHTS.covariance * x).sum()
+    assert TEN_WEIGHTS.share_of_variance(posterior) == pytest.approx(0.5, abs=0.1)
 
 
 def test_a_layer_always_keeps_some_variance():

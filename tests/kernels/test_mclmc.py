@@ -95,3 +95,12 @@ def test_mile_recovers_a_posterior_with_one_mode():
     draws = exact.weights(mile.run(exact.X, exact.Y))
     assert draws.shape[:2] == (12, 150)
     assert_moments(draws, exact.MEAN, exact.COVARIANCE, chained=True)
+
+
+@pytest.mark.programs
+def test_at_its_own_settings_mile_loses_a_few_percent_of_the_variance():
+    def model():
+        pyro.sample("z", dist.Normal(torch.zeros(100), 1.0).to_event(1))
+
+    draws = MILE(model, compile="graph", progress=False).run().get_samples(True)["z"]
+    assert_mean(draws.square().mean(-1), 0.97, chained=True, slack=0.02)

@@ -8,7 +8,7 @@ from torch import nn
 
 import pyrobnn
 from pyrobnn import BNN, IVON, VOGN, NoisyKFAC, evaluation, likelihoods, models, priors
-from tests.problems import TWO_WEIGHTS, assert_mean, regression_data, settled
+from tests.problems import TWO_WEIGHTS, assert_mean, assert_moments, regression_data, settled
 
 METHODS = [IVON, VOGN, NoisyKFAC]
 X, Y = TWO_WEIGHTS.data
@@ -82,6 +82,23 @@ def test_noisy_kfac_finds_the_mean_and_its_damped_precision():
     assert_mean(chain, expected, chained=True, slack=0.01 * expected.numpy())
 
 
+def test_noisy_kfac_correlates_outputs_as_their_noise_is():
+    x, noise = torch.randn(5000, 2), torch.tensor([[1.0, 0.8], [0.8, 1.0]])
+    net = pyrobnn.BayesianNet(nn.Linear(2, 2, bias=False), priors.Normal(10.0))
+
+    def model(x, y):
+        mean = net(x)
+        with pyro.plate("data", len(x)):
+            pyro.sample("y", dist.MultivariateNormal(mean, noise), obs=y)
+
+    kfac = NoisyKFAC(model)
+    kfac.step(x, dist.MultivariateNormal(torch.zeros(2), noise).sample((5000,)))
+    (draws,) = kfac.posterior().sample(1000).values()
+    # With so many rows and so wide a prior, the damping is slight.
+    covariance = torch.kron(noise, (x.T @ x / 5000).inverse().contiguous())
+    assert_moments(5000**0.5 * (draws - draws.mean(0)).flatten(1), torch.zeros(4), covariance)
+
+
 def test_the_empirical_fisher_of_one_batch_and_priors_that_differ_by_input():
     x, y = regression_data(6, 2)
     model = BNN(nn.Linear(2, 1), {"weight": priors.Normal(0.5)}, likelihoods.Gaussian(1.0))
@@ -134,8 +151,9 @@ def test_a_recorded_step_equals_the_step_in_python(method):
 
 
 @pytest.mark.native
-def test_native_code_equals_the_step_in_python():
-    torch.testing.assert_close(run(VOGN, True), run(VOGN, False), atol=1e-4, rtol=1e-3)
+@pytest.mark.parametrize("method", METHODS)
+def test_native_code_equals_the_step_in_python(method):
+    torch.testing.assert_close(run(method, True), run(method, False), atol=1e-4, rtol=1e-3)
 
 
 @pytest.mark.usefixtures("no_compiler_needed")
