@@ -103,4 +103,4 @@ def test_at_its_own_settings_mile_loses_a_few_percent_of_the_variance():
         pyro.sample("z", dist.Normal(torch.zeros(100), 1.0).to_event(1))
 
     draws = MILE(model, compile="graph", progress=False).run().get_samples(True)["z"]
-    assert_mean(draws.square().mean(-1), 0.97, chained=True, slack=0.02)
+    assert_mean(draws.square().mean(-1), 0.96, chained=True, slack=0.01)
