@@ -102,7 +102,7 @@ class _RefuseValueReads(TorchFunctionMode):
             raise UntraceableError(f"it reads a tensor's value with .{func.__name__}()")
         if func in _BUILD_FROM_PYTHON and any(map(_nests_tensor, args)):
             raise UntraceableError("it builds a tensor from a list of tensors; use torch.stack")
-        if func is not None and func is torch_private.is_all_true:
+        if func is torch_private.is_all_true:
             # A distribution that was built before the run, as a PyroSample's is, still validates.
             valid = func(args[0]) if torch_private.is_mapped(args[0]) else args[0]
             checks.require(lambda: valid, lambda _: "A distribution refused its arguments.")

@@ -60,7 +60,7 @@ def is_mapped(tensor: Tensor) -> bool:
     return bool(torch._C._functorch.is_batchedtensor(tensor))
 
 
-is_all_true = getattr(torch, "_is_all_true", None)
+is_all_true: Any = getattr(torch, "_is_all_true", None)
 gradient_hooks = attrgetter("_backward_hooks", "_post_accumulate_grad_hooks")
 
 
