@@ -2,10 +2,13 @@ PYTHON ?= python3
 PYTHON312 ?= python3.12
 BIN := .venv/bin
 
-.PHONY: test test-manual test-programs test-native test-sklearn test-pretrained lint docs demo test-arviz1 bench clean
+.PHONY: test test-slow test-manual test-programs test-native test-sklearn test-pretrained lint docs demo test-arviz1 bench clean
 
 test: .venv/.installed
-	$(BIN)/python -m pytest -q -n 2 --dist worksteal -m "not (manual or programs or native or sklearn or pretrained)"
+	$(BIN)/python -m pytest -q -n 2 --dist worksteal -m "not (slow or manual or programs or native or sklearn or pretrained)"
+
+test-slow: .venv/.installed
+	$(BIN)/python -m pytest -q -n 2 --dist worksteal -m slow
 
 test-manual: .venv/.installed
 	$(BIN)/python -m pytest -q -n 2 --dist worksteal -m manual

@@ -36,6 +36,8 @@ from tests.kernels.test_custom import crank_nicolson
 from tests.networks import NETWORKS
 from tests.problems import mlp, regression_data
 
+pytestmark = pytest.mark.slow
+
 PRIORS = {
     "Normal": priors.Normal,
     "Laplace": priors.Laplace,

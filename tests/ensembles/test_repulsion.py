@@ -115,7 +115,7 @@ def test_many_particles_are_as_close_to_the_posterior_as_independent_draws(repul
     assert (points.T.cov() - covariance).abs().max() < variance * math.sqrt(2 / count)
 
 
-@pytest.mark.programs
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "kind", ["svgd", "kde", "sge", "ssge", "function_kde", "function_sge", "function_ssge"]
 )

@@ -77,7 +77,7 @@ def test_a_linear_network_gives_the_exact_predictive_distribution():
     assert_mean(draws, y.mean() + y.std(ddof=0) * mean, chained=True)
 
 
-@pytest.mark.programs
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["auto", "laplace", "mean_field"])
 def test_a_linear_network_has_the_exact_epistemic_variance(method):
     """With 200 rows the noise is as good as known, and slope and bias are uncorrelated."""

@@ -83,7 +83,7 @@ def test_bad_components_and_shared_running_statistics_are_refused():
         AutoMixture(model)(torch.randn(4, 2), torch.randn(4))
 
 
-@pytest.mark.programs
+@pytest.mark.slow
 def test_at_its_defaults_it_doubts_in_a_gap_as_nuts_does():
     x = (0.5 + torch.rand(60, 1)) * torch.randn(60, 1).sign()
     y = (2 * x[:, 0]).cos() + 0.15 * torch.randn(60)

@@ -175,7 +175,7 @@ def test_the_backbone_has_a_gaussian_prior_on_its_trained_matrices():
         AutoHetSNGP(model, backbone_scale=0)
 
 
-@pytest.mark.programs
+@pytest.mark.slow
 def test_heteroscedastic_regression_stays_near_the_truth_however_long_it_trains():
     x = torch.randn(1300, 4)
     mean, noise = x[:, 0].sin() + 0.5 * x[:, 1], 0.1 + 0.4 * (3 * x[:, 2]).sigmoid()

@@ -135,7 +135,7 @@ def test_the_defaults_fit_a_sine_without_overconfidence():
     assert evaluation.interval_coverage(prediction, y[200:], 0.9) >= 0.9
 
 
-@pytest.mark.programs
+@pytest.mark.slow
 def test_on_a_linear_model_it_finds_the_mean_and_keeps_half_the_variance():
     """Five pseudo inputs pin five of the ten directions."""
     guide, x = AutoInducingPoint(TEN_WEIGHTS.model()), TEN_WEIGHTS.x

@@ -97,7 +97,7 @@ def test_mile_recovers_a_posterior_with_one_mode():
     assert_moments(draws, exact.MEAN, exact.COVARIANCE, chained=True)
 
 
-@pytest.mark.programs
+@pytest.mark.slow
 def test_at_its_own_settings_mile_loses_a_few_percent_of_the_variance():
     def model():
         pyro.sample("z", dist.Normal(torch.zeros(100), 1.0).to_event(1))

@@ -14,6 +14,8 @@ from tests.problems import LinearGaussian, assert_mean, assert_moments
 from tests.processes import job
 from tests.processes.job import PROBLEM, X, Y
 
+pytestmark = pytest.mark.slow
+
 
 def launch(folder):
     rendezvous = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]

@@ -7,6 +7,7 @@ import pyro.distributions as dist
 import pytest
 import torch
 from pyro.infer import Predictive
+from scipy import stats
 from torch import nn
 
 from examples.gallery import hierarchical, missing_targets, physics, segmentation, survival
@@ -123,7 +124,8 @@ def test_loo_is_that_of_brute_force_and_predictions_are_pyros(small, tmp_path):
     )
     posterior = reloaded(sampler.run(*data, **keywords).posterior(), tmp_path, build())
     found = exported(posterior, *data, **keywords)
-    ratios = (exact - pointwise(found)).exp().sum(1).unflatten(0, (4, -1))  # each has mean one
+    # Each ratio has mean one. LOO smooths their heavy tail, so here they are cut (Ionides 2008).
+    ratios = (exact - pointwise(found)).exp().clamp(max=4000**0.5).sum(1).unflatten(0, (4, -1))
     error = math.hypot(az.mcse(ratios.numpy()).item(), own_error)
     assert error < 0.25
     assert elpd(az.loo(found)) == pytest.approx(float(exact.sum()), abs=SIGMAS * error)
@@ -134,9 +136,10 @@ def test_loo_is_that_of_brute_force_and_predictions_are_pyros(small, tmp_path):
         theirs = Predictive(model, draws, return_sites=[target])(*inputs, **keywords)[target]
         ours = fit.predict(*inputs, num_samples=400, seed=0, **keywords)
         if ours.is_classification:
-            assert_mean(
-                nn.functional.one_hot(theirs.reshape(400, *data[1].shape), 3).float(), ours.probs
-            )
+            counts = nn.functional.one_hot(theirs.reshape(400, *data[1].shape), 3).sum(0)
+            # A rare class may never be drawn, so its error cannot come from the draws.
+            lower, upper = stats.binom.interval(1 - 2 * stats.norm.sf(SIGMAS), 400, ours.probs)
+            assert ((lower <= counts.numpy()) & (counts.numpy() <= upper)).all()
         else:
             below = theirs.reshape(400, *ours.mean.shape) <= ours.quantile(0.7)
             assert_mean(below.float(), 0.7)
