@@ -29,9 +29,13 @@ def holds_loader(args: Sequence[Any]) -> bool:
     return len(args) == 1 and isinstance(args[0], DataLoader)
 
 
+def _outer_sampler(loader: DataLoader[Any]) -> Any:
+    return loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+
+
 def row_sampler(loader: DataLoader[Any]) -> Any:
     """What chooses a loader's rows, inside any sampler of batches."""
-    outer = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+    outer = _outer_sampler(loader)
     return getattr(outer, "sampler", outer)
 
 
@@ -102,8 +106,8 @@ def keeps_order(loader: DataLoader[Any]) -> bool:
 
 
 def drops_rows(loader: DataLoader[Any]) -> bool:
-    batches: Any = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
-    sampler, size = row_sampler(loader), getattr(batches, "batch_size", 1)
+    batches, sampler = _outer_sampler(loader), row_sampler(loader)
+    size = getattr(batches, "batch_size", 1)
     is_cut = getattr(batches, "drop_last", False) and sampler is not batches
     return bool(is_cut and isinstance(sampler, Sized) and len(sampler) % size)
 

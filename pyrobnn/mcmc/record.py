@@ -103,7 +103,7 @@ class FileRecord(Record):
         self._changed_at = self._path.stat().st_mtime_ns
 
     def _reserve_positions(self, count: int) -> None:
-        if not self._path.exists():
+        if not self._path.exists():  # touching an old file would pass for another run's write
             self._path.touch()
         if self._changed_at not in (0, self._path.stat().st_mtime_ns):
             self.restored()  # another run has written since this one last did
