@@ -11,8 +11,8 @@ from torch.func import functional_call
 
 import pyrobnn
 from benchmarks.training import cosine_adam
-from pyrobnn import checks
-from pyrobnn.calls import Call
+from pyrobnn.core import checks
+from pyrobnn.core.calls import Call
 from pyrobnn.engine.batching import PerMemberNoise
 
 PERIODS = 100  # of the learning rate's schedule

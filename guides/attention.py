@@ -13,12 +13,13 @@ from pyro.poutine.messenger import Messenger
 from pyro.poutine.util import site_is_subsample
 from torch import Tensor
 
-from pyrobnn import checks, sites
-from pyrobnn.calls import Model
-from pyrobnn.engine.structure import Structure
+from pyrobnn.core import checks
+from pyrobnn.core.calls import Model
 from pyrobnn.guides.mean_field import AutoMeanField
-from pyrobnn.posterior.attention import AttentionDraws
+from pyrobnn.posterior.methods.attention import AttentionDraws
 from pyrobnn.posterior.sources import NoSites
+from pyrobnn.primitives import sites
+from pyrobnn.target.structure import Structure
 
 
 class AutoAttention(AutoMeanField):

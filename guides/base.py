@@ -15,10 +15,15 @@ from pyro.infer import ELBO, TraceEnum_ELBO
 from pyro.infer.autoguide import AutoGuide
 from torch import Tensor, nn
 
-from pyrobnn import checks, sites
-from pyrobnn.calls import Call, Model
-from pyrobnn.engine.initial_values import Start, default_start, fresh_start
-from pyrobnn.engine.structure import (
+from pyrobnn.core import checks
+from pyrobnn.core.calls import Call, Model
+from pyrobnn.posterior import Posterior
+from pyrobnn.posterior.sources import Source
+from pyrobnn.primitives import sites
+from pyrobnn.primitives.ownership import owned_param, take_loaded
+from pyrobnn.primitives.sites import Site
+from pyrobnn.target.initial_values import Start, default_start, fresh_start
+from pyrobnn.target.structure import (
     Outline,
     Structure,
     convert,
@@ -26,10 +31,6 @@ from pyrobnn.engine.structure import (
     inspect_model,
     prepare,
 )
-from pyrobnn.ownership import owned_param, take_loaded
-from pyrobnn.posterior import Posterior
-from pyrobnn.posterior.sources import Source
-from pyrobnn.sites import Site
 
 HAS_FIXED_PRIOR = "pyrobnn_has_fixed_prior"  # in the `infer` dict of a prototype's `PyroSample`
 _MOST_STORED = 2**27  # numbers in a posterior, unless more draws are asked for
@@ -179,10 +180,10 @@ class Guide(AutoGuide):
             self._check_plate(frame, structure)
         for name, site in trace.nodes.items():
             prior = site["fn"]
-            marks = {sites.IS_READ: name not in unread} if sites.observed_half(name, found) else {}
+            hints = {sites.IS_READ: name not in unread} if sites.observed_half(name, found) else {}
             if site["infer"].get(sites.IS_PYRO_SAMPLE):
-                marks[HAS_FIXED_PRIOR] = not prior.log_prob(site["value"].detach()).requires_grad
-            site.update(fn=detach(prior), value=site["value"].detach(), infer=site["infer"] | marks)
+                hints[HAS_FIXED_PRIOR] = not prior.log_prob(site["value"].detach()).requires_grad
+            site.update(fn=detach(prior), value=site["value"].detach(), infer=site["infer"] | hints)
         if self.master is not None:
             self.master()._check_prototype(trace)
         self._latents = dict(trace.nodes)

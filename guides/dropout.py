@@ -14,9 +14,8 @@ import pyro.distributions as dist
 import torch
 from torch import Tensor
 
-from pyrobnn import checks, sites
-from pyrobnn.calls import Model
-from pyrobnn.engine.initial_values import Start
+from pyrobnn.core import checks
+from pyrobnn.core.calls import Model
 from pyrobnn.errors import warn
 from pyrobnn.guides.factorised import (
     FactorisedGuide,
@@ -27,9 +26,11 @@ from pyrobnn.guides.factorised import (
     takes_rule,
     with_rule,
 )
-from pyrobnn.layer_rules import Layer, LayerRule
-from pyrobnn.posterior.layer_sources import MaskedDraws
-from pyrobnn.sites import Site
+from pyrobnn.posterior.methods.layer_sources import MaskedDraws
+from pyrobnn.primitives import sites
+from pyrobnn.primitives.layer_rules import Layer, LayerRule
+from pyrobnn.primitives.sites import Site
+from pyrobnn.target.initial_values import Start
 
 Rate = float | Mapping[str, float]
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from pyrobnn.layer_rules import Layer, LayerRule
+from pyrobnn.primitives.layer_rules import Layer, LayerRule
 
 
 @dataclass(frozen=True)

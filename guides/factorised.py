@@ -15,19 +15,20 @@ from pyro.ops.tensor_utils import periodic_repeat
 from pyro.poutine.runtime import am_i_wrapped, get_plates
 from torch import Tensor
 
-from pyrobnn import checks, sites
-from pyrobnn.calls import Model
-from pyrobnn.engine import layout
-from pyrobnn.engine.initial_values import Start
-from pyrobnn.engine.structure import Structure
-from pyrobnn.engine.subsamples import subsampled_frames
+from pyrobnn.core import checks
+from pyrobnn.core.calls import Model
 from pyrobnn.errors import warn
 from pyrobnn.guides.base import Guide
-from pyrobnn.layer_rules import LayerRule
-from pyrobnn.ownership import take_loaded
 from pyrobnn.posterior.sources import GaussianDraws, Parametric, Product
+from pyrobnn.primitives import sites
+from pyrobnn.primitives.layer_rules import LayerRule
+from pyrobnn.primitives.ownership import take_loaded
+from pyrobnn.primitives.sites import Site
 from pyrobnn.priors.assignment import select, specificity
-from pyrobnn.sites import Site
+from pyrobnn.target import layout
+from pyrobnn.target.initial_values import Start
+from pyrobnn.target.structure import Structure
+from pyrobnn.target.subsamples import subsampled_frames
 
 Read = Callable[[str], Tensor]  # a parameter of the guide, by its name: "{role}.{site}"
 Setting = TypeVar("Setting")

@@ -16,11 +16,10 @@ import pyro.distributions as dist
 import torch
 from torch import Tensor
 
-from pyrobnn import checks, data, sites
-from pyrobnn.calls import Call, Model
+from pyrobnn.core import checks, data
+from pyrobnn.core.calls import Call, Model
+from pyrobnn.core.randomness import spawn_generator
 from pyrobnn.engine.batching import Mapper
-from pyrobnn.engine.initial_values import Start
-from pyrobnn.engine.structure import Structure
 from pyrobnn.errors import warn
 from pyrobnn.guides.dropout import PointPart
 from pyrobnn.guides.factorised import (
@@ -34,10 +33,12 @@ from pyrobnn.guides.factorised import (
 from pyrobnn.guides.layer_regression import LayerRegression
 from pyrobnn.guides.pseudo_inputs import PseudoInputs
 from pyrobnn.guides.pseudo_pass import PseudoPass
-from pyrobnn.layer_rules import Layer
 from pyrobnn.posterior.sources import Parametric, Product, Source, StoredDraws
-from pyrobnn.randomness import spawn_generator
-from pyrobnn.sites import Site
+from pyrobnn.primitives import sites
+from pyrobnn.primitives.layer_rules import Layer
+from pyrobnn.primitives.sites import Site
+from pyrobnn.target.initial_values import Start
+from pyrobnn.target.structure import Structure
 
 _POINTS, _MOST_POINTS, _IMAGES = 64, 192, 32
 _DRAWS_AT_ONCE = 64

@@ -13,24 +13,25 @@ import pyro
 import torch
 from torch import Tensor
 
-from pyrobnn import checks, sites
-from pyrobnn.calls import Call, Model
+from pyrobnn.core import checks
+from pyrobnn.core.calls import Call, Model
+from pyrobnn.core.randomness import forked_random_state
 from pyrobnn.curvature.heads import head_precisions
 from pyrobnn.curvature.taps import refuse_views
 from pyrobnn.distributions.covariances import inverse_of
-from pyrobnn.engine.initial_values import Start
-from pyrobnn.engine.loaders import holds_loader
-from pyrobnn.engine.minibatch import Rows, check_declared_rows
-from pyrobnn.engine.reach import reachable_modules
-from pyrobnn.engine.structure import Structure, inspect_model, prepare
+from pyrobnn.engine.reachable import reachable_modules
 from pyrobnn.guides.dropout import PointPart
 from pyrobnn.guides.factorised import FactorisedGuide, Part, Read, add_to_loss, parallel_draws
 from pyrobnn.models.sngp import SNGP
 from pyrobnn.posterior import Posterior
-from pyrobnn.posterior.from_guides import are_rows_held_out
-from pyrobnn.posterior.layer_sources import RowDraws
+from pyrobnn.posterior.methods.from_guides import are_rows_held_out
+from pyrobnn.posterior.methods.layer_sources import RowDraws
 from pyrobnn.posterior.sources import Parametric
-from pyrobnn.randomness import forked_random_state
+from pyrobnn.primitives import sites
+from pyrobnn.target.initial_values import Start
+from pyrobnn.target.loaders import holds_loader
+from pyrobnn.target.minibatch import Rows, check_declared_rows
+from pyrobnn.target.structure import Structure, inspect_model, prepare
 
 _ROWS_AT_ONCE = 256
 _REGRESSOR_SCALE, _CLASSIFIER_SCALE, _SINGLE_INPUT_SCALE = 0.1, 0.3, 0.5

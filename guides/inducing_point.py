@@ -18,12 +18,11 @@ import torch.nn.functional as F
 from pyro.poutine.runtime import am_i_wrapped
 from torch import Tensor
 
-from pyrobnn import checks, sites
-from pyrobnn.calls import Model
+from pyrobnn.core import checks
+from pyrobnn.core.calls import Model
 from pyrobnn.distributions.log_uniform import kl_below_cap
 from pyrobnn.distributions.matrix_normal import LayerGaussian, noise_like
 from pyrobnn.distributions.pseudo_data import Conditioned, PseudoData
-from pyrobnn.engine.initial_values import Start
 from pyrobnn.errors import warn
 from pyrobnn.guides.base import HAS_FIXED_PRIOR
 from pyrobnn.guides.factorised import (
@@ -35,9 +34,11 @@ from pyrobnn.guides.factorised import (
     takes_rule,
 )
 from pyrobnn.guides.matrix_normal import Form, LayerwiseGuide, LocalMatrix, MatrixPart
-from pyrobnn.layer_rules import Layer
-from pyrobnn.posterior.layer_sources import MatrixDraws
-from pyrobnn.sites import Site
+from pyrobnn.posterior.methods.layer_sources import MatrixDraws
+from pyrobnn.primitives import sites
+from pyrobnn.primitives.layer_rules import Layer
+from pyrobnn.primitives.sites import Site
+from pyrobnn.target.initial_values import Start
 
 _USUAL_COUNT = 10
 _NEAR_THE_CAP = 4.0  # a logit

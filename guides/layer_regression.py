@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pyrobnn import sites
 from pyrobnn.distributions.regression import draw_all_units, draw_each_unit
 from pyrobnn.guides.factorised import Read
-from pyrobnn.layer_rules import Layer
+from pyrobnn.primitives import sites
+from pyrobnn.primitives.layer_rules import Layer
 
 _MOST_OPERATIONS = 3e6  # of a layer's draw, up to which each unit has precisions of its own
 _FIRST_LOG_PRECISION = 2.0

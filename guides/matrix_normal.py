@@ -13,15 +13,15 @@ import pyro
 import torch
 from torch import Tensor
 
-from pyrobnn import checks
-from pyrobnn.calls import Model
+from pyrobnn.core import checks
+from pyrobnn.core.calls import Model
 from pyrobnn.distributions.covariances import Covariance, Diagonal, Full, LowRank
 from pyrobnn.distributions.matrix_normal import LayerGaussian, MatrixNormal, noise_like
-from pyrobnn.engine.initial_values import Start
 from pyrobnn.guides.factorised import FactorisedGuide, Part, Read, add_to_loss, is_free, with_rule
-from pyrobnn.layer_rules import Companion, Layer, LayerRule
-from pyrobnn.posterior.layer_sources import MatrixDraws
-from pyrobnn.sites import Site
+from pyrobnn.posterior.methods.layer_sources import MatrixDraws
+from pyrobnn.primitives.layer_rules import Companion, Layer, LayerRule
+from pyrobnn.primitives.sites import Site
+from pyrobnn.target.initial_values import Start
 
 COVARIANCES = ("diagonal", "low_rank", "full")
 _LARGEST_FIRST_BIAS_SCALE = 0.01

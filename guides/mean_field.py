@@ -11,16 +11,17 @@ import pyro
 import torch
 from torch import Tensor
 
-from pyrobnn import checks, sites
-from pyrobnn.calls import Model
+from pyrobnn.core import checks
+from pyrobnn.core.calls import Model
 from pyrobnn.distributions import NormalScaleMixture, symmetric
-from pyrobnn.engine.initial_values import Start
 from pyrobnn.errors import warn
 from pyrobnn.guides.estimators import Flipout, LocalReparameterisation
 from pyrobnn.guides.factorised import FactorisedGuide, Part, Read, is_free, takes_rule, with_rule
-from pyrobnn.layer_rules import LayerRule
-from pyrobnn.posterior.layer_sources import FamilyDraws
-from pyrobnn.sites import Site
+from pyrobnn.posterior.methods.layer_sources import FamilyDraws
+from pyrobnn.primitives import sites
+from pyrobnn.primitives.layer_rules import LayerRule
+from pyrobnn.primitives.sites import Site
+from pyrobnn.target.initial_values import Start
 
 _RULES = {"weights": None, "local": LocalReparameterisation, "flipout": Flipout}
 _GAUSSIAN_TAILS = (torch.distributions.Normal, NormalScaleMixture)

@@ -17,21 +17,22 @@ from pyro.infer.autoguide import AutoGuide
 from pyro.poutine.guide import GuideMessenger
 from torch import Tensor
 
-from pyrobnn import checks, sites
-from pyrobnn.calls import Call, Model
+from pyrobnn.core import checks
+from pyrobnn.core.calls import Call, Model
 from pyrobnn.engine.batching import Mapper, PerMemberNoise, select
-from pyrobnn.engine.initial_values import default_start, fresh_start
-from pyrobnn.engine.loaders import holds_loader
-from pyrobnn.engine.reach import reachable_modules
-from pyrobnn.engine.structure import Structure
+from pyrobnn.engine.reachable import reachable_modules
 from pyrobnn.errors import warn
 from pyrobnn.guides.base import Guide
 from pyrobnn.guides.factorised import add_to_loss, parallel_draws
 from pyrobnn.guides.global_inducing import AutoGlobalInducing
-from pyrobnn.ownership import take_loaded
 from pyrobnn.posterior import Posterior
-from pyrobnn.posterior.from_guides import guide_source
+from pyrobnn.posterior.methods.from_guides import guide_source
 from pyrobnn.posterior.sources import Source, mixture_of
+from pyrobnn.primitives import sites
+from pyrobnn.primitives.ownership import take_loaded
+from pyrobnn.target.initial_values import default_start, fresh_start
+from pyrobnn.target.loaders import holds_loader
+from pyrobnn.target.structure import Structure
 
 Tensors = Mapping[str, Tensor]
 

@@ -5,10 +5,10 @@ from collections.abc import Collection
 import torch
 from torch import Tensor
 
-from pyrobnn import data
-from pyrobnn.calls import Call
-from pyrobnn.engine.minibatch import Rows
+from pyrobnn.core import data
+from pyrobnn.core.calls import Call
 from pyrobnn.guides.factorised import Read
+from pyrobnn.target.minibatch import Rows
 
 _JITTER = 0.02  # of an input's range
 

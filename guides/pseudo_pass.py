@@ -12,13 +12,13 @@ from pyro.poutine.util import site_is_subsample
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from pyrobnn import checks
-from pyrobnn.calls import Call, Model
-from pyrobnn.engine import layout
-from pyrobnn.engine.frozen import depends_on_mode, evaluating
-from pyrobnn.engine.reach import reachable_modules
-from pyrobnn.layer_rules import LAYER_FUNCTIONS, Layer
-from pyrobnn.sites import Site
+from pyrobnn.core import checks
+from pyrobnn.core.calls import Call, Model
+from pyrobnn.engine.reachable import reachable_modules
+from pyrobnn.primitives.layer_rules import LAYER_FUNCTIONS, Layer
+from pyrobnn.primitives.sites import Site
+from pyrobnn.target import layout
+from pyrobnn.target.frozen import depends_on_mode, evaluating
 
 # From a layer, the site of its weight and that of its bias, to the layer's output.
 Visitor = Callable[[Layer, str, str | None], Tensor]

@@ -14,15 +14,16 @@ import torch.nn.functional as F
 from pyro.distributions import constraints
 from torch import Tensor
 
-from pyrobnn import checks, sites
-from pyrobnn.calls import Model
+from pyrobnn.core import checks
+from pyrobnn.core.calls import Model
 from pyrobnn.distributions.log_uniform import TINY, LogUniform
-from pyrobnn.engine.initial_values import Start
-from pyrobnn.engine.layout import Layout
 from pyrobnn.guides.estimators import LocalReparameterisation
 from pyrobnn.guides.factorised import FactorisedGuide, Part, Read, parallel_draws, with_rule
 from pyrobnn.posterior.sources import GaussianDraws
-from pyrobnn.sites import Site
+from pyrobnn.primitives import sites
+from pyrobnn.primitives.sites import Site
+from pyrobnn.target.initial_values import Start
+from pyrobnn.target.layout import Layout
 
 
 class AutoVariationalDropout(FactorisedGuide):

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from pyrobnn import checks
+from pyrobnn.core import checks
 
 Activation = Callable[[], nn.Module]
 

@@ -12,20 +12,21 @@ from pyro.nn import PyroModule
 from torch import Tensor, nn
 from torch.func import functional_call
 
-from pyrobnn import checks, data, sites
+from pyrobnn.core import checks, data
+from pyrobnn.core.randomness import forked_random_state
 from pyrobnn.engine.batching import Mapper
-from pyrobnn.engine.frozen import evaluating
 from pyrobnn.errors import warn
-from pyrobnn.layer_rules import ApplyRules, LayerRule, Reach, Unchanged
 from pyrobnn.models.copying import MADE_RANDOM, check_network, computed_weights, copy_of, widen
 from pyrobnn.models.ending import Ending
 from pyrobnn.models.forward_pass import ForwardPass
 from pyrobnn.models.linearisation import linearised
 from pyrobnn.models.parameters import Row, Summary, aliases, describe
 from pyrobnn.models.sngp import SNGP
-from pyrobnn.ownership import owned_param, take_loaded
+from pyrobnn.primitives import sites
+from pyrobnn.primitives.layer_rules import ApplyRules, LayerRule, RuleCoverage, Unchanged
+from pyrobnn.primitives.ownership import owned_param, take_loaded
 from pyrobnn.priors.assignment import Aliases, PriorLike, assign_priors, select, site_distribution
-from pyrobnn.randomness import forked_random_state
+from pyrobnn.target.frozen import evaluating
 
 _TAKE_REAL_INPUTS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
 
@@ -71,12 +72,12 @@ class BayesianNet(PyroModule):
             )
         self.sngps = _sngps(self.module)
         self._mapper = Mapper()
-        self._reach = Reach()
+        self._coverage = RuleCoverage()
 
     _has_checked_gradients = False
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__({"_reach": Reach(), **state})
+        super().__setstate__({"_coverage": RuleCoverage(), **state})
 
     def _apply(self, *args: Any, **kwargs: Any) -> Any:
         """Also after `half()` or `to(torch.bfloat16)`, inference stays in float32."""
@@ -124,7 +125,7 @@ class BayesianNet(PyroModule):
     def draw(self) -> Callable[..., Any]:
         """Sample the weights once, for a model that applies the network several times."""
         drawn = self._sample()
-        self._report_unreached(ApplyRules(drawn.weights, drawn.rules, set(), self._reach))
+        self._report_unreached(ApplyRules(drawn.weights, drawn.rules, set(), self._coverage))
         drawn = drawn._replace(rules={})
         return lambda *inputs, **keywords: self._evaluate(drawn, inputs, keywords, Ending())
 
@@ -228,9 +229,9 @@ class BayesianNet(PyroModule):
         if not rules:
             return self._pass(weights, inputs, keywords, ending, nullcontext())
         rows = data.count_rows((inputs, keywords), "the input")
-        mode = ApplyRules(weights, rules, {rows}, self._reach)
+        mode = ApplyRules(weights, rules, {rows}, self._coverage)
         output = self._pass(weights, inputs, keywords, ending, mode)
-        if not self._reach.accepts(
+        if not self._coverage.accepts(
             mode, partial(self._rows_first, weights, (inputs, keywords), rows)
         ):
             return self._run(rules, inputs, keywords, ending, weights)
@@ -259,7 +260,7 @@ class BayesianNet(PyroModule):
         def longer(tensor: Tensor, _: str) -> Tensor:
             return torch.cat([tensor, tensor[:1]]) if tensor.shape[:1] == (rows,) else tensor
 
-        mode = ApplyRules(weights, dict.fromkeys(weights, Unchanged()), {rows + 1}, Reach())
+        mode = ApplyRules(weights, dict.fromkeys(weights, Unchanged()), {rows + 1}, RuleCoverage())
         with torch.no_grad(), forked_random_state(), evaluating([self.module]), poutine.block():
             try:
                 inputs, keywords = data.map_arrays(longer, given, "")
@@ -269,7 +270,7 @@ class BayesianNet(PyroModule):
         return mode.applied
 
     def _report_unreached(self, mode: ApplyRules) -> None:
-        self._reach.report(map(self.site_name, mode.unreached()))
+        self._coverage.report(map(self.site_name, mode.unreached()))
 
     def _warn_of_stopped_gradients(self, output: Any, used: dict[str, Tensor]) -> None:
         used = {n: value for n, value in used.items() if value.requires_grad and n in self.priors}

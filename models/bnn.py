@@ -11,7 +11,8 @@ import torch
 from pyro.nn import PyroModule
 from torch import Tensor, nn
 
-from pyrobnn import checks, data, likelihoods, sites
+from pyrobnn import likelihoods
+from pyrobnn.core import checks, data
 from pyrobnn.likelihoods.augmented import of_one_view
 from pyrobnn.likelihoods.base import Likelihood, as_likelihood
 from pyrobnn.likelihoods.heteroscedastic import Heteroscedastic
@@ -23,8 +24,9 @@ from pyrobnn.models.output_reading import ReadsOutput
 from pyrobnn.models.parameters import Row, Summary
 from pyrobnn.models.sngp import SNGP
 from pyrobnn.models.transformer import Transformer, rows_plate
-from pyrobnn.observations import HOW_TO_LEAVE_OUT
-from pyrobnn.ownership import owned_param, take_loaded
+from pyrobnn.primitives import sites
+from pyrobnn.primitives.observations import HOW_TO_LEAVE_OUT
+from pyrobnn.primitives.ownership import owned_param, take_loaded
 from pyrobnn.priors.assignment import PriorLike
 
 

@@ -6,10 +6,11 @@ import torch
 from torch import Tensor
 from torch import distributions as td
 
-from pyrobnn import likelihoods, sites
+from pyrobnn import likelihoods
 from pyrobnn.distributions.family import FAILURES, Family
 from pyrobnn.likelihoods import Likelihood
 from pyrobnn.models.ending import Ending, Layer
+from pyrobnn.primitives import sites
 
 
 def has_lost_its_channel(shape: tuple[int, ...], ending: Ending) -> bool:

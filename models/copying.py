@@ -7,8 +7,8 @@ import torch
 from pyro.nn import PyroModule
 from torch import Tensor, nn
 
-from pyrobnn.data import NARROW
-from pyrobnn.engine.reach import reachable_slots
+from pyrobnn.core.data import NARROW
+from pyrobnn.engine.reachable import reachable_slots
 
 MADE_RANDOM = "_pyrobnn_random"  # on a copy: the parameters that were frozen only to be sampled
 

@@ -5,7 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pyrobnn import data, likelihoods
+from pyrobnn import likelihoods
+from pyrobnn.core import data
 from pyrobnn.errors import warn
 from pyrobnn.likelihoods import Likelihood
 

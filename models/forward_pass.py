@@ -17,7 +17,7 @@ from torch.autograd.graph import saved_tensors_hooks
 from torch.overrides import TorchFunctionMode
 from torch.utils import checkpoint
 
-from pyrobnn.data import NARROW, flattened
+from pyrobnn.core.data import NARROW, flattened
 from pyrobnn.models.ending import Ending
 
 _REENTRANT = checkpoint.CheckpointFunction.forward.__code__

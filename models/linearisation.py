@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from pyrobnn import data
+from pyrobnn.core import data
 from pyrobnn.engine.batching import differentiable_kernels
 
 Weights = dict[str, Tensor]

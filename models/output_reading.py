@@ -4,12 +4,12 @@ from abc import abstractmethod
 
 from torch import Tensor
 
-from pyrobnn import sites
 from pyrobnn.errors import warn
 from pyrobnn.likelihoods import Bernoulli, Likelihood
 from pyrobnn.likelihoods.augmented import of_one_view
 from pyrobnn.models import channels
 from pyrobnn.models.ending import Ending
+from pyrobnn.primitives import sites
 
 
 class ReadsOutput:

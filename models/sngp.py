@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from pyrobnn import checks
+from pyrobnn.core import checks
 from pyrobnn.models.parameters import Head
 from pyrobnn.models.spectral_norm import SpectralBound
 

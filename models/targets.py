@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 from torch import distributions as td
 
-from pyrobnn import checks, data, masking, sites
+from pyrobnn.core import checks, data
 from pyrobnn.likelihoods import Likelihood
 from pyrobnn.likelihoods.soft_labels import SoftLabels, Tilted
-from pyrobnn.observations import HOW_TO_LEAVE_OUT, check_support
+from pyrobnn.primitives import masking, sites
+from pyrobnn.primitives.observations import HOW_TO_LEAVE_OUT, check_support
 
 
 def is_ignored(y: Tensor, ignore: float) -> Tensor:

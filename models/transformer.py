@@ -7,8 +7,9 @@ import pyro
 import torch
 from torch import Tensor, nn
 
-from pyrobnn import checks, sites
+from pyrobnn.core import checks
 from pyrobnn.distributions.attention import Scores, masked_softmax
+from pyrobnn.primitives import sites
 
 # Set by `BNN`. Outside one, attention is plain, so the network can be trained as usual.
 rows_plate: ContextVar[Any] = ContextVar("rows_plate", default=None)

@@ -17,6 +17,7 @@ from pyrobnn import (
     schedules,
     selection,
 )
+from pyrobnn.core import earlier_paths as _earlier_paths
 from pyrobnn.diagnostics import Diagnosis
 from pyrobnn.ensembles import SWAG, Ensemble, Repulsion
 from pyrobnn.errors import NonFiniteError, PyrobnnWarning
@@ -28,6 +29,8 @@ from pyrobnn.posterior import Mixture, Posterior, Prediction, load, prior_predic
 from pyrobnn.svi import ELBO, SVI, History, linear_warmup
 
 __version__ = "0.1.0"
+
+_earlier_paths.register()
 
 __all__ = [
     "BNN",

@@ -7,7 +7,7 @@ count from the start of warm-up. With `step_size=None`, warm-up finds the step t
 import math
 from dataclasses import dataclass
 
-from pyrobnn import checks
+from pyrobnn.core import checks
 
 __all__ = ["Constant", "Cyclical", "Polynomial", "Schedule"]
 

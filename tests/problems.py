@@ -89,7 +89,7 @@ def regression_data(rows=20, features=3):
 def sites_of(model, *args, **values):
     """The sample sites of one run, with any `values` fixed."""
     trace = poutine.trace(poutine.condition(model, values)).get_trace(*args)
-    return dict(pyrobnn.sites.sample_sites(trace))
+    return dict(pyrobnn.primitives.sites.sample_sites(trace))
 
 
 def assert_mean(draws, expected, *, chained=False, slack=0.0):

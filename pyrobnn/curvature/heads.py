@@ -8,12 +8,12 @@ from pyro.distributions.util import detach, scale_and_mask
 from torch import Tensor
 from torch import distributions as td
 
-from pyrobnn import sites
-from pyrobnn.calls import Call, Model
+from pyrobnn.core.calls import Call, Model
 from pyrobnn.curvature.information import input_weights
 from pyrobnn.curvature.taps import Tap, Taps, tapped_run
-from pyrobnn.engine.loaders import NO_BATCHES
-from pyrobnn.sites import Site
+from pyrobnn.primitives import sites
+from pyrobnn.primitives.sites import Site
+from pyrobnn.target.loaders import NO_BATCHES
 
 
 def head_precisions(

@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 from torch import distributions as td
 
-from pyrobnn import sites
-from pyrobnn.sites import Site
+from pyrobnn.primitives import sites
+from pyrobnn.primitives.sites import Site
 
 Column = tuple[Tensor, Tensor]
 

@@ -16,16 +16,17 @@ import torch
 from pyro import poutine
 from torch import Tensor
 
-from pyrobnn import checks, sites
-from pyrobnn.calls import Model
+from pyrobnn.core import checks
+from pyrobnn.core.calls import Model
 from pyrobnn.curvature import information, layers
 from pyrobnn.curvature.taps import Tap, Taps, has_views
-from pyrobnn.engine.batch_sources import Batch
 from pyrobnn.engine.batching import Mapper
-from pyrobnn.engine.enumeration import Enumerate
-from pyrobnn.engine.minibatch import ScaleData
-from pyrobnn.engine.potential import Potential
-from pyrobnn.sites import Site
+from pyrobnn.primitives import sites
+from pyrobnn.primitives.sites import Site
+from pyrobnn.target.enumeration import Enumerate
+from pyrobnn.target.feed import Batch
+from pyrobnn.target.minibatch import ScaleData
+from pyrobnn.target.potential import Potential
 
 _MOST_ROWS = 256
 _MOST_GRADIENTS = 2**24  # entries, of all the rows of a piece

@@ -10,15 +10,15 @@ from pyro import poutine
 from pyro.poutine.messenger import Messenger
 from torch import Tensor
 
-from pyrobnn import sites
-from pyrobnn.calls import Call, Model
-from pyrobnn.engine.frozen import evaluating
-from pyrobnn.engine.pyro_modules import traced_with_rules
-from pyrobnn.engine.reach import reachable_modules
-from pyrobnn.layer_rules import Layer, LayerRule, Reach
+from pyrobnn.core.calls import Call, Model
+from pyrobnn.engine.reachable import reachable_modules
 from pyrobnn.likelihoods import Augmented
-from pyrobnn.observations import CheckObservations
-from pyrobnn.sites import Site
+from pyrobnn.primitives import sites
+from pyrobnn.primitives.layer_rules import Layer, LayerRule, RuleCoverage
+from pyrobnn.primitives.observations import CheckObservations
+from pyrobnn.primitives.sites import Site
+from pyrobnn.target.frozen import evaluating
+from pyrobnn.target.pyro_modules import traced_with_rules
 
 
 class Tap(LayerRule):
@@ -122,5 +122,5 @@ def tapped_run(model: Model, call: Call, taps: Taps) -> dict[str, Site]:
         torch.enable_grad(),
         pyro.validation_enabled(False),
     ):
-        trace = traced_with_rules(model, call, [CheckObservations(), taps], Reach())
+        trace = traced_with_rules(model, call, [CheckObservations(), taps], RuleCoverage())
     return dict(sites.sample_sites(trace))

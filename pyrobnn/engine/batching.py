@@ -10,7 +10,7 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
-from pyrobnn import data
+from pyrobnn.core import data
 
 
 class Mapper:

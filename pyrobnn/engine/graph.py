@@ -12,10 +12,10 @@ import pyro
 import torch
 from torch import Tensor, fx, nn
 
+from pyrobnn.core.randomness import forked_random_state
 from pyrobnn.engine import index_checks, torch_private
 from pyrobnn.engine.recorder import Example, Function, Recording
 from pyrobnn.engine.rewrites import PRODUCTS, relax_views, with_fast_products
-from pyrobnn.randomness import forked_random_state
 
 aten = torch.ops.aten
 Code = Callable[[list[Tensor]], Any]  # takes all the graph's inputs
@@ -88,7 +88,7 @@ class Graph:
 
     def interpreted(self, arguments: Sequence[Tensor]) -> Code:
         """The graph run by TorchScript's interpreter, which needs no compiler."""
-        with self.rehearsal(arguments), warnings.catch_warnings(), torch.no_grad():
+        with self.dry_run(arguments), warnings.catch_warnings(), torch.no_grad():
             warnings.simplefilter("ignore")
             try:
                 inputs = tuple(self.inputs(arguments))
@@ -103,7 +103,7 @@ class Graph:
         return run if self.agree(self.bind(self.plain), self.bind(run), arguments) else self.plain
 
     def compiled(self, arguments: Sequence[Tensor], native_wrapper: bool) -> list[Code]:
-        with self.rehearsal(arguments):
+        with self.dry_run(arguments):
             module = self.module
             if index_checks.may_use_threads(module):
                 module = copy.deepcopy(module)
@@ -122,7 +122,7 @@ class Graph:
         """Whether two forms of the function give the same outputs from the same state and noise."""
         results = []
         for function in (first, second):
-            with self.rehearsal(arguments), pyro.validation_enabled(False):
+            with self.dry_run(arguments), pyro.validation_enabled(False):
                 outputs = [*function(*arguments)][compared]
                 outputs.append(1e3 * torch.rand(()))  # the state of the generator
                 results.append([o.detach().double().nan_to_num(0, 0, 0) for o in outputs])
@@ -132,7 +132,7 @@ class Graph:
         )
 
     @contextmanager
-    def rehearsal(self, arguments: Sequence[Tensor]) -> Iterator[None]:
+    def dry_run(self, arguments: Sequence[Tensor]) -> Iterator[None]:
         """A run inside this context leaves no trace on the state or the random numbers."""
         inputs = [*arguments, *self._aliases]
         originals = [(inputs[index], inputs[index].clone()) for index in self._written]

@@ -13,11 +13,11 @@ import torch
 from pyro.poutine.runtime import am_i_wrapped
 from torch import Tensor
 
-from pyrobnn import checks
+from pyrobnn.core import checks
+from pyrobnn.core.snapshot import Names, Resumable
+from pyrobnn.engine.backends import native_code
 from pyrobnn.engine.graph import ALL_OUTPUTS, Graph
-from pyrobnn.engine.native import native_code
 from pyrobnn.engine.recorder import Example, Function, UntraceableError, record
-from pyrobnn.engine.snapshot import Names, Resumable
 from pyrobnn.engine.watch import Watch
 from pyrobnn.errors import warn
 
@@ -46,7 +46,7 @@ def check_mode(mode: Any) -> CompileMode:
 class _Variant:
     """The state of one signature of the arguments."""
 
-    insists: bool  # compile on sight, whatever it costs
+    compiles_at_once: bool  # compile on sight, whatever it costs
     calls: int = 0
     record_after: int = 0
     changes: int = 0
@@ -91,12 +91,12 @@ class Program(Resumable):
         self.route: Route = "eager"
         self._subject = subject
         self._roots = list(roots)
-        self._insists = check_mode(mode) in (True, "graph")
+        self._compiles_at_once = check_mode(mode) in (True, "graph")
         self._enabled = mode is not False
         self._has_compiler = mode != "graph"
         self._has_warned_of_changes = False
         self._variants: dict[Hashable, _Variant] = {}
-        self._latest = _Variant(insists=False)
+        self._latest = _Variant(compiles_at_once=False)
         self._resumed: dict[str, Any] = {}
         _live.add(self)
 
@@ -196,7 +196,7 @@ class Program(Resumable):
     def _give_up(self, reason: UntraceableError) -> None:
         self._enabled = False
         self._variants.clear()
-        self._latest = _Variant(insists=False)
+        self._latest = _Variant(compiles_at_once=False)
         self._warn(f"runs eagerly, at Pyro's speed, because {reason}.")
 
     def count(self, calls: int) -> None:
@@ -219,12 +219,14 @@ class Program(Resumable):
             del self._variants[min(self._variants, key=lambda s: self._variants[s].calls)]
             self.warn_while(CHANGING_ARGUMENTS)
         # Only the first few shapes are compiled on sight: each one takes seconds.
-        insists = self._insists and len(self._variants) < 4
-        variant = _Variant(insists, record_after=0 if insists else _CALLS_WORTH_RECORDING)
+        compiles_at_once = self._compiles_at_once and len(self._variants) < 4
+        variant = _Variant(
+            compiles_at_once, record_after=0 if compiles_at_once else _CALLS_WORTH_RECORDING
+        )
         route, variant.calls, use = self._resumed.get(repr(signature), ("eager", 0, 0))
         if route != "eager":
             variant.record_after, variant.earlier_use = 0, use
-            variant.insists |= route == "native"
+            variant.compiles_at_once |= route == "native"
         self._variants[signature] = variant
         return variant
 
@@ -236,7 +238,7 @@ class Program(Resumable):
         so_far = variant.earlier_use + variant.calls - variant.recorded_at
         use = max(so_far, upcoming if not variant.changes else 0)
         is_possible = self._has_compiler and variant.graph is not None and variant.graph.is_dense
-        return is_possible and (variant.insists or use >= variant.native_after)
+        return is_possible and (variant.compiles_at_once or use >= variant.native_after)
 
     def _drop_if_stale(self, variant: _Variant, graph: Graph) -> None:
         changed = variant.watch.changed() or (None if graph.is_intact() else "a tensor's storage")
@@ -247,7 +249,7 @@ class Program(Resumable):
         variant.changes += 1
         is_brief = lasted < _CALLS_WORTH_RECORDING and variant.changes > 1
         variant.record_after = variant.calls + (4**variant.changes if is_brief else 1)
-        variant.insists = variant.insists and variant.changes == 1
+        variant.compiles_at_once = variant.compiles_at_once and variant.changes == 1
         if is_brief and variant.changes >= _CHANGES_BEFORE_WARNING:
             self.warn_while(
                 f"the Python value `{changed}` that it reads keeps changing{_USE_A_TENSOR}"

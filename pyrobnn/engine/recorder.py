@@ -13,9 +13,9 @@ import torch
 from torch import Tensor, fx
 from torch.overrides import TorchFunctionMode
 
-from pyrobnn import checks
+from pyrobnn.core import checks
+from pyrobnn.core.randomness import forked_random_state
 from pyrobnn.engine import torch_private
-from pyrobnn.randomness import forked_random_state
 
 aten = torch.ops.aten
 Function = Callable[..., tuple[Tensor, ...]]

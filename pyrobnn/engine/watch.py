@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from pyrobnn.engine.reach import CELL, TABLES, Slot, Walk
+from pyrobnn.engine.reachable import CELL, TABLES, Slot, Walk
 
 _LARGEST_COMPARED_ARRAY = 2**14  # entries
 # Each read of these gives another value, and nothing shows it from outside.
@@ -64,7 +64,7 @@ class Watch:
         return None
 
     def restore(self) -> None:
-        """Take back the assignments and appends of a run that was only a rehearsal."""
+        """Take back the assignments and appends of a run that was only a dry run."""
         for container, length in zip(self._containers, self._lengths, strict=True):
             if isinstance(container, list):
                 del container[length:]

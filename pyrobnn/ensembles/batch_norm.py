@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from pyrobnn.engine.batch_sources import ArrayBatches
 from pyrobnn.ensembles.batches import epochs_of
 from pyrobnn.ensembles.members import Members
+from pyrobnn.target.feed import ArrayBatches
 
 _KINDS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 _SMALLEST_BATCH = 256

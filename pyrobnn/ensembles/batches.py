@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from pyrobnn.engine.batch_sources import ArrayBatches, Batch, BatchSource
+from pyrobnn.target.feed import ArrayBatches, Batch, BatchSource
 
 _ROWS_AT_ONCE = 4096
 

@@ -8,18 +8,20 @@ import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from pyrobnn import checks, optimize, sites
-from pyrobnn.calls import Call, Model, require_program
-from pyrobnn.engine.batch_sources import Batch
-from pyrobnn.engine.loaders import holds_loader
-from pyrobnn.engine.potential import Batching
+from pyrobnn.core import checks
+from pyrobnn.core.calls import Call, Model, require_program
+from pyrobnn.core.processes import Processes
+from pyrobnn.core.randomness import forked_random_state, seeded
 from pyrobnn.engine.program import CompileMode, Program, Route, check_mode
 from pyrobnn.ensembles.members import Members
 from pyrobnn.errors import NonFiniteError
 from pyrobnn.kernels.starts import learned_state
 from pyrobnn.posterior import Posterior
-from pyrobnn.processes import Processes
-from pyrobnn.randomness import forked_random_state, seeded
+from pyrobnn.primitives import sites
+from pyrobnn.run import descent as optimize
+from pyrobnn.target.feed import Batch
+from pyrobnn.target.loaders import holds_loader
+from pyrobnn.target.potential import Batching
 
 _DEFAULT_STEPS = 2000
 

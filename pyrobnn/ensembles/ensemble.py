@@ -10,11 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pyrobnn import checks
-from pyrobnn.calls import Model
-from pyrobnn.engine import identity
-from pyrobnn.engine.batch_sources import Batch
-from pyrobnn.engine.potential import Batching
+from pyrobnn.core import checks
+from pyrobnn.core.calls import Model
+from pyrobnn.core.processes import Processes
+from pyrobnn.core.randomness import seeded
 from pyrobnn.engine.program import CompileMode
 from pyrobnn.ensembles.batches import epochs_of, resamples
 from pyrobnn.ensembles.descent import Descent, Fitter, Gradient, plain_gradient
@@ -22,8 +21,9 @@ from pyrobnn.ensembles.function_space import function_gradient
 from pyrobnn.ensembles.members import Members
 from pyrobnn.ensembles.repulsion import Repulsion, as_repulsion
 from pyrobnn.posterior import Posterior
-from pyrobnn.processes import Processes
-from pyrobnn.randomness import seeded
+from pyrobnn.target import identity
+from pyrobnn.target.feed import Batch
+from pyrobnn.target.potential import Batching
 
 
 class Ensemble(Fitter):

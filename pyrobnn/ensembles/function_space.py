@@ -12,13 +12,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pyrobnn.data import join
-from pyrobnn.engine.batch_sources import Batch
+from pyrobnn.core.data import join
 from pyrobnn.ensembles.descent import Gradient
 from pyrobnn.ensembles.members import Evaluation, Members
 from pyrobnn.ensembles.repulsion import Repulsion
 from pyrobnn.models import BayesianNet
 from pyrobnn.posterior.prior import ImproperPriorError, prior_draw
+from pyrobnn.target.feed import Batch
 
 
 def function_gradient(members: Members, repulsion: Repulsion) -> Gradient:

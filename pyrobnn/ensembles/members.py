@@ -8,21 +8,8 @@ import torch
 from pyro.distributions import constraints
 from torch import Tensor, nn
 
-from pyrobnn import sites
-from pyrobnn.calls import Call, Model
-from pyrobnn.engine.batch_sources import Batch
+from pyrobnn.core.calls import Call, Model
 from pyrobnn.engine.batching import Mapper
-from pyrobnn.engine.frozen import (
-    ModelState,
-    depends_on_mode,
-    has_power_iteration,
-    is_state,
-    only_sites,
-    param_key,
-)
-from pyrobnn.engine.initial_values import shuffled
-from pyrobnn.engine.layout import Layout
-from pyrobnn.engine.potential import Batching, Potential
 from pyrobnn.engine.program import CompileMode
 from pyrobnn.kernels import starts
 from pyrobnn.models import BayesianNet
@@ -30,6 +17,19 @@ from pyrobnn.posterior import Posterior
 from pyrobnn.posterior.conversion import completed
 from pyrobnn.posterior.sources import Draws, NoSites, Source, StoredDraws
 from pyrobnn.posterior.storage import Contents
+from pyrobnn.primitives import sites
+from pyrobnn.target.feed import Batch
+from pyrobnn.target.frozen import (
+    ModelState,
+    depends_on_mode,
+    has_power_iteration,
+    is_state,
+    only_sites,
+    param_key,
+)
+from pyrobnn.target.initial_values import shuffled
+from pyrobnn.target.layout import Layout
+from pyrobnn.target.potential import Batching, Potential
 
 
 class Evaluation(NamedTuple):
@@ -129,7 +129,7 @@ class Members:
                 free |= self.layout.unconstrain({key: brought[key]})
             elif named == "fresh" and key not in self.layout.bijections:
                 free[key] = torch.stack([shuffled(value) for _ in range(size)])
-            free[key] = starts.told_apart(self.layout, key, free[key])
+            free[key] = starts.jitter_duplicates(self.layout, key, free[key])
         buffers = (
             brought[key] if key in brought else torch.stack([self.frozen.tensors[key]] * size)
             for key in self.buffer_keys

@@ -15,7 +15,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from pyrobnn import checks
+from pyrobnn.core import checks
 
 _ESTIMATORS = ("kde", "sge", "ssge")
 _NAMES = ("svgd", *_ESTIMATORS, *(f"function_{name}" for name in _ESTIMATORS))

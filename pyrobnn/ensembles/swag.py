@@ -15,10 +15,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pyrobnn import checks, sites
-from pyrobnn.calls import Model
-from pyrobnn.data import as_tensor
-from pyrobnn.engine.potential import Batching
+from pyrobnn.core import checks
+from pyrobnn.core.calls import Model
+from pyrobnn.core.data import as_tensor
+from pyrobnn.core.randomness import seeded, spawn_generator
 from pyrobnn.engine.program import CompileMode
 from pyrobnn.ensembles import batch_norm
 from pyrobnn.ensembles.batches import epochs_of
@@ -29,7 +29,8 @@ from pyrobnn.kernels.stiffness import StiffnessProbe
 from pyrobnn.posterior import Posterior
 from pyrobnn.posterior.sources import GaussianDraws
 from pyrobnn.preconditioners.metrics import Metric
-from pyrobnn.randomness import seeded, spawn_generator
+from pyrobnn.primitives import sites
+from pyrobnn.target.potential import Batching
 
 _BATCH_SIZE, _SMALLEST_BATCH, _BATCHES_IN_DATA = 32, 4, 10
 _STATISTICS = ("running_mean", "running_var", "num_batches_tracked")

@@ -11,13 +11,14 @@ from sklearn.base import BaseEstimator
 from sklearn.utils import check_random_state
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from pyrobnn import checks, models
+from pyrobnn import models
+from pyrobnn.core import checks
+from pyrobnn.core.randomness import seeded
 from pyrobnn.estimators import columns, networks, targets
 from pyrobnn.estimators.networks import Network
 from pyrobnn.estimators.recipes import SAMPLERS, Method, Recipe
 from pyrobnn.likelihoods import Likelihood
 from pyrobnn.posterior import Posterior, Prediction, loading, storage
-from pyrobnn.randomness import seeded
 
 Targets = list[tuple[str, pd.Series]]
 

@@ -10,7 +10,8 @@ from sklearn.base import ClassifierMixin
 from torch import Tensor
 from torch.distributions import Distribution
 
-from pyrobnn import checks, likelihoods
+from pyrobnn import likelihoods
+from pyrobnn.core import checks
 from pyrobnn.estimators import targets
 from pyrobnn.estimators.base import BNNEstimator, Targets
 from pyrobnn.estimators.networks import Network

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from pyrobnn import models, priors
-from pyrobnn.data import TensorFormat
+from pyrobnn.core.data import TensorFormat
 
 Network = nn.Module | int | Sequence[int] | Callable[[int, int], nn.Module] | None
 

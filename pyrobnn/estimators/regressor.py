@@ -7,7 +7,7 @@ import numpy as np
 from sklearn.base import RegressorMixin
 from torch import nn
 
-from pyrobnn import checks
+from pyrobnn.core import checks
 from pyrobnn.errors import warn
 from pyrobnn.estimators import networks, noise, targets
 from pyrobnn.estimators.base import BNNEstimator, Targets

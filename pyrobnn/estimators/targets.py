@@ -73,9 +73,9 @@ def classes_and_codes(name: str, column: pd.Series) -> tuple[np.ndarray, np.ndar
 
 def centre_and_spread(values: np.ndarray) -> tuple[float, float]:
     """The mean and standard deviation, with wild values pulled in."""
-    reach = _TRUSTED_RANGE * stats.iqr(values, rng=(10, 90)) / (2 * stats.norm.ppf(0.9))
+    half_width = _TRUSTED_RANGE * stats.iqr(values, rng=(10, 90)) / (2 * stats.norm.ppf(0.9))
     middle = np.median(values)
-    tamed = values.clip(middle - reach, middle + reach) if reach else values
+    tamed = values.clip(middle - half_width, middle + half_width) if half_width else values
     return float(tamed.mean()), float(tamed.std() if np.ptp(tamed) else abs(middle) or 1)
 
 

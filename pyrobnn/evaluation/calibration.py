@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pyrobnn import checks
-from pyrobnn.data import as_tensor, split_targets
+from pyrobnn.core import checks
+from pyrobnn.core.data import as_tensor, split_targets
 from pyrobnn.errors import warn
 from pyrobnn.evaluation import terms
 from pyrobnn.posterior import Posterior, Prediction

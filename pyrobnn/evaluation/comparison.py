@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from pyrobnn import checks
-from pyrobnn.data import split_targets
+from pyrobnn.core import checks
+from pyrobnn.core.data import split_targets
+from pyrobnn.core.randomness import seeded
 from pyrobnn.evaluation import calibration, selective, terms
 from pyrobnn.models.parameters import table
 from pyrobnn.posterior import Posterior, Prediction
-from pyrobnn.randomness import seeded
 
 _RESAMPLES = 200
 _BINS = 15

@@ -13,8 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pyrobnn import checks
-from pyrobnn.data import split_targets
+from pyrobnn.core import checks
+from pyrobnn.core.data import split_targets
 from pyrobnn.evaluation import calibration, terms
 from pyrobnn.posterior import Posterior, Prediction
 

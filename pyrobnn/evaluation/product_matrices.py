@@ -11,11 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pyrobnn import checks, data
+from pyrobnn.core import checks, data
+from pyrobnn.core.randomness import seeded
 from pyrobnn.engine.batching import Mapper
 from pyrobnn.posterior import Posterior
-from pyrobnn.posterior.runs import run_at
-from pyrobnn.randomness import seeded
+from pyrobnn.target.runs import run_at
 
 Index = Sequence[int] | None
 

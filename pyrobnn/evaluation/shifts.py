@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from pyrobnn import checks, data
+from pyrobnn.core import checks, data
 from pyrobnn.evaluation import calibration, terms
 from pyrobnn.models.parameters import table
 from pyrobnn.posterior import Posterior

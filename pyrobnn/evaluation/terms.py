@@ -8,7 +8,7 @@ from typing import Any, ParamSpec, TypeVar
 import torch
 from torch import Tensor
 
-from pyrobnn import checks
+from pyrobnn.core import checks
 from pyrobnn.posterior import Posterior, Prediction
 
 _MOST_EXACT_DRAWS = 512  # the exact CRPS takes every pair of them

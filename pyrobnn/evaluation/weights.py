@@ -11,7 +11,8 @@ import torch
 from pyro.nn import PyroModule
 from torch import Tensor, nn
 
-from pyrobnn import checks, data, priors
+from pyrobnn import priors
+from pyrobnn.core import checks, data
 from pyrobnn.distributions.correlated_filters import pixel_distances
 from pyrobnn.models.parameters import describe, table
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from pyrobnn.engine.snapshot import Names, Resumable
+from pyrobnn.core.snapshot import Names, Resumable
 
 FEWEST_STEPS_TO_FIT = 100
 _WINDOWS = ((0.05, 0.1), (0.12, 0.2), (0.25, 0.4), (0.45, 0.7))  # as shares of warm-up

@@ -9,18 +9,20 @@ import torch
 from pyro.infer.mcmc.mcmc_kernel import MCMCKernel
 from torch import Tensor
 
-from pyrobnn import checks, ownership, site_choice, sites
-from pyrobnn.calls import Call, Model, require_program
-from pyrobnn.engine.frozen import FrozenModel, ModelState, depends_on_mode, evaluating
-from pyrobnn.engine.loaders import holds_loader
-from pyrobnn.engine.potential import Batching, Potential
+from pyrobnn.core import checks
+from pyrobnn.core.calls import Call, Model, require_program
 from pyrobnn.engine.program import CompileMode
-from pyrobnn.engine.reach import reachable_modules
-from pyrobnn.engine.structure import Outline
+from pyrobnn.engine.reachable import reachable_modules
 from pyrobnn.errors import warn
 from pyrobnn.kernels.sampler import Sampler, Timetable
 from pyrobnn.kernels.starts import check_starts, learned_state, starting_points
+from pyrobnn.primitives import ownership, sites
 from pyrobnn.schedules import Constant, Schedule
+from pyrobnn.target import site_choice
+from pyrobnn.target.frozen import FrozenModel, ModelState, depends_on_mode, evaluating
+from pyrobnn.target.loaders import holds_loader
+from pyrobnn.target.potential import Batching, Potential
+from pyrobnn.target.structure import Outline
 
 _TAKE_NOISE = "SGLD, SGHMC, ConstantSGD and GGMC(metropolis=False) can take that, outside Gibbs."
 

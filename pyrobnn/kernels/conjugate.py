@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from pyrobnn.engine.batching import Mapper
-from pyrobnn.engine.potential import Potential
+from pyrobnn.target.potential import Potential
 
 Gradients = Callable[[Tensor], Tensor]
 

@@ -14,18 +14,19 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from pyrobnn import checks, sites
-from pyrobnn.calls import Call, Model
-from pyrobnn.engine.batch_sources import LoaderBatches
-from pyrobnn.engine.loaders import holds_loader
-from pyrobnn.engine.minibatch import Rows
-from pyrobnn.engine.potential import Batching, Potential
-from pyrobnn.engine.structure import prepare
+from pyrobnn.core import checks
+from pyrobnn.core.calls import Call, Model
 from pyrobnn.errors import warn
 from pyrobnn.kernels.stepping import Point, SteppingSampler
 from pyrobnn.kernels.unadjusted import MinibatchKernel
-from pyrobnn.optimize import find_mode
 from pyrobnn.preconditioners import metrics
+from pyrobnn.primitives import sites
+from pyrobnn.run.descent import find_mode
+from pyrobnn.target.feed import LoaderBatches
+from pyrobnn.target.loaders import holds_loader
+from pyrobnn.target.minibatch import Rows
+from pyrobnn.target.potential import Batching, Potential
+from pyrobnn.target.structure import prepare
 
 _GRADIENT_ELEMENTS = 2**22  # at once
 _STABLE = 1.5  # the step times the curvature; at 2 a chain diverges

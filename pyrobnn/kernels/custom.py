@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from pyrobnn import sites
-from pyrobnn.calls import Model
+from pyrobnn.core.calls import Model
 from pyrobnn.kernels.stepping import Point, SteppingSampler
 from pyrobnn.kernels.unadjusted import MinibatchKernel
+from pyrobnn.primitives import sites
 
 
 class State(NamedTuple):

@@ -14,8 +14,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pyrobnn import checks
-from pyrobnn.calls import Model
+from pyrobnn.core import checks
+from pyrobnn.core.calls import Model
 from pyrobnn.kernels.hmc import HamiltonianSampler, Path
 from pyrobnn.kernels.sampler import temperatures
 from pyrobnn.kernels.sghmc import MomentumKernel, MomentumSampler, Phase

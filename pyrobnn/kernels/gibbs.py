@@ -14,20 +14,21 @@ from pyro.infer.mcmc.mcmc_kernel import MCMCKernel
 from torch import Tensor
 from torch import distributions as dist
 
-from pyrobnn import checks, sites
-from pyrobnn.calls import Call, Model
-from pyrobnn.engine import layout as layouts
-from pyrobnn.engine.potential import Batching, Potential
+from pyrobnn.core import checks
+from pyrobnn.core.calls import Call, Model
+from pyrobnn.core.randomness import seeded
+from pyrobnn.core.snapshot import Names
 from pyrobnn.engine.program import CompileMode
-from pyrobnn.engine.snapshot import Names
 from pyrobnn.errors import warn
 from pyrobnn.kernels.base import Kernel
 from pyrobnn.kernels.conjugate import Block, GaussianBlock, PrecisionBlock
 from pyrobnn.kernels.nuts import NUTS
 from pyrobnn.kernels.sampler import Draws, Progress, Sampler, Timetable
-from pyrobnn.randomness import seeded
+from pyrobnn.primitives import sites
 from pyrobnn.schedules import Schedule
-from pyrobnn.site_choice import last_layer, matching
+from pyrobnn.target import layout as layouts
+from pyrobnn.target.potential import Batching, Potential
+from pyrobnn.target.site_choice import last_layer, matching
 
 _LARGEST_GAUSSIAN_BLOCK = 1024
 _TRIAL_DRAWS = 5

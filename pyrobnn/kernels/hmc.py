@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from pyrobnn import checks
-from pyrobnn.calls import Model
+from pyrobnn.core import checks
+from pyrobnn.core.calls import Model
 from pyrobnn.engine.recorder import Function
 from pyrobnn.kernels.metropolis import MetropolisKernel, MetropolisSampler
 from pyrobnn.kernels.sampler import DIVERGENCE, temperatures

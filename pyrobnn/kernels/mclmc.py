@@ -18,9 +18,9 @@ from pyro.ops.stats import effective_sample_size
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from pyrobnn import checks
-from pyrobnn.calls import Model
-from pyrobnn.engine.snapshot import Names
+from pyrobnn.core import checks
+from pyrobnn.core.calls import Model
+from pyrobnn.core.snapshot import Names
 from pyrobnn.kernels.adaptation import FEWEST_STEPS_TO_FIT
 from pyrobnn.kernels.metropolis import SelfTuningSampler
 from pyrobnn.kernels.sampler import DIVERGENCE, choose

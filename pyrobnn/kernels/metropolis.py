@@ -7,9 +7,9 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from pyrobnn import checks
-from pyrobnn.calls import Model
-from pyrobnn.engine.snapshot import Names
+from pyrobnn.core import checks
+from pyrobnn.core.calls import Model
+from pyrobnn.core.snapshot import Names
 from pyrobnn.kernels.sampler import choose
 from pyrobnn.kernels.stepping import PreconditionerLike, SteppingKernel, SteppingSampler, StepSize
 

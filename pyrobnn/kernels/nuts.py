@@ -11,16 +11,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pyrobnn import checks, data
-from pyrobnn.calls import Model
-from pyrobnn.engine.potential import Potential
+from pyrobnn.core import checks, data
+from pyrobnn.core.calls import Model
+from pyrobnn.core.randomness import spawn_generator
+from pyrobnn.core.snapshot import Names
 from pyrobnn.engine.program import CompileMode
-from pyrobnn.engine.snapshot import Names
 from pyrobnn.kernels import trajectory
 from pyrobnn.kernels.adaptation import WindowedAdaptation
 from pyrobnn.kernels.base import Kernel
 from pyrobnn.kernels.sampler import Draws, Progress, Sampler, Timetable, temperatures
-from pyrobnn.randomness import spawn_generator
+from pyrobnn.target.potential import Potential
 
 _DEEPEST_TREE = 20
 _MOST_STEP_SIZE_TRIALS = 60

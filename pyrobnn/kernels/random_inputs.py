@@ -4,9 +4,9 @@ from typing import Any
 
 from torch import Tensor
 
-from pyrobnn.engine.potential import Potential
-from pyrobnn.engine.snapshot import Names, Resumable, capture, restore
-from pyrobnn.randomness import spawn_generator
+from pyrobnn.core.randomness import spawn_generator
+from pyrobnn.core.snapshot import Names, Resumable, capture, restore
+from pyrobnn.target.potential import Potential
 
 _BLOCK_ELEMENTS, _LONGEST_BLOCK = 2**18, 256
 

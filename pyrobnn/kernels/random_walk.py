@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pyrobnn.calls import Model
+from pyrobnn.core.calls import Model
 from pyrobnn.kernels.mala import Tested
 from pyrobnn.kernels.metropolis import MetropolisKernel, MetropolisSampler
 from pyrobnn.kernels.stepping import Point, StepSize

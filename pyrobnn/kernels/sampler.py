@@ -8,13 +8,13 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from pyrobnn.engine.layout import Layout
-from pyrobnn.engine.potential import Potential
+from pyrobnn.core.snapshot import Names, Resumable
 from pyrobnn.engine.program import CompileMode, Program
 from pyrobnn.engine.recorder import Function
-from pyrobnn.engine.snapshot import Names, Resumable
 from pyrobnn.errors import warn
 from pyrobnn.schedules import Schedule
+from pyrobnn.target.layout import Layout
+from pyrobnn.target.potential import Potential
 
 DIVERGENCE = 1000.0  # an error in the energy
 _CALLS_IN_TUNING = 100

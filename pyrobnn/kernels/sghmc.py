@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from pyrobnn import checks
-from pyrobnn.calls import Model
+from pyrobnn.core import checks
+from pyrobnn.core.calls import Model
 from pyrobnn.kernels.sampler import temperatures
 from pyrobnn.kernels.stepping import Point, StepSize
 from pyrobnn.kernels.unadjusted import MinibatchKernel, UnadjustedSampler

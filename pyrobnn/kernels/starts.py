@@ -7,19 +7,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pyrobnn import checks, data, sites
-from pyrobnn.calls import Model
-from pyrobnn.data import join
-from pyrobnn.engine.frozen import ModelState
-from pyrobnn.engine.initial_values import Start, default_start, prior_draw, shuffled_start
-from pyrobnn.engine.layout import Layout
-from pyrobnn.engine.potential import Potential
+from pyrobnn.core import checks, data
+from pyrobnn.core.calls import Model
+from pyrobnn.core.data import join
+from pyrobnn.core.randomness import forked_random_state
 from pyrobnn.engine.program import CompileMode
-from pyrobnn.engine.structure import inspect_model
 from pyrobnn.errors import NonFiniteError, warn
-from pyrobnn.optimize import find_mode
 from pyrobnn.posterior import Posterior
-from pyrobnn.randomness import forked_random_state
+from pyrobnn.primitives import sites
+from pyrobnn.run.descent import find_mode
+from pyrobnn.target.frozen import ModelState
+from pyrobnn.target.initial_values import Start, default_start, prior_draw, shuffled_start
+from pyrobnn.target.layout import Layout
+from pyrobnn.target.potential import Potential
+from pyrobnn.target.structure import inspect_model
 
 _JITTER = 0.1  # of a tensor's typical value
 _SMALLEST_NORM = 0.1  # so that a tensor of zeros moves too
@@ -76,12 +77,14 @@ def starting_points(
     else:
         free = _from_model(potential, default_start, chains)
         free.update(layout.unconstrain(_given_values(potential, init, chains, free)))
-    start = layout.flatten({name: told_apart(layout, name, v) for name, v in free.items()})[own]
+    start = layout.flatten({name: jitter_duplicates(layout, name, v) for name, v in free.items()})[
+        own
+    ]
     check_starts(potential, start)
     return start
 
 
-def told_apart(layout: Layout, name: str, values: Tensor) -> Tensor:
+def jitter_duplicates(layout: Layout, name: str, values: Tensor) -> Tensor:
     """`values`, one for each chain, with any that repeats another moved a little."""
     _, group = values.reshape(len(values), -1).unique(dim=0, return_inverse=True)
     ordered, order = group.sort(stable=True)

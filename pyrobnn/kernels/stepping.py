@@ -12,12 +12,11 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 from torch import Tensor
 
-from pyrobnn import checks
-from pyrobnn.calls import Model
-from pyrobnn.engine.potential import Potential
+from pyrobnn.core import checks
+from pyrobnn.core.calls import Model
+from pyrobnn.core.snapshot import Names
 from pyrobnn.engine.program import CompileMode
 from pyrobnn.engine.recorder import Function
-from pyrobnn.engine.snapshot import Names
 from pyrobnn.errors import NonFiniteError
 from pyrobnn.kernels.adaptation import FEWEST_STEPS_TO_FIT, GradientWindows
 from pyrobnn.kernels.base import Kernel
@@ -27,6 +26,7 @@ from pyrobnn.kernels.stiffness import Stiffness, StiffnessProbe
 from pyrobnn.preconditioners.kinds import Diagonal, Preconditioner, Riemannian, as_preconditioner
 from pyrobnn.preconditioners.metrics import Metric
 from pyrobnn.schedules import Constant, Schedule
+from pyrobnn.target.potential import Potential
 
 _LEAST_SPREAD = 0.1  # of a weight's gradient, as a share of its tensor's
 

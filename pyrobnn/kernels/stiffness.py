@@ -6,10 +6,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from pyrobnn.engine.potential import Potential
-from pyrobnn.engine.snapshot import Names, Resumable
+from pyrobnn.core.randomness import forked_random_state, spawn_generator
+from pyrobnn.core.snapshot import Names, Resumable
 from pyrobnn.preconditioners.metrics import Frame
-from pyrobnn.randomness import forked_random_state, spawn_generator
+from pyrobnn.target.potential import Potential
 
 _POWER_ITERATIONS = 8
 _NOISE_BATCHES = 8
@@ -47,34 +47,34 @@ class StiffnessProbe(Resumable):
         self.generator = spawn_generator(like.device)
         self._direction = torch.zeros_like(like)
 
-    def __call__(self, position: Tensor, frame: Frame, reach: Tensor | None) -> Stiffness:
-        """`reach` is the length of a step's noise along one direction, if that is known."""
+    def __call__(self, position: Tensor, frame: Frame, probe_length: Tensor | None) -> Stiffness:
+        """`probe_length` is the length of a step's noise along one direction, if that is known."""
         potential, chains = self._potential, len(position)
         count = _NOISE_BATCHES if potential.is_noisy else 1
         batches = [potential.draw_batches((chains,), self.generator) for _ in range(count)]
         forces = torch.stack([frame.force(self._evaluate(position, *b)[1]) for b in batches], 1)
         centred = (forces - forces.mean(1, keepdim=True)).double().nan_to_num(0, 0, 0)
         noise = torch.linalg.eigvalsh(centred @ centred.mT)[:, -1] / max(count - 1, 1)
-        curvature = self._curvature(position, frame, batches[0], reach).clamp(min=1e-7)
+        curvature = self._curvature(position, frame, batches[0], probe_length).clamp(min=1e-7)
         mean_noise = centred.square().sum(1).mean(-1).to(position) / max(count - 1, 1)
         slope, force = frame.move(forces[:, 0]).abs().amax(-1), forces.norm(dim=(1, 2)) / count**0.5
         return Stiffness(curvature, noise, slope, mean_noise, force)
 
-    def mean_curvature(self, position: Tensor, frame: Frame, reach: Tensor | None) -> Tensor:
+    def mean_curvature(self, position: Tensor, frame: Frame, probe_length: Tensor | None) -> Tensor:
         """The mean of the Hessian's eigenvalues, from directions of random signs."""
         batch = self._potential.draw_batches((len(position),), self.generator)
-        times_hessian = self._hessian(position, frame, batch, reach)
+        times_hessian = self._hessian(position, frame, batch, probe_length)
         signs = position.new_empty(_SIGN_PROBES, *position.shape).normal_(generator=self.generator)
         along = [(_unit(s) * times_hessian(s)).sum(-1).abs() for s in signs.sign()]
         return torch.stack(along).mean(0).nan_to_num(0.0)
 
     def _curvature(
-        self, position: Tensor, frame: Frame, batch: tuple[Tensor, ...], reach: Tensor | None
+        self, position: Tensor, frame: Frame, batch: tuple[Tensor, ...], probe_length: Tensor | None
     ) -> Tensor:
         """The Hessian's largest eigenvalue, by power iteration."""
         fresh = torch.empty_like(position).normal_(generator=self.generator)
         direction = self._direction + 0.1 * _unit(fresh)
-        times_hessian = self._hessian(position, frame, batch, reach)
+        times_hessian = self._hessian(position, frame, batch, probe_length)
         for _ in range(_POWER_ITERATIONS):
             direction = times_hessian(direction)
             curvature = direction.norm(dim=-1)
@@ -83,7 +83,7 @@ class StiffnessProbe(Resumable):
         return curvature
 
     def _hessian(
-        self, position: Tensor, frame: Frame, batch: tuple[Tensor, ...], reach: Tensor | None
+        self, position: Tensor, frame: Frame, batch: tuple[Tensor, ...], probe_length: Tensor | None
     ) -> Callable[[Tensor], Tensor]:
         """Its product with a direction's unit vector, from a difference of gradients."""
 
@@ -92,7 +92,9 @@ class StiffnessProbe(Resumable):
                 return frame.force(self._evaluate(at, *batch)[1])
 
         # A probe as long as a step of noise averages over a ReLU's kinks as the chain does.
-        probe = position.new_tensor(_RELATIVE_PROBE) if reach is None else reach[:, None]
+        probe = (
+            position.new_tensor(_RELATIVE_PROBE) if probe_length is None else probe_length[:, None]
+        )
         shortest = 1e-4 * position.abs().amax(-1, True)  # that rounding leaves intact
         centre = force(position)
 

@@ -6,11 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pyrobnn import checks, sites
-from pyrobnn.calls import Call, Model
-from pyrobnn.engine.loaders import holds_loader
-from pyrobnn.engine.potential import Batching
-from pyrobnn.engine.snapshot import Names
+from pyrobnn.core import checks
+from pyrobnn.core.calls import Call, Model
+from pyrobnn.core.snapshot import Names
 from pyrobnn.errors import warn
 from pyrobnn.kernels.stepping import (
     Point,
@@ -20,6 +18,9 @@ from pyrobnn.kernels.stepping import (
     StepSize,
 )
 from pyrobnn.preconditioners.metrics import PositionMetric
+from pyrobnn.primitives import sites
+from pyrobnn.target.loaders import holds_loader
+from pyrobnn.target.potential import Batching
 
 _EVEN_PROBES, _COOLING_STAGES = 10, 30
 _DESCENT_SHARE = 0.4  # of warm-up

@@ -13,16 +13,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pyrobnn import sites
 from pyrobnn.curvature import information
 from pyrobnn.curvature.measure import Measure, Sums
-from pyrobnn.engine import layout
-from pyrobnn.engine.potential import Potential
 from pyrobnn.ensembles.descent import Descent
 from pyrobnn.laplace.precision import Priors
-from pyrobnn.posterior.laplace import LaplaceDraws
+from pyrobnn.posterior.methods.laplace import LaplaceDraws
 from pyrobnn.posterior.storage import Contents
-from pyrobnn.sites import Site
+from pyrobnn.primitives import sites
+from pyrobnn.primitives.sites import Site
+from pyrobnn.target import layout
+from pyrobnn.target.potential import Potential
 
 
 def check_model(potential: Potential, names: Sequence[str], is_empirical: bool) -> None:

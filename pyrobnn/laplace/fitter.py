@@ -11,13 +11,10 @@ from typing import Any, Literal, cast
 
 import torch
 
-from pyrobnn import checks, site_choice
-from pyrobnn.calls import Model
+from pyrobnn.core import checks
+from pyrobnn.core.calls import Model
 from pyrobnn.curvature.measure import EACH_ROW_ONCE, Measure
 from pyrobnn.curvature.taps import has_views
-from pyrobnn.engine.frozen import is_state
-from pyrobnn.engine.loaders import drops_rows, holds_loader, row_sampler
-from pyrobnn.engine.potential import Batching, Potential
 from pyrobnn.engine.program import CompileMode
 from pyrobnn.ensembles.batches import epochs_of
 from pyrobnn.ensembles.descent import Descent, Fitter, plain_gradient
@@ -25,8 +22,12 @@ from pyrobnn.ensembles.members import Members
 from pyrobnn.errors import warn
 from pyrobnn.laplace import expansion
 from pyrobnn.laplace.precision import Precision
-from pyrobnn.posterior.laplace import LaplaceDraws, LaplacePosterior
+from pyrobnn.posterior.methods.laplace import LaplaceDraws, LaplacePosterior
 from pyrobnn.posterior.sources import Draws
+from pyrobnn.target import site_choice
+from pyrobnn.target.frozen import is_state
+from pyrobnn.target.loaders import drops_rows, holds_loader, row_sampler
+from pyrobnn.target.potential import Batching, Potential
 
 Curvature = Literal["kfac", "full", "diagonal"]
 Information = Literal["ggn", "empirical"]

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from pyrobnn.curvature.measure import Key, Measure
-from pyrobnn.posterior.laplace import KroneckerDraws
+from pyrobnn.posterior.methods.laplace import KroneckerDraws
 from pyrobnn.posterior.sources import GaussianDraws, Parametric, Product
 
 Priors = Mapping[str, Tensor]  # each site's prior precision: a number, or one for each entry

@@ -19,9 +19,10 @@ from torch import Tensor
 from torch.distributions import Distribution
 from torch.nn.functional import logsigmoid
 
-from pyrobnn import checks, data, sites
+from pyrobnn.core import checks, data
 from pyrobnn.likelihoods.base import Likelihood, Wrapping
 from pyrobnn.likelihoods.evidential import Evidential
+from pyrobnn.primitives import sites
 
 Transform = Callable[[Any], Any]
 

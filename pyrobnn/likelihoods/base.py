@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributions import Distribution
 
-from pyrobnn import checks, data
+from pyrobnn.core import checks, data
 
 Setting = float | Sequence[float] | Tensor | Distribution | None
 

@@ -9,7 +9,8 @@ from pyro.distributions import constraints
 from torch import Tensor
 from torch import distributions as td
 
-from pyrobnn import checks, masking, sites
+from pyrobnn.core import checks
+from pyrobnn.primitives import masking, sites
 
 
 class Bounds(dist.TorchDistribution, sites.Indirect):

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution
 
-from pyrobnn import data
+from pyrobnn.core import data
 from pyrobnn.likelihoods.base import Likelihood, Wrapping
 from pyrobnn.likelihoods.bounds import Bounds
 from pyrobnn.likelihoods.continuous import Gaussian

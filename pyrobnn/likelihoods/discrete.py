@@ -4,7 +4,7 @@ import pyro.distributions as dist
 from torch import Tensor
 from torch.distributions import Distribution
 
-from pyrobnn import checks
+from pyrobnn.core import checks
 from pyrobnn.likelihoods.base import Likelihood, Setting, WithPositiveSettings
 from pyrobnn.likelihoods.soft_labels import SoftLabels
 

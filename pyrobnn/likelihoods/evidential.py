@@ -13,9 +13,10 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.distributions import Distribution
 
-from pyrobnn import checks, sites
+from pyrobnn.core import checks
 from pyrobnn.distributions.evidential import EvidentialStudentT
 from pyrobnn.likelihoods.base import Likelihood
+from pyrobnn.primitives import sites
 
 _FLOOR = 1e-6  # keeps α above 1 in float32
 

@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.distributions import Distribution
 
-from pyrobnn import checks
+from pyrobnn.core import checks
 from pyrobnn.likelihoods.base import Likelihood
 
 

@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from pyrobnn import checks
+from pyrobnn.core import checks
 from pyrobnn.likelihoods.augmented import Augmented
 from pyrobnn.likelihoods.base import Likelihood
 

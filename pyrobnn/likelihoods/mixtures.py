@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.distributions import Distribution
 
-from pyrobnn import checks
+from pyrobnn.core import checks
 from pyrobnn.distributions import zero_inflated
 from pyrobnn.likelihoods.base import Likelihood, Wrapping
 from pyrobnn.likelihoods.discrete import Poisson

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.distributions import Distribution
 
-from pyrobnn import checks, data
+from pyrobnn.core import checks, data
 from pyrobnn.likelihoods.base import Likelihood
 
 _PRIOR_SCALE = 3.0

@@ -8,7 +8,8 @@ from pyro.distributions import constraints
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
-from pyrobnn import checks, sites
+from pyrobnn.core import checks
+from pyrobnn.primitives import sites
 
 _SLACK = 0.01  # in the sum of a row; probabilities are often rounded
 

@@ -12,16 +12,16 @@ from typing import Any, NamedTuple
 from filelock import FileLock, Timeout
 from torch import Tensor
 
-from pyrobnn.engine import identity
-from pyrobnn.engine.batch_sources import LoaderBatches
-from pyrobnn.engine.frozen import ModelState
-from pyrobnn.engine.potential import Potential
+from pyrobnn.core.processes import Processes, checksum
 from pyrobnn.errors import warn
 from pyrobnn.kernels.base import Kernel
 from pyrobnn.kernels.unadjusted import MinibatchKernel
 from pyrobnn.posterior import storage, trees
 from pyrobnn.posterior.sources import StoredDraws
-from pyrobnn.processes import Processes, checksum
+from pyrobnn.target import identity
+from pyrobnn.target.feed import LoaderBatches
+from pyrobnn.target.frozen import ModelState
+from pyrobnn.target.potential import Potential
 
 FORMAT = "pyrobnn.checkpoint"
 FORMAT_VERSION = 1

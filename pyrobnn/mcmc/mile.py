@@ -6,7 +6,7 @@ expected to mix, and count equally whatever their modes' mass, so this approxima
 
 from typing import Any
 
-from pyrobnn.calls import Model
+from pyrobnn.core.calls import Model
 from pyrobnn.kernels import MCLMC
 from pyrobnn.kernels.stepping import PreconditionerLike
 from pyrobnn.mcmc.runner import MCMC

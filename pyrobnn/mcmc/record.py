@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pyrobnn.engine.snapshot import Names, Resumable
+from pyrobnn.core.snapshot import Names, Resumable
 from pyrobnn.kernels.sampler import Draws
 
 

@@ -7,13 +7,13 @@ from typing import Any
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from pyrobnn.engine.snapshot import capture, restore
+from pyrobnn.core.processes import Processes
+from pyrobnn.core.randomness import RandomState
+from pyrobnn.core.snapshot import capture, restore
 from pyrobnn.errors import warn
 from pyrobnn.kernels.sampler import Draws, Sampler
 from pyrobnn.mcmc.checkpoint import Checkpoint
 from pyrobnn.mcmc.record import FileRecord, Record
-from pyrobnn.processes import Processes
-from pyrobnn.randomness import RandomState
 
 _DRAWS_TO_CALL_STUCK = 20
 

@@ -6,11 +6,11 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from pyrobnn import checks
-from pyrobnn.calls import declared_targets
+from pyrobnn.core import checks
+from pyrobnn.core.calls import declared_targets
+from pyrobnn.core.processes import Processes
+from pyrobnn.core.randomness import RandomState, seeded
 from pyrobnn.diagnostics import ess_and_rhat
-from pyrobnn.engine import identity
-from pyrobnn.engine.frozen import keep_output_as_is
 from pyrobnn.engine.program import CompileMode, Route, check_mode
 from pyrobnn.kernels.base import Kernel, summarise
 from pyrobnn.kernels.starts import Optimised, learned_state, starting_points
@@ -23,8 +23,8 @@ from pyrobnn.posterior import Posterior
 from pyrobnn.posterior.conversion import completed
 from pyrobnn.posterior.sources import StoredDraws
 from pyrobnn.posterior.storage import Contents
-from pyrobnn.processes import Processes
-from pyrobnn.randomness import RandomState, seeded
+from pyrobnn.target import identity
+from pyrobnn.target.frozen import keep_output_as_is
 
 _SPLITS = ("chains", "data")
 

@@ -3,15 +3,15 @@
 import torch
 from torch import Tensor
 
-from pyrobnn.engine.batch_sources import LoaderBatches
-from pyrobnn.engine.loaders import require_whole_set
-from pyrobnn.engine.potential import Batching, Potential
+from pyrobnn.core.processes import Processes
+from pyrobnn.core.randomness import forked_random_state, seeded
 from pyrobnn.engine.program import CompileMode, Program
 from pyrobnn.kernels.sampler import Sampler
 from pyrobnn.kernels.unadjusted import MinibatchKernel
 from pyrobnn.preconditioners.kinds import Riemannian
-from pyrobnn.processes import Processes
-from pyrobnn.randomness import forked_random_state, seeded
+from pyrobnn.target.feed import LoaderBatches
+from pyrobnn.target.loaders import require_whole_set
+from pyrobnn.target.potential import Batching, Potential
 
 
 class SplitPotential(Potential):

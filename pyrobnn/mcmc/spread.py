@@ -6,14 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pyrobnn import checks
+from pyrobnn.core import checks
 from pyrobnn.diagnostics import Diagnosis
 from pyrobnn.diagnostics.findings import Finding
-from pyrobnn.engine.loaders import holds_loader
 from pyrobnn.kernels import NUTS
 from pyrobnn.kernels.base import Kernel
 from pyrobnn.mcmc.runner import MCMC
 from pyrobnn.posterior import Posterior, given_predictions
+from pyrobnn.target.loaders import holds_loader
 
 _TREE_DEPTH = 6
 _SLIGHT, _LARGEST = 1.3, 2.0

@@ -7,7 +7,7 @@ import torch
 from pyro.infer.mcmc import util
 from torch import Tensor
 
-from pyrobnn import checks
+from pyrobnn.core import checks
 
 _FEWEST_DRAWS = 4  # for a split R-hat
 

@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from pyrobnn import checks, evaluation
+from pyrobnn import evaluation
+from pyrobnn.core import checks
 from pyrobnn.diagnostics import ess_and_rhat
 from pyrobnn.diagnostics.samplers import sampler_findings
 from pyrobnn.errors import warn

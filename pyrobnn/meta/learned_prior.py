@@ -9,8 +9,9 @@ import pyro.distributions as dist
 import torch
 from torch import Tensor
 
-from pyrobnn import checks
-from pyrobnn.data import copies
+from pyrobnn.core import checks
+from pyrobnn.core.data import copies
+from pyrobnn.core.randomness import seeded
 from pyrobnn.distributions.gaussian_mixture import GaussianMixture, component_log_probs
 from pyrobnn.engine.batching import select
 from pyrobnn.engine.program import CompileMode
@@ -21,7 +22,6 @@ from pyrobnn.models import BNN
 from pyrobnn.posterior import Mixture, storage
 from pyrobnn.posterior.sources import grouped, ungrouped
 from pyrobnn.priors import Parameter, Prior
-from pyrobnn.randomness import seeded
 
 FORMAT, FORMAT_VERSION = "pyrobnn.prior", 1
 OF_LIKELIHOOD = "likelihood."

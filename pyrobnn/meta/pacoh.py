@@ -16,18 +16,19 @@ import pyro.distributions as dist
 import torch
 from torch import Tensor
 
-from pyrobnn import checks, data, sites
-from pyrobnn.calls import Call
+from pyrobnn.core import checks, data
+from pyrobnn.core.calls import Call
+from pyrobnn.core.randomness import seeded
 from pyrobnn.engine.batching import Mapper
-from pyrobnn.engine.layout import Layout
-from pyrobnn.engine.potential import Potential
 from pyrobnn.engine.program import CompileMode, Route, check_mode
-from pyrobnn.engine.structure import inspect_model, prepare
 from pyrobnn.ensembles import Ensemble
 from pyrobnn.meta.learned_prior import OF_LIKELIHOOD, LearnedPrior, require_bnn
 from pyrobnn.models import BNN
-from pyrobnn.posterior.runs import run_at
-from pyrobnn.randomness import seeded
+from pyrobnn.primitives import sites
+from pyrobnn.target.layout import Layout
+from pyrobnn.target.potential import Potential
+from pyrobnn.target.runs import run_at
+from pyrobnn.target.structure import inspect_model, prepare
 
 _SHARED_UNIT = 0.05  # so that one learning rate suits standard units and bare weights
 

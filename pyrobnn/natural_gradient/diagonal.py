@@ -14,13 +14,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pyrobnn import sites
-from pyrobnn.calls import Model
+from pyrobnn.core.calls import Model
 from pyrobnn.curvature.layers import summed_squares
 from pyrobnn.curvature.taps import refuse_views
 from pyrobnn.engine.program import CompileMode
 from pyrobnn.guides import AutoMeanField
 from pyrobnn.natural_gradient.stepper import NaturalGradient, Particle, Updates
+from pyrobnn.primitives import sites
 from pyrobnn.svi.elbo import Schedule
 
 _SAMPLED_RATE = 0.003  # IVON's estimate is noisy, and needs a long average

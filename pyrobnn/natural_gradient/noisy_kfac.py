@@ -14,22 +14,23 @@ import pyro
 import torch
 from torch import Tensor
 
-from pyrobnn import checks, sites
-from pyrobnn.calls import Call, Model
+from pyrobnn.core import checks
+from pyrobnn.core.calls import Call, Model
+from pyrobnn.core.randomness import forked_random_state
 from pyrobnn.curvature.information import input_weights
 from pyrobnn.curvature.layers import damped_inverse_roots, kronecker_factors
 from pyrobnn.curvature.taps import Tap, Taps, refuse_views, tapped_run
 from pyrobnn.distributions.covariances import Full
 from pyrobnn.distributions.matrix_normal import LayerGaussian
 from pyrobnn.engine.program import CompileMode
-from pyrobnn.engine.structure import Structure, prepare
 from pyrobnn.guides.factorised import FactorisedGuide, Part, Read, takes_rule
 from pyrobnn.natural_gradient.diagonal import diagonal_updates
 from pyrobnn.natural_gradient.stepper import NaturalGradient, Particle, Updates
-from pyrobnn.posterior.layer_sources import MatrixDraws
-from pyrobnn.randomness import forked_random_state
-from pyrobnn.sites import Site
+from pyrobnn.posterior.methods.layer_sources import MatrixDraws
+from pyrobnn.primitives import sites
+from pyrobnn.primitives.sites import Site
 from pyrobnn.svi.elbo import Schedule
+from pyrobnn.target.structure import Structure, prepare
 
 _SIDES = ("output_root", "input_root")
 

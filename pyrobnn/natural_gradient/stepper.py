@@ -12,19 +12,20 @@ import torch
 from pyro import poutine
 from torch import Tensor
 
-from pyrobnn import checks, sites
-from pyrobnn.calls import Call, Model
+from pyrobnn.core import checks
+from pyrobnn.core.calls import Call, Model
 from pyrobnn.curvature.information import rooted_log_density
 from pyrobnn.curvature.taps import Taps
-from pyrobnn.engine.enumeration import Enumerate
-from pyrobnn.engine.minibatch import ScaleData
 from pyrobnn.engine.program import CompileMode
 from pyrobnn.guides.factorised import FactorisedGuide, takes_rule
-from pyrobnn.ownership import is_owned, local_name
 from pyrobnn.posterior import Posterior
+from pyrobnn.primitives import sites
+from pyrobnn.primitives.ownership import is_owned, local_name
 from pyrobnn.svi import ELBO, SVI, finite
 from pyrobnn.svi.elbo import Schedule, total
 from pyrobnn.svi.terms import Sites, loss_terms
+from pyrobnn.target.enumeration import Enumerate
+from pyrobnn.target.minibatch import ScaleData
 
 Updates = list[tuple[str, Tensor, Tensor]]  # a site, a tensor of its state, and the next value
 

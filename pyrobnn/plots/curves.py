@@ -19,8 +19,10 @@ def reliability(
         points = evaluation.reliability(prediction, y, bins)
         stated, share, count = map(numbers, (points.stated, points.observed, points.counts))
         centre = (count * share + 0.5) / (count + 1)
-        reach = (count * share * (1 - share) + 0.25) ** 0.5 / (count + 1)
-        ax.vlines(stated, centre - reach, centre + reach, look["color"], lw=0.8, alpha=0.6)
+        half_width = (count * share * (1 - share) + 0.25) ** 0.5 / (count + 1)
+        ax.vlines(
+            stated, centre - half_width, centre + half_width, look["color"], lw=0.8, alpha=0.6
+        )
         ax.plot(stated, share, clip_on=False, **look)
     of_classes = lines[0][0].is_classification
     names = (

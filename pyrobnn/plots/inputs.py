@@ -6,7 +6,7 @@ from typing import Any, Literal
 import numpy as np
 import torch
 
-from pyrobnn import checks
+from pyrobnn.core import checks
 from pyrobnn.evaluation import calibration, terms
 from pyrobnn.plots import style
 from pyrobnn.plots.style import numbers

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from pyrobnn import checks
+from pyrobnn.core import checks
 from pyrobnn.evaluation import ShiftResponse, shifted
 from pyrobnn.plots import style
 from pyrobnn.plots.style import numbers

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from pyrobnn.data import as_tensor
+from pyrobnn.core.data import as_tensor
 from pyrobnn.evaluation.comparison import named
 
 # Of Okabe and Ito, which stay apart for colour-blind readers; markers do that in grey.

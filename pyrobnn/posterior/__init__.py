@@ -1,7 +1,10 @@
 """What every inference method returns, and what it predicts."""
 
-from pyrobnn.posterior import attention, layer_sources  # noqa: F401 (they register kinds for `load`)
 from pyrobnn.posterior.loading import load
+from pyrobnn.posterior.methods import (
+    attention,  # noqa: F401 (they register kinds for `load`)
+    layer_sources,  # noqa: F401 (they register kinds for `load`)
+)
 from pyrobnn.posterior.mixture import Mixture
 from pyrobnn.posterior.posterior import Posterior
 from pyrobnn.posterior.prediction import Prediction

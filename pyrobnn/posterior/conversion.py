@@ -8,19 +8,19 @@ import torch
 from pyro.infer.autoguide import AutoGuide
 from torch import Tensor, nn
 
-from pyrobnn import data
-from pyrobnn.calls import Call, Model, declared_targets, positional_parameters
-from pyrobnn.engine.frozen import FrozenModel, ModelState
+from pyrobnn.core import data
+from pyrobnn.core.calls import Call, Model, declared_targets, positional_parameters
+from pyrobnn.core.randomness import forked_random_state, seeded
 from pyrobnn.engine.program import audit_programs_of
-from pyrobnn.engine.reach import reachable_modules
-from pyrobnn.engine.structure import Outline, inspect_model, prepare
+from pyrobnn.engine.reachable import reachable_modules
 from pyrobnn.likelihoods import Likelihood
 from pyrobnn.posterior.evaluator import Evaluator
-from pyrobnn.posterior.from_guides import are_rows_held_out, fit_summary, guide_source
+from pyrobnn.posterior.methods.from_guides import are_rows_held_out, fit_summary, guide_source
 from pyrobnn.posterior.plan import Redraw, Training
 from pyrobnn.posterior.sources import NoSites, Source, StoredDraws
 from pyrobnn.posterior.storage import Contents
-from pyrobnn.randomness import forked_random_state, seeded
+from pyrobnn.target.frozen import FrozenModel, ModelState
+from pyrobnn.target.structure import Outline, inspect_model, prepare
 
 Arguments = tuple[Any, ...]
 

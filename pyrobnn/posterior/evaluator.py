@@ -9,15 +9,15 @@ import torch
 from pyro.poutine.runtime import am_i_wrapped
 from torch import Tensor
 
-from pyrobnn import sites
-from pyrobnn.calls import Call
+from pyrobnn.core.calls import Call
 from pyrobnn.engine.batching import Mapper, select
-from pyrobnn.engine.frozen import FrozenModel
 from pyrobnn.engine.program import CompileMode, Program
 from pyrobnn.engine.watch import Watch
 from pyrobnn.posterior.plan import Plan, Redraw, Training, make_plan
 from pyrobnn.posterior.sources import Draws, NoSites, Source
 from pyrobnn.posterior.task import Key, Results, Setting, Task
+from pyrobnn.primitives import sites
+from pyrobnn.target.frozen import FrozenModel
 
 _CHUNK_ELEMENTS = 2**21  # of the largest activation, over all the draws of a chunk
 _MOST_PLANS = 8

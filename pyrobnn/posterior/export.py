@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor
 
-from pyrobnn import sites
-from pyrobnn.engine.roles import row_axis
-from pyrobnn.engine.subsamples import plate_axes, whole_shape
 from pyrobnn.posterior.plan import Plan
 from pyrobnn.posterior.task import Results
-from pyrobnn.sites import Site
+from pyrobnn.primitives import sites
+from pyrobnn.primitives.sites import Site
+from pyrobnn.target.roles import row_axis
+from pyrobnn.target.subsamples import plate_axes, whole_shape
 
 _ROW = "row"
 _WEIGHT_AXES = {1: ["out"], 2: ["out", "in"], 3: ["out", "in", "x"], 4: ["out", "in", "y", "x"]}

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 from torch import distributions as td
 
-from pyrobnn import masking, sites
 from pyrobnn.distributions.evidential import EvidentialStudentT
 from pyrobnn.distributions.student_t import StudentTPair
 from pyrobnn.distributions.zero_inflated import ZeroInflated
+from pyrobnn.primitives import masking, sites
 
 CLASSES = (td.Categorical, td.OneHotCategorical, td.Bernoulli)
 GAUSSIANS = (td.Normal, td.MultivariateNormal, td.LowRankMultivariateNormal)

@@ -5,10 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from pyrobnn import data, sites
-from pyrobnn.calls import Call, Model, positional_parameters
+from pyrobnn.core import data
+from pyrobnn.core.calls import Call, Model, positional_parameters
 from pyrobnn.posterior.export import Export, to_numpy
 from pyrobnn.posterior.prediction import Prediction
+from pyrobnn.primitives import sites
 
 
 def as_inputs(predictions: Any, targets: Collection[str]) -> tuple[Any, ...] | None:

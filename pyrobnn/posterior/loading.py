@@ -4,11 +4,11 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
-from pyrobnn.calls import Model
-from pyrobnn.data import TensorFormat
-from pyrobnn.engine.reach import reachable_modules
+from pyrobnn.core.calls import Model
+from pyrobnn.core.data import TensorFormat
+from pyrobnn.engine.reachable import reachable_modules
 from pyrobnn.posterior import storage
-from pyrobnn.posterior.laplace import LaplacePosterior
+from pyrobnn.posterior.methods.laplace import LaplacePosterior
 from pyrobnn.posterior.mixture import Mixture
 from pyrobnn.posterior.posterior import Posterior
 

@@ -8,16 +8,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pyrobnn import checks, diagnostics
-from pyrobnn.calls import Model
-from pyrobnn.data import join, split_targets
-from pyrobnn.engine.frozen import ModelState
+from pyrobnn import diagnostics
+from pyrobnn.core import checks
+from pyrobnn.core.calls import Model
+from pyrobnn.core.data import join, split_targets
+from pyrobnn.core.randomness import seeded
 from pyrobnn.posterior import shares, stacking, storage
 from pyrobnn.posterior.export import Export, pooled
 from pyrobnn.posterior.posterior import DRAWS_TO_EXPORT, DRAWS_TO_PREDICT, Posterior
 from pyrobnn.posterior.prediction import Prediction
 from pyrobnn.posterior.report import ExportOptions
-from pyrobnn.randomness import seeded
+from pyrobnn.target.frozen import ModelState
 
 Posteriors = Iterable[Posterior] | Mapping[str, Posterior]
 

@@ -8,10 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pyrobnn import diagnostics, sites
+from pyrobnn import diagnostics
 from pyrobnn.posterior import export, pointwise
 from pyrobnn.posterior.plan import Plan
 from pyrobnn.posterior.task import Results
+from pyrobnn.primitives import sites
 
 _OBSERVATION = "observation"  # the dimension that joins rows of different plates
 

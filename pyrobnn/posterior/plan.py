@@ -13,19 +13,19 @@ from pyro.poutine.do_messenger import DoMessenger
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from pyrobnn import sites
-from pyrobnn.calls import Call
-from pyrobnn.data import flattened
-from pyrobnn.engine import roles
-from pyrobnn.engine.enumeration import Summed
-from pyrobnn.engine.frozen import FrozenModel, only_sites
-from pyrobnn.engine.subsamples import ChosenRows, IndexReaders, plate_axes, whole_shape
+from pyrobnn.core.calls import Call
+from pyrobnn.core.data import flattened
+from pyrobnn.core.randomness import forked_random_state, seeded
 from pyrobnn.errors import warn
-from pyrobnn.observations import check_observation
 from pyrobnn.posterior.pointwise import RowGroup, row_groups
-from pyrobnn.posterior.runs import Conditioned, Sites, fits, run_at
-from pyrobnn.randomness import forked_random_state, seeded
-from pyrobnn.sites import Site
+from pyrobnn.primitives import sites
+from pyrobnn.primitives.observations import check_observation
+from pyrobnn.primitives.sites import Site
+from pyrobnn.target import roles
+from pyrobnn.target.enumeration import Summed
+from pyrobnn.target.frozen import FrozenModel, only_sites
+from pyrobnn.target.runs import AtValues, Sites, fits, run_at
+from pyrobnn.target.subsamples import ChosenRows, IndexReaders, plate_axes, whole_shape
 
 # Pyro's reparametrisers keep the randomness of a site under these names.
 _AUXILIARY = ("_decentered", "_base", "_haar", "_dct")
@@ -118,7 +118,7 @@ def make_plan(
 ) -> Plan:
     kept = {n: v for n, v in draw.items() if not any(_matches(n, p) for p in redraw.patterns)}
     is_stale = None if redraw.is_prior else partial(_is_of_other_rows, kept, training)
-    first = Conditioned(kept, is_stale=is_stale)
+    first = AtValues(kept, is_stale=is_stale)
     with (
         forked_random_state(),
         torch.no_grad(),
@@ -230,7 +230,7 @@ def _is_of_other_rows(
     return known is not None and known != roles.row_checksums({**earlier, name: site}).get(name)
 
 
-def _settle_subsamples(first: Conditioned, read: set[str], call: Call) -> None:
+def _settle_subsamples(first: AtValues, read: set[str], call: Call) -> None:
     lengths = {size for tensor in call.flatten().tensors for size in tensor.shape}
     for name, blocks in list(first.blocks.items()):
         if name not in read and blocks.shape[1] in lengths:  # the caller has cut the batch
@@ -245,13 +245,13 @@ def _settle_subsamples(first: Conditioned, read: set[str], call: Call) -> None:
                 )
 
 
-def _refuse_random_rows(first: Conditioned, run: Callable[[Conditioned], Any]) -> None:
+def _refuse_random_rows(first: AtValues, run: Callable[[AtValues], Any]) -> None:
     if not first.cut_by_hand:
         return
     values = {name: value for name, value in first.values.items() if name not in first.stale}
     for seed in range(2):
         with seeded(seed), torch.no_grad():
-            run(again := Conditioned(values))
+            run(again := AtValues(values))
         for name in first.cut_by_hand:
             if not torch.as_tensor(first.indices[name]).equal(torch.as_tensor(again.indices[name])):
                 raise ValueError(

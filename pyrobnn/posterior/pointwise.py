@@ -7,10 +7,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from pyrobnn import sites
-from pyrobnn.engine.roles import row_axis, row_plate
-from pyrobnn.engine.subsamples import whole_shape
-from pyrobnn.sites import Site
+from pyrobnn.primitives import sites
+from pyrobnn.primitives.sites import Site
+from pyrobnn.target.roles import row_axis, row_plate
+from pyrobnn.target.subsamples import whole_shape
 
 JOINT = "joint"
 

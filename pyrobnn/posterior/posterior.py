@@ -10,13 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pyrobnn import checks, sites
-from pyrobnn.calls import ABSENT, Call, Model, declared_targets, yielding
-from pyrobnn.data import TensorFormat, join
+from pyrobnn.core import checks
+from pyrobnn.core.calls import ABSENT, Call, Model, declared_targets, yielding
+from pyrobnn.core.data import TensorFormat, join
+from pyrobnn.core.randomness import seeded
 from pyrobnn.diagnostics import Diagnosis, build_inference_data
-from pyrobnn.engine.frozen import FrozenModel, ModelState, is_state, only_sites
 from pyrobnn.engine.program import CompileMode, check_mode
-from pyrobnn.engine.structure import prepare
 from pyrobnn.posterior import conversion, given_predictions, storage
 from pyrobnn.posterior.evaluator import Evaluator
 from pyrobnn.posterior.export import Export
@@ -24,7 +23,9 @@ from pyrobnn.posterior.plan import Redraw, Training
 from pyrobnn.posterior.prediction import Prediction
 from pyrobnn.posterior.report import ExportOptions, Report
 from pyrobnn.posterior.sources import Draws
-from pyrobnn.randomness import seeded
+from pyrobnn.primitives import sites
+from pyrobnn.target.frozen import FrozenModel, ModelState, is_state, only_sites
+from pyrobnn.target.structure import prepare
 
 DRAWS_TO_PREDICT = 500
 DRAWS_TO_EXPORT = 1000

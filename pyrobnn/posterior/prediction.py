@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 from torch import distributions as td
 
-from pyrobnn import checks, data
+from pyrobnn.core import checks, data
+from pyrobnn.core.randomness import seeded
 from pyrobnn.distributions.family import Family
-from pyrobnn.observations import check_support
 from pyrobnn.posterior import families, quantiles, shares
-from pyrobnn.randomness import seeded
+from pyrobnn.primitives.observations import check_support
 
 _FIXED_SAMPLES = 4000
 _PLAIN_TARGETS = (

@@ -4,14 +4,14 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from pyrobnn.calls import Call
-from pyrobnn.data import join
+from pyrobnn.core.calls import Call
+from pyrobnn.core.data import join
 from pyrobnn.distributions.log_uniform import LogUniform
-from pyrobnn.engine.frozen import FrozenModel
-from pyrobnn.engine.subsamples import subsampled_frames
-from pyrobnn.posterior.runs import run_at
 from pyrobnn.posterior.sources import Draws, block_sizes
-from pyrobnn.sites import base_distribution
+from pyrobnn.primitives.sites import base_distribution
+from pyrobnn.target.frozen import FrozenModel
+from pyrobnn.target.runs import run_at
+from pyrobnn.target.subsamples import subsampled_frames
 
 
 class ImproperPriorError(ValueError):

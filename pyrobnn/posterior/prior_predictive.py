@@ -2,16 +2,17 @@
 
 from typing import Any
 
-from pyrobnn import checks, sites
-from pyrobnn.calls import Call, Model, declared_targets
-from pyrobnn.engine.frozen import FrozenModel, ModelState
-from pyrobnn.engine.structure import inspect_model, prepare
+from pyrobnn.core import checks
+from pyrobnn.core.calls import Call, Model, declared_targets
+from pyrobnn.core.randomness import forked_random_state, seeded
 from pyrobnn.posterior.evaluator import Evaluator
 from pyrobnn.posterior.plan import Redraw, Training
 from pyrobnn.posterior.prediction import Prediction
 from pyrobnn.posterior.prior import prior_blocks, prior_draw
-from pyrobnn.posterior.runs import run_at
-from pyrobnn.randomness import forked_random_state, seeded
+from pyrobnn.primitives import sites
+from pyrobnn.target.frozen import FrozenModel, ModelState
+from pyrobnn.target.runs import run_at
+from pyrobnn.target.structure import inspect_model, prepare
 
 
 def prior_predictive(

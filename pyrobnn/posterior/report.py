@@ -6,11 +6,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from pyrobnn import diagnostics, sites
-from pyrobnn.calls import Call
-from pyrobnn.data import join
-from pyrobnn.engine.frozen import FrozenModel, only_sites
-from pyrobnn.engine.subsamples import whole_shape
+from pyrobnn import diagnostics
+from pyrobnn.core.calls import Call
+from pyrobnn.core.data import join
+from pyrobnn.core.randomness import forked_random_state
 from pyrobnn.errors import warn
 from pyrobnn.posterior import export
 from pyrobnn.posterior.evaluator import Evaluator
@@ -20,7 +19,9 @@ from pyrobnn.posterior.prior import ImproperPriorError, prior_blocks, prior_draw
 from pyrobnn.posterior.sources import Draws, StoredDraws
 from pyrobnn.posterior.storage import Contents
 from pyrobnn.posterior.task import Results
-from pyrobnn.randomness import forked_random_state
+from pyrobnn.primitives import sites
+from pyrobnn.target.frozen import FrozenModel, only_sites
+from pyrobnn.target.subsamples import whole_shape
 
 _LARGEST_EXPORT = 2**31  # bytes of weights
 

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pyrobnn import data
+from pyrobnn.core import data
 
 
 def normalised(weights: Any, count: int) -> Tensor:

@@ -10,10 +10,10 @@ import pyro.distributions as dist
 import torch
 from torch import Tensor
 
-from pyrobnn.data import TensorFormat, join
-from pyrobnn.engine import layout as layouts
-from pyrobnn.engine.layout import Layout
-from pyrobnn.randomness import spawn_generator
+from pyrobnn.core.data import TensorFormat, join
+from pyrobnn.core.randomness import spawn_generator
+from pyrobnn.target import layout as layouts
+from pyrobnn.target.layout import Layout
 
 Draws = dict[str, Tensor]
 

@@ -14,9 +14,9 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from pyrobnn.data import TensorFormat
-from pyrobnn.engine.frozen import ModelState, ModuleState
+from pyrobnn.core.data import TensorFormat
 from pyrobnn.posterior.sources import SOURCES, Source, grouped, ungrouped
+from pyrobnn.target.frozen import ModelState, ModuleState
 
 FORMAT = "pyrobnn.posterior"
 FORMAT_VERSION = 1

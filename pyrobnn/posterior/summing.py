@@ -9,15 +9,15 @@ from torch import Tensor
 from torch import distributions as td
 from torch.nn.functional import logsigmoid
 
-from pyrobnn import masking, sites
 from pyrobnn.distributions.family import Family
-from pyrobnn.engine.enumeration import Enumerate
-from pyrobnn.engine.subsamples import plate_axes
 from pyrobnn.posterior.families import CLASSES, elementwise
 from pyrobnn.posterior.plan import Plan
-from pyrobnn.posterior.runs import Sites
 from pyrobnn.posterior.sources import Draws
-from pyrobnn.sites import Site
+from pyrobnn.primitives import masking, sites
+from pyrobnn.primitives.sites import Site
+from pyrobnn.target.enumeration import Enumerate
+from pyrobnn.target.runs import Sites
+from pyrobnn.target.subsamples import plate_axes
 
 Run = Callable[..., tuple[Sites, Draws]]  # from the values of some sites, and perhaps a handler
 

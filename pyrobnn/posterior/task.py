@@ -11,22 +11,22 @@ import pyro.distributions as dist
 import torch
 from torch import Tensor
 
-from pyrobnn import sites
-from pyrobnn.calls import Call
+from pyrobnn.core.calls import Call
+from pyrobnn.core.randomness import forked_random_state
 from pyrobnn.distributions.family import Family
 from pyrobnn.engine.batching import Mapper, PerMemberNoise
-from pyrobnn.engine.frozen import FrozenModel, is_state
-from pyrobnn.engine.roles import row_axis
-from pyrobnn.engine.subsamples import Axes, Indices, moving_axis, over_all_rows, plate_axes
 from pyrobnn.posterior import pointwise
 from pyrobnn.posterior.families import elementwise, rewrapped, tempered
 from pyrobnn.posterior.plan import Plan
 from pyrobnn.posterior.prediction import Prediction, sum_within_rows
-from pyrobnn.posterior.runs import Conditioned, Sites, run_at
 from pyrobnn.posterior.sources import Draws, Source
 from pyrobnn.posterior.summing import Summing
-from pyrobnn.randomness import forked_random_state
-from pyrobnn.sites import Site
+from pyrobnn.primitives import sites
+from pyrobnn.primitives.sites import Site
+from pyrobnn.target.frozen import FrozenModel, is_state
+from pyrobnn.target.roles import row_axis
+from pyrobnn.target.runs import AtValues, Sites, run_at
+from pyrobnn.target.subsamples import Axes, Indices, moving_axis, over_all_rows, plate_axes
 
 Key = tuple[str, str]  # a kind of result, and a name
 
@@ -150,7 +150,7 @@ class Task:
     def _run(
         self, call: Call, rows: Indices, given: Draws, inner: Any = None
     ) -> tuple[Sites, Draws]:
-        setting, conditioned = self._setting, Conditioned(given, rows)
+        setting, conditioned = self._setting, AtValues(given, rows)
         found, outputs = run_at(
             setting.model, call, conditioned, setting.source.handler(False), inner
         )

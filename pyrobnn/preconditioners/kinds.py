@@ -12,11 +12,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pyrobnn import checks, data
+from pyrobnn.core import checks, data
 from pyrobnn.engine.batching import Mapper
-from pyrobnn.engine.potential import Potential
 from pyrobnn.preconditioners import metrics
-from pyrobnn.site_choice import last_layer, matching
+from pyrobnn.target.potential import Potential
+from pyrobnn.target.site_choice import last_layer, matching
 
 
 class Preconditioner(ABC):

@@ -13,9 +13,9 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from pyrobnn.engine.layout import Layout
-from pyrobnn.engine.potential import Potential
-from pyrobnn.engine.snapshot import Names, Resumable
+from pyrobnn.core.snapshot import Names, Resumable
+from pyrobnn.target.layout import Layout
+from pyrobnn.target.potential import Potential
 
 _LARGEST_CHANGE = 10.0  # of a scale in one fit
 _LEAST_SHRINKAGE = 1e-3

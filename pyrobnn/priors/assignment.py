@@ -9,7 +9,7 @@ from typing import Any
 import pyro.distributions as dist
 from torch.distributions import Distribution
 
-from pyrobnn import checks
+from pyrobnn.core import checks
 from pyrobnn.priors.base import Parameter, Prior
 from pyrobnn.priors.independent import Normal
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution
 
-from pyrobnn import sites
+from pyrobnn.primitives import sites
 
 Kind = Literal["weight", "bias", "gain", "embedding", "coefficient"]
 

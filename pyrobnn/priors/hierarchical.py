@@ -3,7 +3,7 @@
 import pyro.distributions as dist
 from torch.distributions import Distribution
 
-from pyrobnn import checks
+from pyrobnn.core import checks
 from pyrobnn.priors.base import Parameter, Prior
 
 

@@ -6,7 +6,7 @@ import pyro.distributions as dist
 from torch import Tensor
 from torch.distributions import Distribution
 
-from pyrobnn import checks
+from pyrobnn.core import checks
 from pyrobnn.distributions import NormalScaleMixture, log_uniform
 from pyrobnn.priors.base import Parameter, Prior
 

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.distributions import Distribution
 
-from pyrobnn import checks
-from pyrobnn.data import copies
+from pyrobnn.core import checks
+from pyrobnn.core.data import copies
 from pyrobnn.distributions import CorrelatedFilterNormal
 from pyrobnn.distributions.correlated_filters import pixel_distances
 from pyrobnn.priors.base import Parameter, Prior

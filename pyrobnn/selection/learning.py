@@ -15,8 +15,8 @@ import pyro.distributions as dist
 import torch
 from torch import Tensor
 
-from pyrobnn import checks, likelihoods, optimize, priors, sites
-from pyrobnn.engine.batch_sources import Batch
+from pyrobnn import likelihoods, priors
+from pyrobnn.core import checks
 from pyrobnn.engine.program import CompileMode
 from pyrobnn.ensembles.batches import epochs_of
 from pyrobnn.ensembles.descent import Descent
@@ -26,8 +26,11 @@ from pyrobnn.laplace.fitter import Curvature, Information, Laplace
 from pyrobnn.likelihoods.augmented import of_one_view
 from pyrobnn.models import BNN
 from pyrobnn.models.parameters import table
-from pyrobnn.posterior.laplace import LaplaceDraws, LaplacePosterior
+from pyrobnn.posterior.methods.laplace import LaplaceDraws, LaplacePosterior
+from pyrobnn.primitives import sites
+from pyrobnn.run import descent as optimize
 from pyrobnn.selection.surface import Change, Surface
+from pyrobnn.target.feed import Batch
 
 # The most that a log precision moves: in one update of many, and for weights that stay as they are.
 _ONLINE_LIMIT, _FINAL_LIMIT = 2.0, 20.0

@@ -9,9 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from pyrobnn import checks, data, likelihoods, priors
+from pyrobnn import likelihoods, priors
+from pyrobnn.core import checks, data
+from pyrobnn.core.randomness import seeded
 from pyrobnn.models import BNN, MLP
-from pyrobnn.randomness import seeded
 from pyrobnn.selection.learning import learn_prior
 from pyrobnn.selection.ranking import Ranking, rank
 

@@ -8,7 +8,7 @@ import torch
 
 from pyrobnn.errors import warn
 from pyrobnn.models.parameters import table
-from pyrobnn.posterior.laplace import LaplacePosterior
+from pyrobnn.posterior.methods.laplace import LaplacePosterior
 
 _OF_METHOD = ("curvature", "information", "subset", "learned_parameters")
 

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from pyrobnn import sites
 from pyrobnn.curvature.measure import Measure
 from pyrobnn.laplace import expansion
 from pyrobnn.laplace.precision import Precision, Priors
+from pyrobnn.primitives import sites
 
 
 class Change(NamedTuple):

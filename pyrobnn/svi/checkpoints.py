@@ -7,15 +7,15 @@ import time
 from pathlib import Path
 from typing import Any
 
+from pyrobnn.core.processes import checksum
+from pyrobnn.core.randomness import RandomState, seeded
 from pyrobnn.diagnostics.losses import LossCourse
-from pyrobnn.engine.frozen import keep_output_as_is, takes_output_as_is
-from pyrobnn.engine.identity import can_compare_with_uncorrected
-from pyrobnn.engine.reach import reachable_modules
+from pyrobnn.engine.reachable import reachable_modules
 from pyrobnn.posterior import trees
-from pyrobnn.processes import checksum
-from pyrobnn.randomness import RandomState, seeded
 from pyrobnn.svi import finite, state
 from pyrobnn.svi.epochs import Batch, Epochs
+from pyrobnn.target.frozen import keep_output_as_is, takes_output_as_is
+from pyrobnn.target.identity import can_compare_with_uncorrected
 
 FORMAT = "pyrobnn.svi_checkpoint"
 FORMAT_VERSION = 1

@@ -13,18 +13,18 @@ import torch
 from pyro import poutine
 from torch import Tensor
 
-from pyrobnn import checks
-from pyrobnn.calls import Call, FlatCall, Model
-from pyrobnn.engine.minibatch import ScaleData
-from pyrobnn.engine.optimizers import fuse
+from pyrobnn.core import checks
+from pyrobnn.core.calls import Call, FlatCall, Model
 from pyrobnn.engine.program import Program
-from pyrobnn.engine.reach import reachable_modules
+from pyrobnn.engine.reachable import reachable_modules
 from pyrobnn.engine.recorder import UntraceableError
 from pyrobnn.engine.torch_private import gradient_hooks
-from pyrobnn.ownership import has_loaded, is_owned
+from pyrobnn.primitives.ownership import has_loaded, is_owned
+from pyrobnn.run.optimisers import fuse
 from pyrobnn.svi import finite
 from pyrobnn.svi.elbo import ELBO, total
 from pyrobnn.svi.stock_losses import stock_loss
+from pyrobnn.target.minibatch import ScaleData
 
 _gradient = attrgetter("grad")
 

@@ -12,7 +12,7 @@ import torch
 from pyro.optim import PyroOptim
 from torch import Tensor
 
-from pyrobnn import ownership
+from pyrobnn.primitives import ownership
 
 _PEAK_RATE, _HALF_RATE_STEP, _TAIL = 0.02, 2500, 3.5
 _WIDE, _SHARE_OF_WEIGHTS = 1000, 0.15

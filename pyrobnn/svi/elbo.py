@@ -8,8 +8,8 @@ import torch
 from pyro import poutine
 from torch import Tensor
 
-from pyrobnn import checks
-from pyrobnn.calls import Call, Model, unwrap
+from pyrobnn.core import checks
+from pyrobnn.core.calls import Call, Model, unwrap
 from pyrobnn.engine.batching import Mapper, PerMemberNoise
 from pyrobnn.svi import finite
 from pyrobnn.svi.terms import Particles, loss_terms

@@ -8,9 +8,13 @@ import torch
 from pyro.infer.autoguide import AutoGuide
 from torch.utils.data import DataLoader
 
-from pyrobnn import checks, sites
-from pyrobnn.calls import Call, Model
-from pyrobnn.engine.loaders import (
+from pyrobnn.core import checks
+from pyrobnn.core.calls import Call, Model
+from pyrobnn.core.processes import checksum
+from pyrobnn.core.randomness import forked_random_state
+from pyrobnn.errors import warn
+from pyrobnn.primitives import sites
+from pyrobnn.target.loaders import (
     NO_BATCHES,
     holds_loader,
     own_generators,
@@ -20,12 +24,9 @@ from pyrobnn.engine.loaders import (
     sampling_bias,
     trial_pass,
 )
-from pyrobnn.engine.minibatch import Rows, ScaleData, check_declared_rows
-from pyrobnn.engine.structure import Structure, inspect_model
-from pyrobnn.engine.trial_runs import check_data
-from pyrobnn.errors import warn
-from pyrobnn.processes import checksum
-from pyrobnn.randomness import forked_random_state
+from pyrobnn.target.minibatch import Rows, ScaleData, check_declared_rows
+from pyrobnn.target.structure import Structure, inspect_model
+from pyrobnn.target.trial_runs import check_data
 
 Batch = tuple[Call, ScaleData | None]
 

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from pyrobnn import ownership
 from pyrobnn.errors import NonFiniteError
+from pyrobnn.primitives import ownership
 
 _ADVICE = "The parameters are as they were before this step. Try a smaller learning rate"
 

@@ -11,16 +11,16 @@ from typing import Any
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from pyrobnn import checks
-from pyrobnn.engine.loaders import NO_BATCHES
-from pyrobnn.engine.reach import reachable_modules
+from pyrobnn.core import checks
+from pyrobnn.core.randomness import RandomState, seeded
+from pyrobnn.engine.reachable import reachable_modules
 from pyrobnn.posterior import Posterior
-from pyrobnn.posterior.from_guides import held_out_rows
-from pyrobnn.randomness import RandomState, seeded
+from pyrobnn.posterior.methods.from_guides import held_out_rows
 from pyrobnn.svi import finite, state
 from pyrobnn.svi.checkpoints import FitCheckpoint
 from pyrobnn.svi.elbo import ELBO
 from pyrobnn.svi.epochs import Epochs
+from pyrobnn.target.loaders import NO_BATCHES
 
 _DEFAULT_STEPS = 5000
 _VALIDATION_DRAWS = 32

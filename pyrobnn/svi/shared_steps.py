@@ -7,14 +7,14 @@ from typing import Any
 
 import torch
 
-from pyrobnn import sites
-from pyrobnn.calls import Call
-from pyrobnn.engine.identity import is_same_value
-from pyrobnn.engine.minibatch import Rows, ScaleData
-from pyrobnn.engine.structure import inspect_model
-from pyrobnn.processes import Processes
-from pyrobnn.randomness import forked_random_state, seeded
+from pyrobnn.core.calls import Call
+from pyrobnn.core.processes import Processes
+from pyrobnn.core.randomness import forked_random_state, seeded
+from pyrobnn.primitives import sites
 from pyrobnn.svi import finite, state
+from pyrobnn.target.identity import is_same_value
+from pyrobnn.target.minibatch import Rows, ScaleData
+from pyrobnn.target.structure import inspect_model
 
 
 class SharedSteps:

@@ -6,11 +6,11 @@ from typing import Any
 from pyro import poutine
 from torch import Tensor
 
-from pyrobnn.calls import Call
-from pyrobnn.engine.minibatch import ScaleData
-from pyrobnn.engine.reach import reachable_modules
-from pyrobnn.randomness import forked_random_state
+from pyrobnn.core.calls import Call
+from pyrobnn.core.randomness import forked_random_state
+from pyrobnn.engine.reachable import reachable_modules
 from pyrobnn.svi import finite
+from pyrobnn.target.minibatch import ScaleData
 
 
 def tensors(svi: Any) -> dict[str, Tensor]:

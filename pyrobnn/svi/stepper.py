@@ -13,21 +13,19 @@ from pyro.infer.autoguide import AutoGuide
 from pyro.infer.util import torch_item
 from torch import Tensor
 
-from pyrobnn import checks, sites
-from pyrobnn.calls import Call, Model, positional_parameters, unwrap
-from pyrobnn.data import TensorFormat
+from pyrobnn.core import checks
+from pyrobnn.core.calls import Call, Model, positional_parameters, unwrap
+from pyrobnn.core.data import TensorFormat
+from pyrobnn.core.processes import Processes
+from pyrobnn.core.randomness import seeded
 from pyrobnn.diagnostics.losses import LossCourse
-from pyrobnn.engine.minibatch import ScaleData
 from pyrobnn.engine.program import CHANGING_ARGUMENTS, CompileMode, Program, Route
-from pyrobnn.engine.reach import reachable_modules
-from pyrobnn.engine.structure import convert, data_format
-from pyrobnn.engine.trial_runs import check_data
+from pyrobnn.engine.reachable import reachable_modules
 from pyrobnn.errors import NonFiniteError, warn
 from pyrobnn.models import BNN
-from pyrobnn.observations import CheckObservations
-from pyrobnn.posterior.from_guides import note_fit
-from pyrobnn.processes import Processes
-from pyrobnn.randomness import seeded
+from pyrobnn.posterior.methods.from_guides import note_fit
+from pyrobnn.primitives import sites
+from pyrobnn.primitives.observations import CheckObservations
 from pyrobnn.svi import checkpoints, finite, state
 from pyrobnn.svi.checkpoints import FitCheckpoint
 from pyrobnn.svi.compiled_step import CompiledStep
@@ -38,6 +36,9 @@ from pyrobnn.svi.fit import Callback, Fit, History
 from pyrobnn.svi.shared_steps import SharedSteps
 from pyrobnn.svi.stock_losses import site_terms
 from pyrobnn.svi.terms import run_particle
+from pyrobnn.target.minibatch import ScaleData
+from pyrobnn.target.structure import convert, data_format
+from pyrobnn.target.trial_runs import check_data
 
 _MOST_SIGNATURES = 64
 _STEPS_BETWEEN_NOTICES = 11  # a prime, so that a loop over fixed batches shows them all

@@ -8,9 +8,9 @@ from pyro.infer import Trace_ELBO, TraceMeanField_ELBO
 from torch import Tensor
 from torch.distributions import kl_divergence
 
-from pyrobnn import sites
-from pyrobnn.calls import Call, Model
+from pyrobnn.core.calls import Call, Model
 from pyrobnn.engine.recorder import UntraceableError
+from pyrobnn.primitives import sites
 from pyrobnn.svi.terms import Sites, checked_log_density, run_particle
 
 

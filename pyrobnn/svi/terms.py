@@ -13,18 +13,19 @@ from pyro.poutine.guide import GuideMessenger
 from torch import Tensor
 from torch.distributions import kl_divergence
 
-from pyrobnn import checks, sites
-from pyrobnn.calls import Call, Model, unwrap
+from pyrobnn.core import checks
+from pyrobnn.core.calls import Call, Model, unwrap
 from pyrobnn.distributions.matrix_normal import MatrixNormal
-from pyrobnn.engine import layout
-from pyrobnn.engine.enumeration import Enumerate, Summed
-from pyrobnn.engine.pyro_modules import traced_with_rules
-from pyrobnn.engine.structure import inspect_model
-from pyrobnn.engine.trial_runs import check_enumeration
-from pyrobnn.layer_rules import Reach
 from pyrobnn.models import BNN
-from pyrobnn.observations import check_observation
-from pyrobnn.sites import Site
+from pyrobnn.primitives import sites
+from pyrobnn.primitives.layer_rules import RuleCoverage
+from pyrobnn.primitives.observations import check_observation
+from pyrobnn.primitives.sites import Site
+from pyrobnn.target import layout
+from pyrobnn.target.enumeration import Enumerate, Summed
+from pyrobnn.target.pyro_modules import traced_with_rules
+from pyrobnn.target.structure import inspect_model
+from pyrobnn.target.trial_runs import check_enumeration
 
 Sites = dict[str, Site]
 
@@ -32,11 +33,11 @@ _MOST_PAIRS = 8  # of a model and a guide, which one loss serves in turn
 
 
 def run_particle(
-    model: Model, guide: Model, call: Call, inner: Any = None, reach: Reach | None = None
+    model: Model, guide: Model, call: Call, inner: Any = None, coverage: RuleCoverage | None = None
 ) -> tuple[Sites, Sites]:
     """The sites of the model at the guide's draw and under the handler `inner`, and the guide's.
 
-    With `reach`, the guide's layer rules apply to the weights of a `PyroModule` too.
+    With `coverage`, the guide's layer rules apply to the weights of a `PyroModule` too.
     """
     if isinstance(guide, GuideMessenger):  # it runs the model itself
         call(guide)
@@ -47,8 +48,8 @@ def run_particle(
         guide_trace = guide_tracer.trace
         handlers = [poutine.replay(trace=guide_trace), inner or nullcontext()]
         has_rules = any(sites.LAYER_RULE in s["infer"] for _, s in sites.sample_sites(guide_trace))
-        if reach and has_rules and not isinstance(model, BNN):
-            model_trace = traced_with_rules(model, call, handlers, reach)
+        if coverage and has_rules and not isinstance(model, BNN):
+            model_trace = traced_with_rules(model, call, handlers, coverage)
         else:
             with poutine.trace() as model_tracer, handlers[0], handlers[1]:
                 call(model)
@@ -72,7 +73,7 @@ class _Known:
 
     pair: tuple[Model, Model]
     summed: Summed = field(default_factory=Summed)
-    reach: Reach = field(default_factory=Reach)
+    coverage: RuleCoverage = field(default_factory=RuleCoverage)
 
 
 class Particles:
@@ -113,7 +114,7 @@ def _run(model: Model, guide: Model, call: Call, known: _Known) -> Particle:
     enumeration = Enumerate(known.summed)
     with checks.assigned(sites.in_own_loss, True):
         inner = enumeration if known.summed else None
-        found, drawn = run_particle(model, guide, call, inner, known.reach)
+        found, drawn = run_particle(model, guide, call, inner, known.coverage)
     left_out = {*enumeration.variables, *known.summed.unread} - drawn.keys()
     return Particle({n: s for n, s in found.items() if n not in left_out}, drawn, enumeration)
 

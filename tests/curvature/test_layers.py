@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from pyrobnn import BayesianNet
-from pyrobnn.calls import Call
+from pyrobnn.core.calls import Call
 from pyrobnn.curvature import layers
 from pyrobnn.curvature.taps import Taps, tapped_run
 

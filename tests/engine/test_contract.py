@@ -28,9 +28,9 @@ from pyrobnn import (
     preconditioners,
     priors,
 )
-from pyrobnn.engine.optimizers import fuse
 from pyrobnn.guides import AutoMeanField
-from pyrobnn.ownership import local_name
+from pyrobnn.primitives.ownership import local_name
+from pyrobnn.run.optimisers import fuse
 from tests.guides import catalogue
 from tests.kernels.test_custom import crank_nicolson
 from tests.networks import NETWORKS

@@ -109,7 +109,7 @@ def test_the_kl_counts_real_positions_once_for_each_row_of_the_whole_set(kind):
             network(kind, num_layers=1), None, likelihoods.Categorical(), only=[], **options
         )
         terms = ELBO().terms(
-            model, AutoAttention(model), pyrobnn.calls.Call((x, y), {}, ()), 1, None
+            model, AutoAttention(model), pyrobnn.core.calls.Call((x, y), {}, ()), 1, None
         )
         return terms["attention.0"].item()
 

@@ -11,9 +11,9 @@ from pyro import poutine
 from torch import nn
 
 from pyrobnn import BNN, ELBO, SVI, BayesianNet, PyrobnnWarning, likelihoods, models, priors
+from pyrobnn.core.randomness import seeded
 from pyrobnn.distributions.regression import draw_all_units, draw_each_unit
 from pyrobnn.guides import AutoGlobalInducing, AutoMixture, layer_regression
-from pyrobnn.randomness import seeded
 from tests.guides.catalogue import shaken
 from tests.problems import TWO_WEIGHTS, assert_mean, assert_moments
 

@@ -10,7 +10,7 @@ from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 from pyrobnn import BNN, MCMC, SVI, Ensemble, guides, kernels, likelihoods, priors
-from pyrobnn.data import map_arrays
+from pyrobnn.core.data import map_arrays
 from pyrobnn.svi import state
 from tests.problems import LinearGaussian, mlp, settled
 

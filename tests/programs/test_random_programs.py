@@ -14,7 +14,8 @@ from pyro.infer import Trace_ELBO, TraceEnum_ELBO, config_enumerate
 from pyro.infer.reparam import LocScaleReparam
 from torch import nn
 
-from pyrobnn import ELBO, SVI, BayesianNet, Posterior, guides, kernels, sites
+from pyrobnn import ELBO, SVI, BayesianNet, Posterior, guides, kernels
+from pyrobnn.primitives import sites
 from tests.programs.helpers import exported, pointwise
 
 pytestmark = pytest.mark.programs

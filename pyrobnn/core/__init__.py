@@ -1,0 +1,1 @@
+"""Small parts that know nothing of inference: checks, data, calls, seeds and processes."""

@@ -1,0 +1,168 @@
+"""A Gaussian around a mode, and networks that are linearised there (Immer et al. 2021)."""
+
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any
+
+import torch
+from pyro.poutine.messenger import Messenger
+from torch import Tensor
+
+from pyrobnn.core.data import copies
+from pyrobnn.distributions.matrix_normal import noise_like
+from pyrobnn.engine.batching import Mapper
+from pyrobnn.posterior.posterior import Posterior
+from pyrobnn.posterior.sources import Draws, GaussianDraws, Parametric, Product, grouped, ungrouped
+from pyrobnn.primitives import sites
+from pyrobnn.target.minibatch import Rows
+from pyrobnn.target.runs import run_at
+
+_MOST_GRADIENTS = 2**22  # entries, of all the rows of a chunk
+
+
+class KroneckerDraws(Parametric):
+    """`loc` + `outputs` (`scale` ∘ ξ) `inputs`ᵀ, for two orthogonal matrices."""
+
+    kind = "kronecker"
+
+    def __init__(self, name: str, loc: Tensor, outputs: Tensor, inputs: Tensor, scale: Tensor):
+        self._name, self._loc = name, loc.detach().clone()
+        self._outputs, self._inputs, self._scale = (
+            part.detach().to(loc, copy=True) for part in (outputs, inputs, scale)
+        )
+
+    def draw(self, count: int, generator: torch.Generator) -> Draws:
+        noise = self._scale * noise_like(self._loc, generator)((count, *self._scale.shape))
+        deviations = self._outputs @ noise @ self._inputs.T
+        return {self._name: self._loc + deviations.reshape(count, *self._loc.shape)}
+
+    def example(self) -> Draws:
+        return {self._name: self._loc.clone()}
+
+    def moments(self) -> tuple[Draws, Draws]:
+        variance = self._outputs.square() @ self._scale.square() @ self._inputs.square().T
+        return self.example(), {self._name: variance.sqrt().reshape(self._loc.shape)}
+
+    def whitened(self, gradients: Draws) -> Tensor:
+        """Each row's gradient with respect to ξ."""
+        matrices = gradients[self._name].reshape(-1, *self._scale.shape)
+        return (self._outputs.T @ matrices @ self._inputs * self._scale).flatten(1)
+
+    def state(self) -> tuple[dict[str, Tensor], Any]:
+        names = ("loc", "outputs", "inputs", "scale")
+        return {name: getattr(self, f"_{name}") for name in names}, self._name
+
+    @classmethod
+    def from_state(cls, tensors: Mapping[str, Tensor], description: Any) -> "KroneckerDraws":
+        return cls(description, **tensors)
+
+
+class LaplaceDraws(Parametric):
+    """Gaussian `blocks`, and `constants` for the sites that stay at the mode."""
+
+    kind = "laplace"
+
+    def __init__(self, blocks: Product, constants: Draws, is_linearised: bool) -> None:
+        self.gaussian, self.is_linearised = blocks, is_linearised
+        self.constants = copies(constants)
+        self._centres = blocks.example()
+
+    @cached_property
+    def _width(self) -> int:
+        return self.gaussian._width
+
+    def handler(self, is_plan: bool) -> Messenger:
+        # A plan follows draws through the network, which it cannot do inside a derivative.
+        return _AtMode(self.constants, self._centres if self.is_linearised and not is_plan else {})
+
+    def draw(self, count: int, generator: torch.Generator) -> Draws:
+        fixed = {name: value.expand(count, *value.shape) for name, value in self.constants.items()}
+        return fixed | self.gaussian.draw(count, generator)
+
+    def example(self) -> Draws:
+        return copies(self.constants) | self.gaussian.example()
+
+    def moments(self) -> tuple[Draws, Draws]:
+        means, deviations = self.gaussian.moments()
+        zeros = {name: torch.zeros_like(value) for name, value in self.constants.items()}
+        return copies(self.constants) | means, zeros | deviations
+
+    def distribution(self, name: str, earlier: Mapping[str, Tensor]) -> Any:
+        return None if name in self.constants else self.gaussian.distribution(name, earlier)
+
+    def state(self) -> tuple[dict[str, Tensor], Any]:
+        tensors, blocks = self.gaussian.state()
+        description = {"blocks": blocks, "linearised": self.is_linearised}
+        return grouped({"blocks": tensors, "constants": self.constants}), description
+
+    @classmethod
+    def from_state(cls, tensors: Mapping[str, Tensor], description: Any) -> "LaplaceDraws":
+        blocks = Product.from_state(ungrouped(tensors, "blocks"), description["blocks"])
+        return cls(blocks, ungrouped(tensors, "constants"), description["linearised"])
+
+
+class _AtMode(Messenger):
+    def __init__(self, constants: Mapping[str, Tensor], centres: Draws) -> None:
+        super().__init__()
+        self._constants, self._centres = constants, centres
+
+    def _pyro_sample(self, msg: sites.Site) -> None:
+        name = msg["name"]
+        if name in self._constants:
+            msg["value"] = self._constants[name]
+        elif name in self._centres:
+            msg["infer"] = {**msg["infer"], sites.CENTRE: self._centres[name]}
+
+
+class LaplacePosterior(Posterior):
+    """What `Laplace.fit` returns, and `load` makes of its file."""
+
+    @property
+    def log_evidence(self) -> float:
+        """The estimate of log p(targets | inputs), for the whole training set."""
+        return float(self._contents.settings["log_evidence"])
+
+    @torch.inference_mode(False)
+    def output_moments(self, *inputs: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+        """The linearised network's exact mean (rows, K) and covariance (rows, K, K)."""
+        source, call = self._source, self._call(inputs, kwargs)
+        assert isinstance(source, LaplaceDraws)
+        plan, rows, mapper = self._evaluator.plan(call), Rows(call), Mapper()
+        if len(plan.outputs) != 1:
+            raise ValueError(f"output_moments needs one network; got {list(plan.outputs)}.")
+        mode, centres = source.example(), source.gaussian.example()
+        targets = rows.take(slice(1))
+        mode |= self._evaluator.plan(targets).placeholders
+
+        def of_row(arguments: Any) -> Tensor:
+            own, index = arguments
+            (output,) = run_at(self._frozen, rows.take(index), mode | own)[1].values()
+            return output.mean(0).flatten()  # over any views
+
+        means, covariances = [], []
+        indices = torch.arange(rows.count, device=self._format.device)
+        for chunk in indices.split(max(_MOST_GRADIENTS // source._width, 1)):
+            own = {n: v.expand(len(chunk), *v.shape).clone() for n, v in centres.items()}
+            with torch.enable_grad():
+                leaves = [value.requires_grad_() for value in own.values()]
+                outputs = mapper(of_row, (own, chunk[:, None]))
+                slopes = (
+                    torch.autograd.grad(total, leaves, retain_graph=True, materialize_grads=True)
+                    for total in outputs.sum(0)
+                )
+                roots = [_whitened(source.gaussian, dict(zip(own, g, strict=True))) for g in slopes]
+            root = torch.stack(roots, 1)
+            means.append(outputs.detach())
+            covariances.append(root @ root.mT)
+        return torch.cat(means), torch.cat(covariances)
+
+
+def _whitened(gaussian: Product, gradients: Draws) -> Tensor:
+    parts = []
+    for block in gaussian.parts:
+        if isinstance(block, GaussianDraws):
+            flat = block.layout.flatten(gradients)
+            parts += [flat * block.scale, flat @ block.factor]
+        elif isinstance(block, KroneckerDraws):
+            parts.append(block.whitened(gradients))
+    return torch.cat(parts, 1)

@@ -1,0 +1,1 @@
+"""A model as a function: its structure, its density and the batches of its data."""
