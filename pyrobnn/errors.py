@@ -12,6 +12,10 @@ class NonFiniteError(FloatingPointError, RuntimeError):
         self.site = site
 
 
+class NotFittedError(ValueError, RuntimeError):
+    """A fitter was asked for a result before it had run."""
+
+
 class PyrobnnWarning(UserWarning):
     """Something ran, but perhaps not as its caller meant."""
 

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from pyrobnn import MCMC
 from pyrobnn.kernels import MALA, SGHMC, SGLD
-from pyrobnn.kernels.sampler import Timetable
+from pyrobnn.kernels.draws import DrawPlan
 from pyrobnn.schedules import Constant, Cyclical, Polynomial
 from tests.kernels.exact import run
 from tests.problems import ONE_WEIGHT, assert_moments
@@ -22,12 +22,10 @@ def test_the_known_values():
 @given(st.integers(2, 12), st.floats(0.01, 1), st.integers(0, 30), st.integers(1, 4))
 def test_draws_come_from_the_ends_of_cycles_as_counted_one_by_one(length, share, warmup, thinning):
     schedule = Cyclical(None, length, 1 - share, share)
-    timetable, first = Timetable(warmup, thinning, schedule), length - max(round(share * length), 1)
+    plan, first = DrawPlan(warmup, thinning, schedule), length - max(round(share * length), 1)
     kept = [step for step in range(warmup, 300) if step % length >= first][thinning - 1 :: thinning]
-    assert [timetable.steps(n + 1) - 1 for n in range(len(kept))] == kept
-    assert [timetable.draws(s) for s in range(300)] == [
-        sum(k < s for k in kept) for s in range(300)
-    ]
+    assert [plan.steps(n + 1) - 1 for n in range(len(kept))] == kept
+    assert [plan.draws(s) for s in range(300)] == [sum(k < s for k in kept) for s in range(300)]
     assert not any(map(schedule.explores, kept))
 
 

@@ -65,9 +65,19 @@ ABSENT: Any = _Absent()  # the default of an option that `yielding` may hand to 
 def yielding(model: Model, kwargs: Mapping[str, Any], **options: Any) -> tuple[list[Any], Any]:
     """The values of `options`, and `kwargs` with those that the model itself has a name for."""
     given = {name: value for name, value in options.items() if value is not ABSENT}
-    theirs = given.keys() & inspect.signature(_function_of(model)).parameters if given else set()
+    theirs = given.keys() & keyword_parameters(model)[0] if given else set()
     ours = [None if name in theirs else given.get(name) for name in options]
     return ours, {**kwargs, **{name: given[name] for name in theirs}}
+
+
+def keyword_parameters(model: Model) -> tuple[list[str], bool]:
+    """The names that the model takes as keywords, and whether it may take any other."""
+    found = inspect.signature(_function_of(model)).parameters.values()
+    names = [p.name for p in found if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
+    inner = unwrap(model)
+    usual = (nn.Module.__call__, PyroModule.__call__)
+    has_own_call = isinstance(inner, nn.Module) and type(inner).__call__ not in usual
+    return names, has_own_call or any(p.kind is p.VAR_KEYWORD for p in found)
 
 
 def _function_of(model: Model) -> Model:

@@ -64,11 +64,12 @@ class Processes:
 
     @torch.no_grad()
     def averaged(self, tensors: Sequence[Tensor], weight: int) -> list[Tensor]:
-        """The weighted mean of each tensor over the processes, in one message."""
-        flat = weight * torch.cat([*(t.flatten() for t in tensors), tensors[0].new_ones(1)])
+        """The weighted mean of each tensor over the processes, in one message. Counters stay."""
+        real = [tensor for tensor in tensors if tensor.is_floating_point()]
+        flat = weight * torch.cat([*(t.flatten() for t in real), real[0].new_ones(1)])
         distributed.all_reduce(flat)
-        parts = (flat[:-1] / flat[-1]).split([tensor.numel() for tensor in tensors])
-        return [part.view(t.shape).to(t.dtype) for part, t in zip(parts, tensors, strict=True)]
+        parts = iter((flat[:-1] / flat[-1]).split([tensor.numel() for tensor in real]))
+        return [next(parts).view(t.shape).to(t) if t.is_floating_point() else t for t in tensors]
 
     @torch.no_grad()
     def adopt(self, tensors: Mapping[str, Tensor]) -> None:

@@ -16,7 +16,6 @@ class Resumable:
     """
 
     saved: Names = ()
-    optional: Names = ()  # of those, the ones that an older file lacks; they keep their first value
 
     def restored(self) -> None:
         """Rebuild whatever follows from the saved attributes."""
@@ -32,6 +31,7 @@ def capture(value: Any) -> Any:
         return {name: capture(getattr(value, name)) for name in _saved_names(value)}
     if isinstance(value, torch.Generator):
         return value.get_state()
+    value = value._asdict() if hasattr(value, "_fields") else value
     if isinstance(value, Mapping):
         return {name: capture(item) for name, item in value.items()}
     if isinstance(value, tuple | list):
@@ -45,8 +45,7 @@ def restore(present: Any, captured: Any) -> Any:
     """What `present` should now be. Objects and tensors change in place, so aliases follow."""
     if isinstance(present, Resumable):
         for name in _saved_names(present):
-            if name in captured or name not in present.optional:
-                setattr(present, name, restore(getattr(present, name), captured[name]))
+            setattr(present, name, restore(getattr(present, name), captured[name]))
         present.restored()
         return present
     if isinstance(present, torch.Generator):
@@ -54,6 +53,12 @@ def restore(present: Any, captured: Any) -> Any:
     if isinstance(present, Tensor):
         return present.copy_(captured) if present.shape == captured.shape else captured.to(present)
     if isinstance(present, tuple | list):
+        if isinstance(captured, Mapping):
+            if list(captured) != list(fields := getattr(present, "_fields", ())):
+                raise ValueError(
+                    f"The checkpoint's state has {list(captured)}, not {list(fields)}."
+                )
+            captured = captured.values()
         items = [restore(*pair) for pair in zip(present, captured, strict=True)]
         return type(present)(*items) if hasattr(present, "_fields") else type(present)(items)
     return captured

@@ -18,6 +18,8 @@ from torch import Tensor
 
 from pyrobnn.core import checks
 from pyrobnn.core.calls import Model
+from pyrobnn.core.data import map_arrays
+from pyrobnn.core.processes import Processes
 from pyrobnn.curvature import information, layers
 from pyrobnn.curvature.taps import Tap, Taps, has_views
 from pyrobnn.engine.batching import Mapper
@@ -42,10 +44,20 @@ class Sums:
 
     log_likelihood: Any = 0.0
     tensors: dict[Key, Any] = field(default_factory=dict)
-    targets: Any = 0.0  # their number, and sums that tell them from others
+    # The targets' count and four sums, by which `selection.rank` refuses evidences of other data.
+    target_fingerprint: Any = 0.0
 
     def add(self, key: Key, value: Tensor) -> None:
         self.tensors[key] = self.tensors[key] + value if key in self.tensors else value
+
+    def merge(self, other: "Sums") -> None:
+        self.log_likelihood += torch.as_tensor(other.log_likelihood).detach().double()
+        self.target_fingerprint += other.target_fingerprint
+        for key, value in other.tensors.items():
+            if key in self.tensors:
+                self.tensors[key] += value
+            else:
+                self.tensors[key] = value.double()
 
 
 class Measure:
@@ -60,11 +72,11 @@ class Measure:
         curvature: str,
         is_empirical: bool,
     ) -> None:
-        assert potential.batches is not None
-        self.potential, self._batches, self._model = potential, potential.batches, model
+        assert potential.feed is not None
+        self.potential, self._feed, self._model = potential, potential.feed, model
         self.free, self.names, self.curvature = dict(free), list(names), curvature
         self._is_empirical, self._mapper = is_empirical, Mapper()
-        first, may_repeat = next(self._batches.one_pass()), has_views(potential.frozen.model)
+        first, may_repeat = next(self._feed.one_pass()), has_views(potential.frozen.model)
         four = [part[torch.arange(4) % len(part)] for part in first]
         batches = [tuple(part[rows] for part in four) for rows in (slice(4), slice(2), slice(2, 4))]
         # At one size alone, a sequence's length could pass for the number of rows.
@@ -106,32 +118,35 @@ class Measure:
         return [site for name, site in found.items() if name in observed or sites.is_factor(site)]
 
     def pieces(self) -> Iterator[Batch]:
-        for batch in self._batches.one_pass():
+        for batch in self._feed.one_pass():
             yield from zip(*(part.split(self._rows) for part in batch), strict=True)
 
-    def total(self) -> Sums:
+    def total(self, processes: Processes | None = None) -> Sums:
+        """Processes that share the work take the pieces in turn."""
+        processes = processes or Processes()
         if self._needs_bases and not self.bases:
-            factors = self._summed().tensors
+            factors = self._summed(processes).tensors
             for name in self.layers:
                 outputs, inputs = (
                     torch.linalg.eigh(factors[r, name])[1] for r in ("outputs", "inputs")
                 )
                 self.bases[name] = outputs.to(self.free[name]), inputs.to(self.free[name])
-        return self._summed()
+        return self._summed(processes)
 
-    def _summed(self) -> Sums:
+    def _summed(self, processes: Processes) -> Sums:
         total, rows = Sums(), 0
-        for piece in self.pieces():
-            part, rows = self.of(piece), rows + len(piece[0])
-            total.log_likelihood += part.log_likelihood.detach().double()
-            total.targets += part.targets
-            for key, value in part.tensors.items():
-                if key in total.tensors:
-                    total.tensors[key] += value
-                else:
-                    total.tensors[key] = value.double()
-        if rows != self._batches.count:
-            raise ValueError(f"A pass gave {rows} of {self._batches.count} rows. {EACH_ROW_ONCE}")
+        with processes.together():
+            for index, piece in enumerate(self.pieces()):
+                rows += len(piece[0])
+                if index % processes.count == processes.rank:
+                    total.merge(self.of(piece))
+        if rows != self._feed.count:
+            raise ValueError(f"A pass gave {rows} of {self._feed.count} rows. {EACH_ROW_ONCE}")
+        if not processes.split:
+            return total
+        parts, total = processes.gathered(vars(total)), Sums()
+        for part in parts:
+            total.merge(Sums(**map_arrays(lambda t, _: t.to(self.potential.device), part, "")))
         return total
 
     def run(self, batch: Batch, taps: Taps | None = None) -> dict[str, Site]:
@@ -146,7 +161,7 @@ class Measure:
             taps or self._taps((), self.free),
             Enumerate(self.potential.structure.summed),
         ):
-            self._batches.call(batch)(self._model)
+            self._feed.call(batch)(self._model)
         return dict(sites.sample_sites(tracer.trace))
 
     @torch.enable_grad()
@@ -155,8 +170,8 @@ class Measure:
         observed = self._evidence(self.run(batch, taps))
         targets = torch.cat([_observations(site) for site in observed])
         sums = Sums(_log_likelihood(observed))
-        marks = targets**0, targets**2, targets, targets.abs(), (3 * targets).sin()
-        sums.targets = torch.stack(marks).sum(1)
+        terms = targets**0, targets**2, targets, targets.abs(), (3 * targets).sin()
+        sums.target_fingerprint = torch.stack(terms).sum(1)
         own, by_row = self._each_row(batch)
         inputs: dict[Tap, Tensor] = {}
         moved: dict[Tap, Any] = {}  # at which positions any column has a slope
@@ -175,7 +190,7 @@ class Measure:
             weights = information.input_weights(observed, self.potential.plate, moved[tap])
             if weights is not None:
                 seen = seen * weights.sqrt().to(seen)[..., None]
-            size = seen.shape[1] * self._batches.count
+            size = seen.shape[1] * self._feed.count
             sums.add(("inputs", tap.site), _gram(seen) / size)
             mass = moved[tap].numel() if weights is None else weights.double().sum()
             sums.add(("mass", tap.site), seen.new_ones((), dtype=torch.float64) * mass / size)
@@ -230,9 +245,7 @@ class Measure:
             sums.add(("outputs", tap.site), _gram(slopes))
             return {}
         reduce = layers.per_example_gradients if self.curvature == "full" else layers.summed_squares
-        matrix, shape = reduce(inputs, slopes), tap.layer.weight.shape
-        parts = matrix[..., : shape[1:].numel()].unflatten(-1, shape[1:]), matrix[..., -1]
-        named = dict(zip(tap.names, parts, strict=False))
+        named = tap.by_site(reduce(inputs, slopes))
         if self.curvature == "full":
             return named
         for name, part in named.items():

@@ -66,6 +66,12 @@ class Tap(LayerRule):
             return patches
         return torch.cat([patches, torch.ones_like(patches[..., :1])], dim=-1)
 
+    def by_site(self, matrix: Tensor) -> dict[str, Tensor]:
+        """From (..., outputs, inputs), the entries of the weight and of a tapped bias."""
+        shape = self.layer.weight.shape[1:]
+        parts = matrix[..., : shape.numel()].unflatten(-1, shape), matrix[..., -1]
+        return dict(zip(self.names, parts, strict=False))
+
     def by_position(self, values: Tensor) -> Tensor:
         """Activations, or their gradients, as (rows, positions, channels)."""
         channels_last = values.movedim(self.layer.channel_axis, -1)

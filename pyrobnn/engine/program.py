@@ -5,8 +5,8 @@ Every choice depends on counts, never on the clock or on the cache, so a seed re
 
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from contextlib import AbstractContextManager, contextmanager, suppress
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 import torch
@@ -15,7 +15,7 @@ from torch import Tensor
 
 from pyrobnn.core import checks
 from pyrobnn.core.snapshot import Names, Resumable
-from pyrobnn.engine.backends import native_code
+from pyrobnn.engine.backends import Backend, native_code
 from pyrobnn.engine.graph import ALL_OUTPUTS, Graph
 from pyrobnn.engine.recorder import Example, Function, UntraceableError, record
 from pyrobnn.engine.watch import Watch
@@ -52,7 +52,7 @@ class _Variant:
     changes: int = 0
     graph: Graph | None = None
     watch: Watch = field(default_factory=lambda: Watch([]))
-    run: Function | None = None
+    backend: Backend | None = None
     route: Route = "eager"
     native_after: float = 0.0
     recorded_at: int = 0
@@ -75,6 +75,7 @@ class Program(Resumable):
     `roots` are the Python objects that the function reads. `subject` names it in warnings, or is
     `None` where another program of the same model already warns. A function that
     `blocks_handlers` is the same inside any of Pyro's, such as the one around `pyro.infer.MCMC`.
+    A call in which a factorisation fails is repeated inside the context `tolerating`.
     """
 
     saved: Names = ("history",)
@@ -86,8 +87,9 @@ class Program(Resumable):
         mode: CompileMode,
         *,
         blocks_handlers: bool = False,
+        tolerating: Callable[[], AbstractContextManager[None]] | None = None,
     ) -> None:
-        self._blocks_handlers = blocks_handlers
+        self._blocks_handlers, self._tolerating = blocks_handlers, tolerating
         self.route: Route = "eager"
         self._subject = subject
         self._roots = list(roots)
@@ -130,9 +132,9 @@ class Program(Resumable):
 
         `key` tells apart functions, and whatever else they depend on besides the arguments'
         shapes and types. `upcoming` is the number of calls still to come, where that is known.
-        Native code rounds differently, so it is checked on the `smooth` outputs alone: those that
-        no threshold or difference of large numbers makes sensitive to that. `is_current` tells a
-        later `audit` whether the function still belongs to this `key`.
+        `smooth` selects the outputs on which native code is compared with the graph. Leave out
+        accept-or-reject flags and energy differences, because rounding can change them a lot.
+        `is_current` tells a later `audit` whether the function still belongs to this `key`.
         """
         self.route = "eager"
         if not self._enabled or self._is_intercepted() or any(t.requires_grad for t in arguments):
@@ -151,9 +153,9 @@ class Program(Resumable):
                 variant.is_current = is_current or variant.is_current
                 if variant.route == "graph" and self._should_compile(variant, upcoming):
                     self._compile(variant, variant.graph, arguments)
-                variant.run = variant.run or variant.graph.bind(
-                    variant.graph.interpreted(arguments)
-                )
+                if variant.backend is None:
+                    code = variant.graph.interpreted(arguments)
+                    variant.backend = Backend(variant.graph.bind(code))
         except torch.linalg.LinAlgError:
             return None  # a fault of these values, not of the function; the caller meets it next
         except UntraceableError as reason:
@@ -162,7 +164,20 @@ class Program(Resumable):
         variant.calls += calls
         self._latest = variant
         self.route = variant.route
-        return variant.run
+        return variant.backend.call if variant.backend else None
+
+    def backend(self, function: Function, arguments: Sequence[Tensor], **options: Any) -> Backend:
+        """What `prepare` finds with these options, or else the function as it is."""
+        is_fast = self.prepare(function, arguments, **options) is not None
+        found = (is_fast and self._latest.backend) or Backend(function)
+        if (tolerating := self._tolerating) is None:
+            return found
+
+        def retry(*tensors: Tensor) -> tuple[Tensor, ...]:
+            with tolerating():
+                return function(*tensors)
+
+        return replace(found, retry=retry)
 
     @contextmanager
     def audited(self) -> Iterator[None]:
@@ -207,7 +222,7 @@ class Program(Resumable):
         """Record anew: something that the function reads has been replaced."""
         self._roots, self.route = list(roots), "eager"
         for variant in self._variants.values():
-            variant.graph, variant.run, variant.route = None, None, "eager"
+            variant.graph, variant.backend, variant.route = None, None, "eager"
 
     def _is_intercepted(self) -> bool:
         """Handlers and autocasting around the call change what the function does."""
@@ -245,7 +260,7 @@ class Program(Resumable):
         if changed is None:
             return
         lasted = variant.calls - variant.recorded_at
-        variant.graph, variant.run, variant.route = None, None, "eager"
+        variant.graph, variant.backend, variant.route = None, None, "eager"
         variant.changes += 1
         is_brief = lasted < _CALLS_WORTH_RECORDING and variant.changes > 1
         variant.record_after = variant.calls + (4**variant.changes if is_brief else 1)
@@ -288,7 +303,7 @@ class Program(Resumable):
             raise UntraceableError(f"recording it failed ({_first_line(error)})") from error
         if not agrees:
             raise UntraceableError("a recording of it gives another result; it has hidden state")
-        variant.graph, variant.run, variant.route = graph, None, "graph"
+        variant.graph, variant.backend, variant.route = graph, None, "graph"
         variant.recorded_at = variant.audited_at = variant.calls
         variant.audit_after = variant.calls + _FIRST_AUDIT
         saving = graph.operations * _SAVING_PER_OPERATION + graph.elements * _SAVING_PER_ELEMENT
@@ -314,7 +329,8 @@ class Program(Resumable):
 
     def _compile(self, variant: _Variant, graph: Graph, arguments: Sequence[Tensor]) -> None:
         try:
-            variant.run, variant.route = graph.bind(native_code(graph, arguments)), "native"
+            variant.backend = Backend(graph.bind(native_code(graph, arguments)))
+            variant.route = "native"
         except Exception as error:
             self._has_compiler = False
             self._warn(

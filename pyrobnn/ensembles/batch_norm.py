@@ -8,9 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from pyrobnn.ensembles.batches import epochs_of
 from pyrobnn.ensembles.members import Members
-from pyrobnn.target.feed import ArrayBatches
+from pyrobnn.target.feed import ArrayFeed, Stream
 
 _KINDS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 _SMALLEST_BATCH = 256
@@ -28,10 +27,10 @@ def refreshed(members: Members, positions: Tensor, buffers: Sequence[Tensor]) ->
 
     Dropout is off, as it will be in prediction.
     """
-    source, layers = members.potential.batches, layers_of(members)
-    assert source is not None
-    size = max(source.size, _SMALLEST_BATCH) if isinstance(source, ArrayBatches) else source.size
-    count = math.ceil(source.count / size)
+    feed, layers = members.potential.feed, layers_of(members)
+    assert feed is not None
+    size = max(feed.size, _SMALLEST_BATCH) if isinstance(feed, ArrayFeed) else feed.size
+    count = math.ceil(feed.count / size)
     places = {
         layer: [
             members.buffer_keys.index(members.frozen.key_of[id(buffer)])
@@ -42,7 +41,7 @@ def refreshed(members: Members, positions: Tensor, buffers: Sequence[Tensor]) ->
     zeroed = {index for indices in places.values() for index in indices}
     blank = [buffer * 0 if index in zeroed else buffer for index, buffer in enumerate(buffers)]
     results = [torch.cat([buffer] * len(positions)) for buffer in buffers]
-    for number, batch in enumerate(itertools.islice(epochs_of(source, 1, None, size), count)):
+    for number, batch in enumerate(itertools.islice(Stream(feed, 1, size=size), count)):
         for draw, position in enumerate(positions):
             after = members.evaluate(position[None], blank, batch, False, layers).buffers
             for layer, (counter, *statistics) in places.items():

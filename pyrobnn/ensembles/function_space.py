@@ -7,17 +7,16 @@ place of the gradient of the weights' prior. That estimate is near zero for ten 
 """
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from pyrobnn.core.data import join
-from pyrobnn.ensembles.descent import Gradient
 from pyrobnn.ensembles.members import Evaluation, Members
 from pyrobnn.ensembles.repulsion import Repulsion
 from pyrobnn.models import BayesianNet
 from pyrobnn.posterior.prior import ImproperPriorError, prior_draw
+from pyrobnn.run.descent import Gradient
 from pyrobnn.target.feed import Batch
 
 
@@ -45,7 +44,7 @@ def function_gradient(members: Members, repulsion: Repulsion) -> Gradient:
         copies = [buffer[:1].expand(len(from_prior), *buffer.shape[1:]) for buffer in buffers]
         return functions(members.evaluate(torch.cat([from_prior, learned], 1), copies, batch, True))
 
-    def gradient(positions: Tensor, buffers: Sequence[Tensor], batch: Batch) -> Any:
+    def gradient(positions: Tensor, buffers: Sequence[Tensor], batch: Batch) -> Sequence[Tensor]:
         draws = prior_functions(positions, buffers, batch) if count else None
         with torch.enable_grad():
             positions = positions.detach().requires_grad_()
@@ -56,7 +55,7 @@ def function_gradient(members: Members, repulsion: Repulsion) -> Gradient:
                 push = push - repulsion.prior_score(draws, outputs.detach())
             rest = sum(term.sum() for name, term in found.terms.items() if name not in replaced)
             (slope,) = torch.autograd.grad((outputs * push).sum() - rest, positions)
-        return found.losses.detach(), slope, found.buffers
+        return found.losses.detach(), slope, *found.buffers
 
     return gradient
 

@@ -57,7 +57,7 @@ class Members:
         potential = Potential(model, call, method, batching, state, needs_latents=False)
         frame = potential.structure.frame(batching.plate)
         is_cut_by_model = potential.structure.draws_own_subsample(batching.plate)
-        if frame and frame.full_size != frame.size and not (potential.batches or is_cut_by_model):
+        if frame and frame.full_size != frame.size and not (potential.feed or is_cut_by_model):
             whole = Batching(None, batching.args, batching.plate).always()
             potential = Potential(model, call, method, whole, state, needs_latents=False)
         self.potential, self.frozen = potential, potential.frozen
@@ -98,7 +98,7 @@ class Members:
         return supports
 
     def start(
-        self, init: Any, size: int, shares_learned: bool, compile: CompileMode
+        self, init: starts.Init, size: int, shares_learned: bool, compile: CompileMode
     ) -> tuple[Tensor, tuple[Tensor, ...]]:
         """Positions and buffers. `init` is as in `Ensemble`."""
         if init is None:
@@ -130,11 +130,13 @@ class Members:
             elif named == "fresh" and key not in self.layout.bijections:
                 free[key] = torch.stack([shuffled(value) for _ in range(size)])
             free[key] = starts.jitter_duplicates(self.layout, key, free[key])
-        buffers = (
+        return self.layout.flatten(free), self.first_buffers(size, brought)
+
+    def first_buffers(self, size: int, brought: Draws) -> tuple[Tensor, ...]:
+        return tuple(
             brought[key] if key in brought else torch.stack([self.frozen.tensors[key]] * size)
             for key in self.buffer_keys
         )
-        return self.layout.flatten(free), tuple(buffers)
 
     def _brought_by(self, init: Posterior, size: int) -> Draws:
         """Its draws, with whatever it has trained that these members train too."""
@@ -178,15 +180,11 @@ class Members:
         state = {name: value for name, value in values.items() if is_state(name)}
         common = {name for name, value in state.items() if (value == value[0]).all()}
         draws = {name: value[None].clone() for name, value in values.items() if name not in common}
-        outline = self.potential.structure.outline
-        contents = Contents(
-            source or (StoredDraws(draws) if draws else NoSites()),
-            self.frozen.state_with({name: value[0] for name, value in state.items()}),
-            outline.observed or None,
-            method,
-            row_checksums=outline.row_checksums,
-        )
-        return completed(self.frozen.model, contents, self.potential.call, outline.shared_discrete)
+        model, outline = self.frozen.model, self.potential.structure.outline
+        first = self.frozen.state_with({name: value[0] for name, value in state.items()})
+        source = source or (StoredDraws(draws) if draws else NoSites())
+        contents = Contents.of(model, outline, first, source, method)
+        return completed(model, contents, self.potential.call, outline.shared_discrete)
 
 
 def _is_pretrained(layer: nn.Module) -> bool:

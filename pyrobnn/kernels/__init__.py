@@ -1,7 +1,7 @@
 """MCMC kernels, for `pyrobnn.MCMC` and `pyro.infer.MCMC` alike. See docs/samplers.md."""
 
 from pyrobnn.kernels.constant_sgd import ConstantSGD
-from pyrobnn.kernels.custom import Custom, State
+from pyrobnn.kernels.custom import Custom, Inputs, State, Transition
 from pyrobnn.kernels.ggmc import GGMC
 from pyrobnn.kernels.gibbs import Gibbs
 from pyrobnn.kernels.hmc import HMC
@@ -23,6 +23,8 @@ __all__ = [
     "ConstantSGD",
     "Custom",
     "Gibbs",
+    "Inputs",
     "RandomWalk",
     "State",
+    "Transition",
 ]

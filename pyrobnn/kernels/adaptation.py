@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from pyrobnn.core.moments import RunningMoments
 from pyrobnn.core.snapshot import Names, Resumable
 
 FEWEST_STEPS_TO_FIT = 100
@@ -36,25 +37,6 @@ class DualAveraging(Resumable):
     @property
     def settled(self) -> float:
         return math.exp(self._mean_log_size)
-
-
-class RunningVariance(Resumable):
-    saved: Names = ("_count", "_mean", "_squares")
-
-    def __init__(self, like: Tensor) -> None:
-        self._count = 0
-        self._mean, self._squares = torch.zeros_like(like), torch.zeros_like(like)
-
-    def update(self, value: Tensor) -> None:
-        self._count += 1
-        before = value - self._mean
-        self._mean.add_(before, alpha=1 / self._count)
-        self._squares.addcmul_(before, value - self._mean)
-
-    def shrunk_towards(self, guess: Tensor) -> Tensor:
-        """The variance, with five pseudo-observations at `guess`."""
-        variance = self._squares / (self._count - 1)
-        return (self._count * variance + 5 * guess) / (self._count + 5)
 
 
 def mass_windows(warmup_steps: int) -> list[range]:
@@ -90,7 +72,7 @@ class WindowedAdaptation(Resumable):
         self._scale, self._warmup_steps, self._target = scale, warmup_steps, target_acceptance
         self._windows = mass_windows(warmup_steps) if adapts_mass else []
         self._averaging = DualAveraging(step_size, target_acceptance or 0.0)
-        self._variance = RunningVariance(scale)
+        self._variance = RunningMoments(scale)
         self._count = 0
 
     def update(self, position: Tensor, acceptance: float) -> None:
@@ -101,18 +83,19 @@ class WindowedAdaptation(Resumable):
             trial = self._averaging.update(acceptance)
             self.step_size = self._averaging.settled if self._count == self._warmup_steps else trial
         if window := next((window for window in self._windows if step in window), None):
-            self._variance.update(position)
+            self._variance.add(position)
             if self._count == window.stop:
                 self._finish_window()
 
     def _finish_window(self) -> None:
-        # Shrinking towards the last estimate, not a constant, suits sites of any scale.
-        scale = self._variance.shrunk_towards(1e-3 * self._scale.square()).sqrt()
+        # Five made-up draws at the last estimate, not at a constant, suit sites of any scale.
+        count, guess = self._variance.count, 1e-3 * self._scale.square()
+        scale = ((count * (self._variance.squares / (count - 1)) + 5 * guess) / (count + 5)).sqrt()
         if self._target is not None:
             self.step_size = self._averaging.settled * float((self._scale / scale).median())
             self._averaging = DualAveraging(self.step_size, self._target)
         self._scale.copy_(scale)
-        self._variance = RunningVariance(scale)
+        self._variance = RunningMoments(scale)
 
 
 class GradientWindows(Resumable):

@@ -1,7 +1,8 @@
-"""A kernel describes a method; its sampler holds the chains. One adapter serves Pyro's MCMC."""
+"""What every kernel is: settings and, in a copy that has been started, the chains themselves."""
 
 import copy
-from collections.abc import Callable, Mapping
+from abc import abstractmethod
+from collections.abc import Hashable, Mapping
 from functools import partial
 from typing import Any, Self
 
@@ -11,12 +12,17 @@ from torch import Tensor
 
 from pyrobnn.core import checks
 from pyrobnn.core.calls import Call, Model, require_program
-from pyrobnn.engine.program import CompileMode
+from pyrobnn.core.snapshot import Names
+from pyrobnn.engine.backends import Tensors
+from pyrobnn.engine.program import CompileMode, Program
 from pyrobnn.engine.reachable import reachable_modules
+from pyrobnn.engine.recorder import Function
 from pyrobnn.errors import warn
-from pyrobnn.kernels.sampler import Sampler, Timetable
-from pyrobnn.kernels.starts import check_starts, learned_state, starting_points
+from pyrobnn.kernels.draws import DrawPlan, Keep
+from pyrobnn.kernels.in_pyro import PyroChain, summarise
+from pyrobnn.kernels.starts import Init, check_starts, learned_state, starting_points
 from pyrobnn.primitives import ownership, sites
+from pyrobnn.run.method import Method
 from pyrobnn.schedules import Constant, Schedule
 from pyrobnn.target import site_choice
 from pyrobnn.target.frozen import FrozenModel, ModelState, depends_on_mode, evaluating
@@ -25,12 +31,21 @@ from pyrobnn.target.potential import Batching, Potential
 from pyrobnn.target.structure import Outline
 
 _TAKE_NOISE = "SGLD, SGHMC, ConstantSGD and GGMC(metropolis=False) can take that, outside Gibbs."
+_CALLS_IN_TUNING = 100
+_COARSEST_TEST = 0.1
 
 
-class Kernel(MCMCKernel):
-    sampler_class: Callable[[Any, Potential, Tensor, Timetable, CompileMode], Sampler]
+class Kernel(MCMCKernel, Method):
+    saved: Names = ("program", "_helper")
 
-    def __init__(self, model: Model, temperature: float, thinning: int, init: Any) -> None:
+    # Of a started copy, whose chains adapt during the plan's warm-up:
+    potential: Potential
+    plan: DrawPlan
+    compile: CompileMode
+    keep: Keep  # takes the draws
+    _helper: Program
+
+    def __init__(self, model: Model, temperature: float, thinning: int, init: Init) -> None:
         require_program(model, type(self).__name__)
         self.target, self.init = model, init
         self.temperature = checks.positive("temperature", temperature)
@@ -38,7 +53,30 @@ class Kernel(MCMCKernel):
         self.transforms: dict[str, Any] | None = None
         self.outline: Outline | None = None
         self._given_start: Mapping[str, Tensor] | None = None
-        self._chain: _PyroChain | None = None
+        self._chain: PyroChain | None = None
+
+    @abstractmethod
+    def begin(self, start: Tensor) -> None:
+        """Set up chains at these (chains, dimension) positions."""
+
+    @property
+    @abstractmethod
+    def position(self) -> Tensor:
+        """(chains, dimension); after an error, the last good state."""
+
+    @property
+    def value(self) -> Tensor:
+        """U at each chain's position, perhaps from a batch."""
+        return self.potential.value(self.position).detach()
+
+    @property
+    @abstractmethod
+    def present_step_size(self) -> float:
+        """The first chain's, for a progress bar."""
+
+    @abstractmethod
+    def move_to(self, position: Tensor) -> None:
+        """Go on from here; also call it when the potential has changed."""
 
     def at_temperature(self, temperature: float) -> Self:
         """A kernel that differs from this one in its temperature alone."""
@@ -64,16 +102,47 @@ class Kernel(MCMCKernel):
         """What a posterior records about the kernel."""
         return {"kernel": type(self).__name__, "temperature": self.temperature}
 
-    def sampler(
-        self,
-        potential: Potential,
-        start: Tensor,
-        warmup_steps: int,
-        thinning: int,
-        compile: CompileMode,
-    ) -> Sampler:
-        timetable = Timetable(warmup_steps, thinning * self.thinning, self.schedule)
-        return self.sampler_class(self, potential, start, timetable, compile)
+    @property
+    def roots(self) -> list[object]:
+        """The user's objects, besides the model, that its step reads."""
+        return []
+
+    def draw_plan(self, warmup_steps: int, thinning: int = 1) -> DrawPlan:
+        return DrawPlan(warmup_steps, thinning * self.thinning, self.schedule)
+
+    def started(
+        self, potential: Potential, start: Tensor, plan: DrawPlan, compile: CompileMode, keep: Keep
+    ) -> "Kernel":
+        """A copy with chains at `start`. This kernel is left as it is, for other runs."""
+        running = self.copy_to_run()
+        running.potential, running.plan, running.keep = potential, plan, keep
+        running.name, running.compile = type(self).__name__, compile
+        running.program = potential.program(running.name, compile, *self.roots)
+        # Work beside the step is rarely worth native code.
+        running._helper = potential.program(None, compile and "auto")
+        running.begin(start)
+        return running
+
+    def copy_to_run(self) -> "Kernel":
+        return copy.copy(self)
+
+    def call(self, function: Function, *arguments: Tensor, key: Hashable = "") -> Tensors:
+        """Call a function of the model that is not the step, from a graph once that pays."""
+        arguments = tuple(argument.contiguous() for argument in arguments)
+        upcoming, key = min(self.plan.warmup, _CALLS_IN_TUNING), (function.__name__, key)
+        return self._helper.backend(function, arguments, key=key, upcoming=upcoming)(*arguments)
+
+    def evaluate(self, position: Tensor, *batch: Tensor) -> Tensors:
+        return self.call(self.potential.value_and_gradient, position, *batch)
+
+    def check_resolution(self, values: Tensor) -> None:
+        """A Metropolis test is only as exact as the difference of two values of U / T."""
+        rounding = torch.finfo(values.dtype).eps * float(values.abs().min()) / self.temperature
+        if rounding > _COARSEST_TEST:
+            warn(
+                f"{self.name}'s Metropolis test cannot see differences below {rounding:.1g} in "
+                f"U / T, so it is not exact in {values.dtype}. Use a float64 model."
+            )
 
     def batching(self, call: Call) -> Batching | None:
         return None
@@ -82,7 +151,7 @@ class Kernel(MCMCKernel):
         """Whether the kernel can do without the exact potential."""
         return False
 
-    def potential(
+    def potential_on(
         self, args: tuple[Any, ...], kwargs: Mapping[str, Any], state: ModelState | None = None
     ) -> Potential:
         name, call = type(self).__name__, Call.of(self.target, args, kwargs)
@@ -116,7 +185,7 @@ class Kernel(MCMCKernel):
         for name, site in sites.sample_sites(structure.trace):
             for frame in site["cond_indep_stack"]:
                 if frame.full_size in (None, frame.size) or (
-                    potential.batches and potential.plate == frame.name
+                    potential.feed and potential.plate == frame.name
                 ):
                     continue
                 is_fresh = structure.draws_own_subsample(frame.name) and site["is_observed"]
@@ -129,7 +198,7 @@ class Kernel(MCMCKernel):
                     )
 
     def setup(self, warmup_steps: int, *args: Any, **kwargs: Any) -> None:
-        potential = self.potential(args, kwargs, learned_state(self.target, self.init))
+        potential = self.potential_on(args, kwargs, learned_state(self.target, self.init))
         layout = potential.layout
         if self._given_start is None:
             start = starting_points(potential, self.init, 1, "auto")
@@ -141,7 +210,8 @@ class Kernel(MCMCKernel):
             start = layout.flatten(self._given_start).detach()[None]
             check_starts(potential, start)
         self.transforms = {name: bijection.inv for name, bijection in layout.bijections.items()}
-        self._chain = _PyroChain(self.sampler(potential, start, warmup_steps, 1, "auto"))
+        plan = self.draw_plan(warmup_steps)
+        self._chain = PyroChain(partial(self.started, potential, start, plan, "auto"))
 
     @property
     def initial_params(self) -> Any:
@@ -157,7 +227,7 @@ class Kernel(MCMCKernel):
         return self._chain.sample(params)
 
     def logging(self) -> dict[str, str] | None:
-        return self._chain and {"step size": f"{self._chain.sampler.step_size:.2e}"}  # type: ignore[return-value]
+        return {"step size": f"{self._chain.kernel.present_step_size:.2e}"} if self._chain else None
 
     def diagnostics(self) -> dict[str, Any]:
         stats = self._chain.stats if self._chain else {}
@@ -173,41 +243,7 @@ def _in_evaluation_mode(model: Model, *args: Any, **kwargs: Any) -> Any:
         return model(*args, **kwargs)
 
 
-def summarise(stats: Mapping[str, list[Any]]) -> dict[str, Any]:
-    """One chain's statistics under the keys that Pyro's kernels use."""
-    summary: dict[str, Any] = {
-        "divergences": [index for index, flag in enumerate(stats.get("diverging", ())) if flag]
-    }
-    if rates := stats.get("acceptance_rate"):
-        summary["acceptance rate"] = sum(rates) / len(rates)
-    return summary
-
-
 def _lacks_statistics(model: FrozenModel) -> bool:
     held, counter = model.tensors, "num_batches_tracked"
     unused = (key.removesuffix(counter) for key in held if key.endswith(counter) and not held[key])
     return any(not held[f"{layer}running_mean"].any() for layer in unused)
-
-
-class _PyroChain:
-    """One chain, advanced a draw at a time. Pyro never says when warm-up ends, so this counts."""
-
-    def __init__(self, sampler: Sampler) -> None:
-        self.sampler, self._layout = sampler, sampler.potential.layout
-        self.start = self._layout.split(sampler.position[0].clone())
-        self.stats: dict[str, list[Any]] = {}
-
-    def sample(self, params: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        sampler, timetable = self.sampler, self.sampler.timetable
-        position = self._layout.flatten(params).detach()[None]
-        if not torch.equal(position, sampler.position):
-            sampler.move_to(position)
-        (steps,) = sampler.steps_taken
-        goal = (
-            steps + 1 if steps < timetable.warmup else timetable.steps(timetable.draws(steps) + 1)
-        )
-        for progress in sampler.advance(goal, max(goal, timetable.warmup)):
-            for draws in progress.draws:
-                for name, value in draws.stats.items():
-                    self.stats.setdefault(name, []).append(torch.as_tensor(value).item())
-        return self._layout.split(sampler.position[0].clone())

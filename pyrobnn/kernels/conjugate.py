@@ -48,7 +48,7 @@ class Gaussian(NamedTuple):
         return self.mean + offset[..., 0]
 
 
-class Block(ABC):
+class ConjugateBlock(ABC):
     def __init__(self, potential: Potential, names: Sequence[str]) -> None:
         whole, self.names = potential.layout, list(names)
         self._potential, self._over_chains, self._over_points = potential, Mapper(), Mapper()
@@ -79,7 +79,7 @@ class Block(ABC):
         return (gradients,)
 
 
-class PrecisionBlock(Block):
+class PrecisionBlock(ConjugateBlock):
     def conditional(self, gradients: Gradients, like: Tensor) -> Precisions:
         far = like.new_full((len(like), len(self.index)), _FAR)
         low, high = gradients(torch.stack([-far, far], 1)).unbind(1)
@@ -87,7 +87,7 @@ class PrecisionBlock(Block):
         return Precisions(rate * math.exp(-_FAR) - low, rate)
 
 
-class GaussianBlock(Block):
+class GaussianBlock(ConjugateBlock):
     def conditional(self, gradients: Gradients, like: Tensor) -> Gaussian:
         size = len(self.index)
         probes = torch.cat([like.new_zeros(1, size), like.new_ones(size).diag()])

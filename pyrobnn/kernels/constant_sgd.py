@@ -17,109 +17,22 @@ from torch import Tensor
 from pyrobnn.core import checks
 from pyrobnn.core.calls import Call, Model
 from pyrobnn.errors import warn
-from pyrobnn.kernels.stepping import Point, SteppingSampler
+from pyrobnn.kernels.starts import Init
+from pyrobnn.kernels.stepping import Point, StepInputs
 from pyrobnn.kernels.unadjusted import MinibatchKernel
 from pyrobnn.preconditioners import metrics
 from pyrobnn.primitives import sites
 from pyrobnn.run.descent import find_mode
-from pyrobnn.target.feed import LoaderBatches
+from pyrobnn.target.feed import LoaderFeed
 from pyrobnn.target.loaders import holds_loader
 from pyrobnn.target.minibatch import Rows
-from pyrobnn.target.potential import Batching, Potential
+from pyrobnn.target.potential import Batching
 from pyrobnn.target.structure import prepare
 
 _GRADIENT_ELEMENTS = 2**22  # at once
 _STABLE = 1.5  # the step times the curvature; at 2 a chain diverges
 _PROBES = 4
 _DAMPING_RANGE, _BISECTIONS = 1e8, 7
-
-
-class _ConstantSGDSampler(SteppingSampler):
-    def step(self, state: Point, control: Tensor, noise: Tensor, *batch: Tensor) -> Point:
-        force = (self.size * control[0])[:, None] * self.metric.force(state.gradient)
-        position = state.position - self.metric.move(force)
-        return Point(position, *self.potential.value_and_gradient(position, *batch))
-
-    def tuning_steps(self) -> Sequence[int]:
-        return [self.timetable.warmup // 2]
-
-    def tune(self, step: int) -> None:
-        """Twice, since the first search may stop short of a distant mode."""
-        last = self.timetable.warmup // 2
-        if step > last:
-            return
-        self.move_to(find_mode(self.potential, self.position, self.compile))
-        if not self.tunes:
-            return
-        noise = self._noise_covariance() / (2 * self.kernel.temperature)
-        level = (noise.diagonal(0, 1, 2) if noise.dim() == 3 else noise).mean(-1)
-        if not (level > 0).all():
-            raise ValueError(
-                "ConstantSGD needs gradient noise, but every row has the same gradient."
-            )
-        damping = self._least_stable_damping(noise, level)
-        if step == last and damping.any():
-            warn(
-                "ConstantSGD's step would be unstable along the stiffest or least noisy "
-                f"directions, so {float((damping / level).max()):.2g} times the mean gradient "
-                "noise was added to its estimate. The draws are too narrow; SGLD has no such limit."
-            )
-
-    def _least_stable_damping(self, noise: Tensor, level: Tensor) -> Tensor:
-        """Leaves the step set for that damping."""
-
-        def is_stable(damping: Tensor) -> Tensor:
-            self._solve(noise, level, damping)
-            curvatures = torch.stack([self.stiffness().curvature for _ in range(_PROBES)])
-            return self.size * curvatures.mean(0) <= _STABLE
-
-        needs_none = is_stable(0 * level)
-        if needs_none.all():
-            return 0 * level
-        unstable, stable = level / _DAMPING_RANGE, level * _DAMPING_RANGE
-        for _ in range(_BISECTIONS):
-            middle = (unstable * stable).sqrt()
-            found = is_stable(middle)
-            unstable, stable = unstable.where(found, middle), middle.where(found, stable)
-        # A margin, since the curvature changes as the chain moves.
-        damping = torch.where(needs_none, 0.0, 2 * stable)
-        self._solve(noise, level, damping)
-        return damping
-
-    def _noise_covariance(self) -> Tensor:
-        """V, or its diagonal, from the gradient of every row."""
-        is_full, batches = self.kernel.covariance == "full", self.potential.batches
-        count, total, squares = 0, torch.tensor(0.0), torch.tensor(0.0)
-        for gradients in self._row_gradients():
-            count, total = count + gradients.shape[1], total + gradients.sum(1)
-            squares = squares + (gradients.mT @ gradients if is_full else gradients.square().sum(1))
-        mean = total / count
-        assert batches is not None
-        outer = mean[:, :, None] * mean[:, None] if is_full else mean.square()
-        return (squares / count - outer) / batches.size
-
-    def _row_gradients(self) -> Iterator[Tensor]:
-        position, batches = self.position, self.potential.batches
-        assert batches is not None
-        at_once = max(_GRADIENT_ELEMENTS // position.numel(), 1)
-        for piece in batches.one_pass():
-            for rows in zip(*(part.split(at_once) for part in piece), strict=True):
-                count = len(rows[0])
-                singles = (torch.cat([part[:, None]] * len(position)) for part in rows)
-                points = position.repeat_interleave(count, 0)
-                _, gradients = self.potential.value_and_gradient(points, *singles)
-                yield gradients.double().unflatten(0, (-1, count))
-
-    def _solve(self, noise: Tensor, level: Tensor, damping: Tensor) -> None:
-        """`size` is the scalar step, and the metric the rest of Q."""
-        mean, floor = (level + damping)[:, None], (damping + 1e-12 * level)[:, None]
-        self.size.copy_(1 / mean[:, 0])
-        if isinstance(self.metric, metrics.BlockMetric):
-            values, vectors = torch.linalg.eigh(noise)
-            roots = (mean / (values.clamp(min=0) + floor)).sqrt()
-            self.metric.whitener.copy_(vectors * roots[:, None] @ vectors.mT)
-        elif isinstance(self.metric, metrics.DiagonalMetric):
-            self.metric.scale.copy_((mean / (noise.clamp(min=0) + floor)).sqrt())
 
 
 class ConstantSGD(MinibatchKernel):
@@ -129,8 +42,6 @@ class ConstantSGD(MinibatchKernel):
     rows, from 1 to 32. A `step_size` h replaces the solved scalar step. The rest is as in `SGLD`.
     """
 
-    sampler_class = _ConstantSGDSampler
-
     def __init__(
         self,
         model: Model,
@@ -139,7 +50,7 @@ class ConstantSGD(MinibatchKernel):
         temperature: float = 1.0,
         *,
         covariance: str = "scalar",
-        init: Any = None,
+        init: Init = None,
         batch_args: Sequence[str | int] | None = None,
         data_plate: str = sites.DATA_PLATE,
         thinning: int = 1,
@@ -168,13 +79,14 @@ class ConstantSGD(MinibatchKernel):
         rows = Rows(prepare(self.target, call), self.batch_args).count
         return Batching(min(max(rows // 20, 1), 32), self.batch_args, self.data_plate)
 
-    def metric(self, potential: Potential, start: Tensor, warmup: int) -> metrics.Metric:
-        if potential.batches is None or potential.batches.size >= potential.batches.count:
+    def first_metric(self, start: Tensor) -> metrics.Metric:
+        potential = self.potential
+        if potential.feed is None or potential.feed.size >= potential.feed.count:
             raise ValueError(
                 "ConstantSGD's only noise is that of its batches, so batch_size must be smaller "
                 "than the number of rows."
             )
-        if isinstance(potential.batches, LoaderBatches):
+        if isinstance(potential.feed, LoaderFeed):
             warn(
                 "The errors of a shuffled epoch's batches cancel, so with a DataLoader "
                 "ConstantSGD's draws are too narrow. Arrays give independent batches."
@@ -188,3 +100,89 @@ class ConstantSGD(MinibatchKernel):
                 f"model has {start.shape[1]:,}. Use 'diagonal'."
             )
         return metrics.BlockMetric(start, torch.arange(start.shape[1], device=start.device), False)
+
+    def step(self, state: Point, inputs: StepInputs) -> Point:
+        force = (self.step_sizes * inputs.step_factor)[:, None] * self.metric.force(state.gradient)
+        position = state.position - self.metric.move(force)
+        return Point(position, *self.potential.value_and_gradient(position, *inputs.batch))
+
+    def tuning_steps(self) -> Sequence[int]:
+        return [self.plan.warmup // 2]
+
+    def tune_step_size(self, step: int) -> None:
+        """Twice, since the first search may stop short of a distant mode."""
+        last = self.plan.warmup // 2
+        if step > last:
+            return
+        self.move_to(find_mode(self.potential, self.position, self.compile))
+        if not self.tunes:
+            return
+        noise = self._noise_covariance() / (2 * self.temperature)
+        level = (noise.diagonal(0, 1, 2) if noise.dim() == 3 else noise).mean(-1)
+        if not (level > 0).all():
+            raise ValueError(
+                "ConstantSGD needs gradient noise, but every row has the same gradient."
+            )
+        damping = self._least_stable_damping(noise, level)
+        if step == last and damping.any():
+            warn(
+                "ConstantSGD's step would be unstable along the stiffest or least noisy "
+                f"directions, so {float((damping / level).max()):.2g} times the mean gradient "
+                "noise was added to its estimate. The draws are too narrow; SGLD has no such limit."
+            )
+
+    def _least_stable_damping(self, noise: Tensor, level: Tensor) -> Tensor:
+        """Leaves the step set for that damping."""
+
+        def is_stable(damping: Tensor) -> Tensor:
+            self._solve(noise, level, damping)
+            curvatures = torch.stack([self.stiffness().curvature for _ in range(_PROBES)])
+            return self.step_sizes * curvatures.mean(0) <= _STABLE
+
+        needs_none = is_stable(0 * level)
+        if needs_none.all():
+            return 0 * level
+        unstable, stable = level / _DAMPING_RANGE, level * _DAMPING_RANGE
+        for _ in range(_BISECTIONS):
+            middle = (unstable * stable).sqrt()
+            found = is_stable(middle)
+            unstable, stable = unstable.where(found, middle), middle.where(found, stable)
+        # A margin, since the curvature changes as the chain moves.
+        damping = torch.where(needs_none, 0.0, 2 * stable)
+        self._solve(noise, level, damping)
+        return damping
+
+    def _noise_covariance(self) -> Tensor:
+        """V, or its diagonal, from the gradient of every row."""
+        is_full, batches = self.covariance == "full", self.potential.feed
+        count, total, squares = 0, torch.tensor(0.0), torch.tensor(0.0)
+        for gradients in self._row_gradients():
+            count, total = count + gradients.shape[1], total + gradients.sum(1)
+            squares = squares + (gradients.mT @ gradients if is_full else gradients.square().sum(1))
+        mean = total / count
+        assert batches is not None
+        outer = mean[:, :, None] * mean[:, None] if is_full else mean.square()
+        return (squares / count - outer) / batches.size
+
+    def _row_gradients(self) -> Iterator[Tensor]:
+        position, batches = self.position, self.potential.feed
+        assert batches is not None
+        at_once = max(_GRADIENT_ELEMENTS // position.numel(), 1)
+        for piece in batches.one_pass():
+            for rows in zip(*(part.split(at_once) for part in piece), strict=True):
+                count = len(rows[0])
+                singles = (torch.cat([part[:, None]] * len(position)) for part in rows)
+                points = position.repeat_interleave(count, 0)
+                _, gradients = self.potential.value_and_gradient(points, *singles)
+                yield gradients.double().unflatten(0, (-1, count))
+
+    def _solve(self, noise: Tensor, level: Tensor, damping: Tensor) -> None:
+        """`step_sizes` holds the scalar step, and the metric the rest of Q."""
+        mean, floor = (level + damping)[:, None], (damping + 1e-12 * level)[:, None]
+        self.step_sizes.copy_(1 / mean[:, 0])
+        if isinstance(self.metric, metrics.BlockMetric):
+            values, vectors = torch.linalg.eigh(noise)
+            roots = (mean / (values.clamp(min=0) + floor)).sqrt()
+            self.metric.whitener.copy_(vectors * roots[:, None] @ vectors.mT)
+        elif isinstance(self.metric, metrics.DiagonalMetric):
+            self.metric.scale.copy_((mean / (noise.clamp(min=0) + floor)).sqrt())

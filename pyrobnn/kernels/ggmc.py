@@ -16,66 +16,12 @@ from torch import Tensor
 
 from pyrobnn.core import checks
 from pyrobnn.core.calls import Model
-from pyrobnn.kernels.hmc import HamiltonianSampler, Path
-from pyrobnn.kernels.sampler import temperatures
-from pyrobnn.kernels.sghmc import MomentumKernel, MomentumSampler, Phase
-from pyrobnn.kernels.stepping import Point, StepSize
-
-
-class _UnadjustedGGMCSampler(MomentumSampler):
-    def size_for(self, langevin_step: Tensor) -> Tensor:
-        return (2 * (1 - self.momentum) / (1 + self.momentum) * langevin_step).sqrt()
-
-    def step(self, state: Phase, control: Tensor, noise: Tensor, *batch: Tensor) -> Phase:
-        size, frame = (self.size * control[0])[:, None], self.metric.at(state.position)
-        correction = self.correction(control)
-        spread = ((1 - self.momentum**2) * self.temperature * control[1]).sqrt()
-        momentum = self.momentum * state.momentum + spread * noise
-        force = frame.force(state.gradient, correction)
-        momentum = momentum - self.braked(size, force) / 2 * force
-        position = state.position + frame.move(self.braked(size, force) * momentum)
-        value, gradient = self.potential.value_and_gradient(position, *batch)
-        force = self.metric.at(position).force(gradient, correction)
-        momentum = momentum - self.braked(size, force) / 2 * force
-        return Phase(position, value, gradient, momentum)
-
-    def statistics(self, states: Phase) -> dict[str, Tensor]:
-        return temperatures("kinetic", self.potential.layout, states.momentum.square())
-
-
-class _GGMCSampler(HamiltonianSampler):
-    """Batches are independent and h is fixed within a transition, so a path is as likely as its
-    reverse. The state's potential is that of all the data."""
-
-    def first_state(self, point: Point) -> Path:
-        self.retention = self.kernel.momentum
-        return super().first_state(point)
-
-    def gradient_at(self, state: Path) -> Tensor:
-        if not self.potential.batches:
-            return state.gradient
-        # The last batch helped to decide the test, so it says nothing fair about the position.
-        return self.evaluate(state.position, *self.fresh_batches())[1]
-
-    def propose(self, state: Path, size: Tensor) -> tuple[Path, Tensor]:
-        potential, chains = self.potential, self.size.shape
-        position, gradient, momentum = state.position, state.gradient, state.momentum
-        if potential.batches:
-            gradient = self.evaluate(position, *potential.draw_batches(chains))[1].contiguous()
-        work = torch.zeros_like(state.value)
-        for step in range(self.kernel.num_steps):
-            if step:
-                momentum = self.refreshed(momentum, torch.randn_like(momentum))
-            batch: Sequence[Tensor] = potential.draw_batches(chains)
-            position, gradient, momentum, work, value = self._leapfrog(
-                position, gradient, momentum, work, size, *batch
-            )
-        if potential.batches:
-            (value,) = self.aside(self._exact_value, position)
-        return Path(position, value, gradient, momentum, *state[4:]), work
-
-    def _exact_value(self, position: Tensor) -> tuple[Tensor]:
-        return (self.potential.value(position).detach(),)
+from pyrobnn.kernels.base import Kernel
+from pyrobnn.kernels.draws import temperatures
+from pyrobnn.kernels.hmc import HMC, HMCState
+from pyrobnn.kernels.integrators import End
+from pyrobnn.kernels.sghmc import MomentumKernel, MomentumState
+from pyrobnn.kernels.stepping import StepInputs, StepSize, stacked
 
 
 class GGMC(MomentumKernel):
@@ -101,9 +47,65 @@ class GGMC(MomentumKernel):
         self.metropolis = checks.one_of("metropolis", metropolis, (True, False))
         self.num_steps = checks.count("num_steps", num_steps)
         self.target_accept_prob = checks.fraction("target_accept_prob", target_accept_prob)
-        self.sampler_class = _GGMCSampler if metropolis else _UnadjustedGGMCSampler
         if metropolis:
             self.refuse_riemannian()
 
     def accepts_noisy_gradients(self) -> bool:
         return not self.metropolis
+
+    def copy_to_run(self) -> Kernel:
+        running = super().copy_to_run()
+        if self.metropolis:
+            running.__class__ = _TestedGGMC
+        return running
+
+    def step_size_for(self, langevin_step: Tensor) -> Tensor:
+        return (2 * (1 - self.momentum) / (1 + self.momentum) * langevin_step).sqrt()
+
+    def step(self, state: MomentumState, inputs: StepInputs) -> MomentumState:
+        frame, correction = self.metric.at(state.position), self.correction(inputs)
+        spread = ((1 - self.momentum**2) * inputs.temperature * inputs.noise_factor).sqrt()
+        force = frame.force(state.gradient, correction)
+        step_size = self.braked(inputs, force)
+        momentum = self.momentum * state.momentum + spread * inputs.noise - step_size / 2 * force
+        position = state.position + frame.move(step_size * momentum)
+        value, gradient = self.potential.value_and_gradient(position, *inputs.batch)
+        force = self.metric.at(position).force(gradient, correction)
+        momentum = momentum - self.braked(inputs, force) / 2 * force
+        return MomentumState(position, value, gradient, momentum)
+
+    def statistics(self, states: Sequence[MomentumState]) -> dict[str, Tensor]:
+        return temperatures("kinetic", self.potential.layout, stacked(states, "momentum").square())
+
+
+class _TestedGGMC(HMC):
+    """With its test, GGMC is HMC that keeps some momentum and follows the gradients of batches.
+
+    Batches are independent and h is fixed within a transition, so a path is as likely as its
+    reverse. The state's potential is that of all the data.
+    """
+
+    def gradient_at(self, state: HMCState) -> Tensor:
+        if not self.potential.feed:
+            return state.gradient
+        # The last batch helped to decide the test, so it says nothing fair about the position.
+        return self.evaluate(state.position, *self.fresh_batch())[1]
+
+    def propose(self, state: HMCState, step_size: Tensor) -> tuple[End, Tensor, Tensor]:
+        potential, chains = self.potential, state.value.shape
+        position, momentum, gradient = state.position, state.momentum, state.gradient
+        if potential.feed:
+            gradient = self.evaluate(position, *potential.draw_batches(chains))[1].contiguous()
+        work = torch.zeros_like(state.value)
+        for step in range(self.num_steps):
+            if step:
+                momentum = self.refreshed(momentum, torch.randn_like(momentum))
+            position, momentum, gradient, work, value = self._leapfrog(
+                position, momentum, gradient, work, step_size, *potential.draw_batches(chains)
+            )
+        if potential.feed:
+            (value,) = self.call(self._exact_value, position)
+        return End(position, momentum, gradient), work, value
+
+    def _exact_value(self, position: Tensor) -> tuple[Tensor]:
+        return (self.potential.value(position).detach(),)

@@ -18,13 +18,13 @@ from pyrobnn.core import checks
 from pyrobnn.core.calls import Call, Model
 from pyrobnn.core.randomness import seeded
 from pyrobnn.core.snapshot import Names
-from pyrobnn.engine.program import CompileMode
 from pyrobnn.errors import warn
 from pyrobnn.kernels.base import Kernel
-from pyrobnn.kernels.conjugate import Block, GaussianBlock, PrecisionBlock
+from pyrobnn.kernels.conjugate import ConjugateBlock, GaussianBlock, PrecisionBlock
+from pyrobnn.kernels.draws import KeptDraws
 from pyrobnn.kernels.nuts import NUTS
-from pyrobnn.kernels.sampler import Draws, Progress, Sampler, Timetable
 from pyrobnn.primitives import sites
+from pyrobnn.run.method import Block
 from pyrobnn.schedules import Schedule
 from pyrobnn.target import layout as layouts
 from pyrobnn.target.potential import Batching, Potential
@@ -47,6 +47,8 @@ class Gibbs(Kernel):
     All are drawn before each `every` transitions of `kernel`.
     """
 
+    saved: Names = ("_inner", "_held", "_acceptance", "_swept_at")
+
     def __init__(
         self,
         kernel: Kernel | Model,
@@ -65,7 +67,6 @@ class Gibbs(Kernel):
         super().__init__(inner.target, inner.temperature, inner.thinning, inner.init)
         self.blocks = [blocks] if isinstance(blocks, str) else blocks
         self.every = checks.count("every", every)
-        self.sampler_class = _GibbsSampler
 
     def at_temperature(self, temperature: float) -> Self:
         twin = super().at_temperature(temperature)
@@ -83,48 +84,21 @@ class Gibbs(Kernel):
     def batching(self, call: Call) -> Batching | None:
         return self.kernel.batching(call)
 
-
-def _blocks_of(potential: Potential, names: Sequence[str]) -> list[Block]:
-    supports = potential.layout.supports
-    blocks: list[Block] = [
-        PrecisionBlock(potential, [name]) for name in names if layouts.is_positive(supports[name])
-    ]
-    real = [name for name in names if layouts.is_real(supports[name])]
-    if len(blocks) + len(real) < len(names):
-        raise ValueError(f"A Gibbs block needs real or positive sites; {names} holds another kind.")
-    return [*blocks, GaussianBlock(potential, real)] if real else blocks
-
-
-def _is_too_large(block: Block) -> bool:
-    return isinstance(block, GaussianBlock) and len(block.index) > _LARGEST_GAUSSIAN_BLOCK
-
-
-class _GibbsSampler(Sampler):
-    saved: Names = ("_inner", "_held", "_acceptance", "_swept_at")
-
-    def __init__(
-        self,
-        kernel: Gibbs,
-        potential: Potential,
-        start: Tensor,
-        timetable: Timetable,
-        compile: CompileMode,
-    ) -> None:
-        super().__init__(kernel, potential, timetable, compile)
+    def begin(self, start: Tensor) -> None:
         self._swept_at = -1
         with seeded(0):  # a resumed run must choose the same
-            self._blocks = (
-                self._usual_blocks(start) if kernel.blocks is None else self._named_blocks(start)
-            )
-        rest = potential.holding({name for block in self._blocks for name in block.names}, start)
+            given = self.blocks
+            self._blocks = self._usual_blocks(start) if given is None else self._named(given, start)
+        rest = self.potential.holding({n for block in self._blocks for n in block.names}, start)
         self._rest, self._held = rest.layout, list(rest.held.values())
         self._held_names = list(rest.held)
-        build = kernel.kernel.sampler_class if rest.layout.size else _Resting
-        self._inner = build(kernel.kernel, rest, self._moving_part(start), timetable, compile)
+        inner = self.kernel if rest.layout.size else _Resting(self.target, 1.0, 1, None)
+        moving = self._moving_part(start)
+        self._inner = inner.started(rest, moving, self.plan, self.compile, self._keep_whole)
         self.program = self._inner.program if rest.layout.size else self._helper
         self._acceptance = start.new_ones(len(self._blocks), len(start))
 
-    def _usual_blocks(self, start: Tensor) -> list[Block]:
+    def _usual_blocks(self, start: Tensor) -> list[ConjugateBlock]:
         potential = self.potential
         latents = potential.structure.latents
 
@@ -149,7 +123,7 @@ class _GibbsSampler(Sampler):
             f"name others with blocks=, from {list(potential.layout.shapes)}. {_ROUNDING}"
         )
 
-    def _warn_if_it_looks_conjugate(self, block: Block) -> None:
+    def _warn_if_it_looks_conjugate(self, block: ConjugateBlock) -> None:
         structure = self.potential.structure
         involved = [
             *(structure.latents[name] for name in block.names),
@@ -161,8 +135,8 @@ class _GibbsSampler(Sampler):
                 f"Gibbs leaves {block.names} to the other kernel: it is not conjugate. {_ROUNDING}"
             )
 
-    def _named_blocks(self, start: Tensor) -> list[Block]:
-        groups = [matching(group, self.potential.layout, "blocks") for group in self.kernel.blocks]
+    def _named(self, given: Sequence[str | Sequence[str]], start: Tensor) -> list[ConjugateBlock]:
+        groups = [matching(group, self.potential.layout, "blocks") for group in given]
         blocks = [block for names in groups for block in _blocks_of(self.potential, names)]
         if not blocks:
             raise ValueError("blocks is empty; leave it out to have the blocks found.")
@@ -180,39 +154,41 @@ class _GibbsSampler(Sampler):
                 )
         return blocks
 
-    def _conditional(self, block: Block, position: Tensor) -> Any:
+    def _conditional(self, block: ConjugateBlock, position: Tensor) -> Any:
         def gradients(points: Tensor) -> Tensor:
-            return self.aside(block.gradients, position, points, key=tuple(block.names))[0].double()
+            return self.call(block.gradients, position, points, key=tuple(block.names))[0].double()
 
         return block.conditional(gradients, position)
 
-    def _is_conjugate(self, block: Block, position: Tensor) -> bool:
+    def _is_conjugate(self, block: ConjugateBlock, position: Tensor) -> bool:
         conditional = self._conditional(block, position)
-        draws = [conditional.draw(self.kernel.temperature) for _ in range(_TRIAL_DRAWS)]
+        draws = [conditional.draw(self.temperature) for _ in range(_TRIAL_DRAWS)]
         points = torch.stack([*draws, position[:, block.index].double()], 1).to(position)
         misfit = self._misfit(block, conditional, position, points).abs()
         # The start may be far out, so there the fit need only be right in proportion.
         rise = conditional.potential(points[:, -1].double()) - conditional.potential(draws[0])
-        misfit[:, -1] -= _RELATIVE_MISFIT * rise.abs() / self.kernel.temperature
+        misfit[:, -1] -= _RELATIVE_MISFIT * rise.abs() / self.temperature
         return bool((misfit < _LARGEST_MISFIT).all())
 
-    def _misfit(self, block: Block, conditional: Any, position: Tensor, points: Tensor) -> Tensor:
+    def _misfit(
+        self, block: ConjugateBlock, conditional: Any, position: Tensor, points: Tensor
+    ) -> Tensor:
         """How much less likely each later point is, beside the first, than the conditional says."""
-        (values,) = self.aside(block.values, position, points, key=tuple(block.names))
+        (values,) = self.call(block.values, position, points, key=tuple(block.names))
         fitted = torch.stack(
             [conditional.potential(point) for point in points.double().unbind(1)], 1
         )
         misfit = (values - fitted)[:, 1:] - (values - fitted)[:, :1]
         rounding = 2 * torch.finfo(values.dtype).eps * values[:, :1].abs()
         is_rounding = misfit.isfinite() & (misfit.abs() <= rounding)
-        scaled: Tensor = torch.where(is_rounding, 0.0, misfit) / self.kernel.temperature
+        scaled: Tensor = torch.where(is_rounding, 0.0, misfit) / self.temperature
         return scaled
 
     def _sweep(self) -> None:
         position = self.position
         for block, acceptance in zip(self._blocks, self._acceptance, strict=True):
             conditional, old = self._conditional(block, position), position[:, block.index]
-            new = conditional.draw(self.kernel.temperature).to(old)
+            new = conditional.draw(self.temperature).to(old)
             misfit = self._misfit(block, conditional, position, torch.stack([old, new], 1))[:, 0]
             acceptance.copy_((-misfit).clamp(max=0).exp().nan_to_num(0.0))
             is_accepted = torch.rand_like(acceptance) < acceptance
@@ -239,12 +215,16 @@ class _GibbsSampler(Sampler):
         return self._joined(self._inner.position[:, None], slice(None))[:, 0]
 
     @property
-    def steps_taken(self) -> Sequence[int]:
+    def steps_taken(self) -> int:  # type: ignore[override]
         return self._inner.steps_taken
 
     @property
-    def step_size(self) -> float:
-        return self._inner.step_size
+    def value(self) -> Tensor:
+        return self._inner.value if self._rest.size else super().value
+
+    @property
+    def present_step_size(self) -> float:
+        return self._inner.present_step_size
 
     def move_to(self, position: Tensor) -> None:
         parts = self.potential.layout.split(position)
@@ -252,54 +232,57 @@ class _GibbsSampler(Sampler):
             value.copy_(parts[name])
         self._inner.move_to(self._moving_part(position))
 
-    def advance(self, goal: int, end: int) -> Iterator[Progress]:
-        every = self.kernel.every
-        while (steps := min(self.steps_taken)) < goal:
+    def advance(self, goal: int, end: int) -> Iterator[Block]:
+        every = self.every
+        while (steps := self.steps_taken) < goal:
             if steps % every == 0 and self._swept_at < steps:
                 self._sweep()
-                if self._swept_at < self.timetable.warmup <= steps:
-                    self.check_resolution(self.potential.value(self.position).detach())
+                if self._swept_at < self.plan.warmup <= steps:
+                    self.check_resolution(super().value)
                 self._swept_at = steps
-            for progress in self._inner.advance(min(steps - steps % every + every, goal), end):
-                yield progress._replace(draws=[self._completed(found) for found in progress.draws])
+            yield from self._inner.advance(min(steps - steps % every + every, goal), end)
 
-    def _completed(self, draws: Draws) -> Draws:
+    def _keep_whole(self, draws: KeptDraws) -> None:
         rates = zip(self._blocks, self._acceptance[:, draws.chains, None].clone(), strict=True)
         stats = {f"gibbs_acceptance_rate.{block.names[0]}": rate for block, rate in rates}
         positions = self._joined(draws.positions, draws.chains)
-        return draws._replace(positions=positions, stats={**draws.stats, **stats})
+        self.keep(draws._replace(positions=positions, stats={**draws.stats, **stats}))
 
 
-class _Resting(Sampler):
+def _blocks_of(potential: Potential, names: Sequence[str]) -> list[ConjugateBlock]:
+    supports = potential.layout.supports
+    blocks: list[ConjugateBlock] = [
+        PrecisionBlock(potential, [name]) for name in names if layouts.is_positive(supports[name])
+    ]
+    real = [name for name in names if layouts.is_real(supports[name])]
+    if len(blocks) + len(real) < len(names):
+        raise ValueError(f"A Gibbs block needs real or positive sites; {names} holds another kind.")
+    return [*blocks, GaussianBlock(potential, real)] if real else blocks
+
+
+def _is_too_large(block: ConjugateBlock) -> bool:
+    return isinstance(block, GaussianBlock) and len(block.index) > _LARGEST_GAUSSIAN_BLOCK
+
+
+class _Resting(Kernel):
     """Stands in for the other kernel when every site is in a block."""
 
-    saved: Names = ("_steps",)
-    step_size = 0.0
+    saved: Names = ("steps_taken",)
+    present_step_size = 0.0
 
-    def __init__(
-        self,
-        kernel: Kernel,
-        potential: Potential,
-        start: Tensor,
-        timetable: Timetable,
-        compile: CompileMode,
-    ) -> None:
-        super().__init__(kernel, potential, timetable, compile)
-        self._position, self._steps = start, 0
+    def begin(self, start: Tensor) -> None:
+        self._position, self.steps_taken = start, 0
 
     @property
     def position(self) -> Tensor:
         return self._position
 
-    @property
-    def steps_taken(self) -> Sequence[int]:
-        return [self._steps] * len(self._position)
-
     def move_to(self, position: Tensor) -> None:
         return
 
-    def advance(self, goal: int, end: int) -> Iterator[Progress]:
-        before, self._steps, chains = self._steps, goal, len(self._position)
-        first, stop = self.timetable.draws(before), self.timetable.draws(goal)
-        draws = Draws(slice(None), first, self._position.new_empty(chains, stop - first, 0), {})
-        yield Progress((goal - before) * chains, [draws] if first < stop else [])
+    def advance(self, goal: int, end: int) -> Iterator[Block]:
+        first, stop, self.steps_taken = *map(self.plan.draws, (self.steps_taken, goal)), goal
+        if first < stop:
+            empty = self._position.new_empty(len(self._position), stop - first, 0)
+            self.keep(KeptDraws(slice(None), first, empty, {}))
+        yield Block()

@@ -22,9 +22,12 @@ from pyrobnn.core import checks
 from pyrobnn.core.calls import Model
 from pyrobnn.core.snapshot import Names
 from pyrobnn.kernels.adaptation import FEWEST_STEPS_TO_FIT
-from pyrobnn.kernels.metropolis import SelfTuningSampler
-from pyrobnn.kernels.sampler import DIVERGENCE, choose
-from pyrobnn.kernels.stepping import Point, PreconditionerLike, SteppingKernel, StepSize
+from pyrobnn.kernels.draws import DIVERGENCE
+from pyrobnn.kernels.integrators import choose
+from pyrobnn.kernels.self_tuning import SelfTuningKernel
+from pyrobnn.kernels.starts import Init
+from pyrobnn.kernels.stepping import Point, PreconditionerLike, StepInputs, StepSize, stacked
+from pyrobnn.run.method import Block
 
 _OUTER_KICK = 0.1931833275037836  # the splitting of McLachlan (1995)
 _MEMORY = 99 / 101
@@ -35,13 +38,19 @@ _WATCHED_COORDINATES = 128
 _USUAL_ENERGY_VARIANCE = 5e-4
 
 
-class Orbit(NamedTuple):
+class MCLMCState(NamedTuple):
     position: Tensor
     value: Tensor
     gradient: Tensor
     velocity: Tensor  # whitened
     energy_error: Tensor
     divergences: Tensor  # so far
+    step_size: Tensor
+    length: Tensor  # L
+    # Moving sums from which warm-up estimates the step size, and a bound that failures set on it.
+    error_sum: Tensor
+    weight_sum: Tensor
+    largest_step: Tensor
 
 
 def kick(velocity: Tensor, force: Tensor, length: Tensor) -> tuple[Tensor, Tensor]:
@@ -58,142 +67,7 @@ def kick(velocity: Tensor, force: Tensor, length: Tensor) -> tuple[Tensor, Tenso
     return normalize(turned, dim=-1), gained[:, 0]
 
 
-class _MCLMCSampler(SelfTuningSampler):
-    """Warm-up tunes ε throughout. L is set from the spread of the draws between 80% and 90% of
-    it, and in the end from their autocorrelation over the last 10%."""
-
-    saved: Names = (
-        "length",
-        "_follows_step",
-        "_error_sum",
-        "_weight_sum",
-        "_largest",
-        "_trail",
-        "_watched",
-    )
-
-    smooth_fields = slice(4)
-    stability_limit = 2.0  # of 2.55
-
-    def first_state(self, point: Point) -> Orbit:
-        chains, size = point.position.shape
-        if size < 2:
-            raise ValueError("MCLMC needs at least two latent numbers to move; use NUTS or MALA.")
-        given = self.kernel.decoherence_length
-        self.length = self.size.new_full((chains,), given or 1.0)
-        self._follows_step = torch.ones_like(self.length, dtype=torch.bool)
-        self._error_sum, self._weight_sum = (self.size.double() * 0 for _ in range(2))
-        self._largest = torch.full_like(self._error_sum, math.inf)
-        self._watched = torch.randperm(size, device=self.size.device)[:_WATCHED_COORDINATES]
-        self._trail = self.size.new_empty(0, chains, len(self._watched))
-        velocity = normalize(torch.randn_like(point.position), dim=-1)
-        return Orbit(*point, velocity, *(torch.zeros_like(point.value) for _ in range(2)))
-
-    def guess(self, langevin_step: Tensor) -> Tensor:
-        return (self.potential.layout.size * self.temperature * langevin_step).sqrt()
-
-    def integrate(self, state: Orbit, size: Tensor) -> tuple[Orbit, Tensor]:
-        """One step without noise, and its energy error."""
-        position, value, gradient, velocity = state[:4]
-        error = -value.double() / self.temperature
-        for index, share in enumerate((_OUTER_KICK, 1 - 2 * _OUTER_KICK, _OUTER_KICK)):
-            if index:
-                position = position + self.metric.move(size / 2 * velocity)
-                value, gradient = self.potential.value_and_gradient(position)
-            force = self.metric.force(gradient) / self.temperature
-            velocity, gained = kick(velocity, force, share * size)
-            error = error + gained
-        error = error + value.double() / self.temperature
-        return Orbit(position, value, gradient, velocity, error.to(value), state.divergences), error
-
-    def step(self, state: Orbit, control: Tensor, noise: Tensor, *more: Tensor) -> Orbit:
-        size, dimension = (self.size * control[0])[:, None], noise.shape[-1]
-        moved, error = self.integrate(state, size)
-        # An error below the rounding of U says nothing about ε.
-        rounding = 2 * torch.finfo(noise.dtype).eps * state.value.double() / self.temperature
-        is_tuning = control[2] > 0
-        variance = torch.where(is_tuning, control[2], self.kernel.energy_variance[1])
-        expected = dimension * variance + rounding.square()
-        limit = (
-            torch.where(is_tuning, _WARM_UP_DIVERGENCE, DIVERGENCE) * expected.clamp(min=1).sqrt()
-        )
-        is_sound = error.abs() < limit
-        # A step that fails is taken back, and a new direction keeps it from failing again.
-        stayed = state._replace(
-            velocity=noise, energy_error=0 * state.value, divergences=state.divergences + 1
-        )
-        chosen: Orbit = choose(is_sound, moved, stayed)
-        if self.tunes:
-            self._adapt(error.square() / expected, is_tuning)
-        if not self.kernel.decoherence_length:
-            self.length.copy_(
-                torch.where(self._follows_step, _FIRST_LENGTH * self.size, self.length)
-            )
-        spread = (((2 * size / self.length[:, None]).clamp(max=20).exp() - 1) / dimension).sqrt()
-        return chosen._replace(velocity=normalize(chosen.velocity + spread * noise, dim=-1))
-
-    def _adapt(self, excess: Tensor, is_tuning: Tensor) -> None:
-        """The squared error grows as ε⁶; each step's estimate counts less the further off it is."""
-        size, is_finite = self.size.double(), excess.isfinite()
-        excess = (excess + 1e-8).clamp(max=1e30)
-        weight = (-0.5 * (excess.log() / 9).square()).exp()
-        error_sum = _MEMORY * self._error_sum + torch.where(
-            is_finite, weight * excess / size**6, 0.0
-        )
-        weight_sum = _MEMORY * self._weight_sum + torch.where(is_finite, weight, 0.0)
-        largest = torch.where(is_finite, self._largest, 0.8 * size)
-        wanted = torch.where(is_finite, (error_sum / weight_sum) ** (-1 / 6), size)
-        wanted = wanted.minimum(_LARGEST_GROWTH * size).minimum(largest)
-        self.size.copy_(torch.where(is_tuning, wanted, size))
-        self._error_sum.copy_(error_sum)
-        self._weight_sum.copy_(weight_sum)
-        self._largest.copy_(largest)
-
-    @property
-    def _phases(self) -> tuple[int, int]:
-        return 8 * self.timetable.warmup // 10, 9 * self.timetable.warmup // 10
-
-    def adaptation(self, step: int) -> float:
-        first, last = self.kernel.energy_variance
-        return float(self.tunes * (first + (last - first) * min(step / max(self._phases[0], 1), 1)))
-
-    def tuning_steps(self) -> Sequence[int]:
-        half = self.timetable.warmup // 2
-        return [*(10 * 2**p for p in range(half.bit_length()) if 10 * 2**p < half), *self._phases]
-
-    def observe(self, first: int, states: Sequence[Any]) -> None:
-        if first >= self._phases[0] and states:
-            whitened = (state[0] / self.metric.scale for state in states)
-            watched = torch.stack([position[:, self._watched] for position in whitened])
-            self._trail = torch.cat([self._trail, watched])
-
-    def tune(self, step: int) -> None:
-        super().tune(step)
-        if step < self._phases[0]:  # errors from the way down would hold ε back for long
-            self._error_sum.zero_(), self._weight_sum.zero_(), self._largest.fill_(math.inf)
-        trail, self._trail = self._trail, self._trail[:0]
-        if self.kernel.decoherence_length or self.timetable.warmup < FEWEST_STEPS_TO_FIT:
-            return
-        if step == self._phases[1]:
-            length = (trail.var(0).mean(-1) * self.potential.layout.size).sqrt()
-        elif step == self.timetable.warmup:
-            ess = effective_sample_size(trail.double()[None]).clamp(1, len(trail))
-            length = 0.4 * self.size * (len(trail) / ess).nanmean(-1).to(self.size)
-        else:
-            return
-        self._follows_step &= ~(length > 0)
-        self.length.copy_(torch.where(length > 0, length.maximum(self.size), self.length))
-
-    def statistics(self, states: Orbit) -> dict[str, Tensor]:
-        return {
-            "energy_error": states.energy_error,
-            "energy_variance": states.energy_error.square() / self.potential.layout.size,
-            "decoherence_length": self.length[:, None].clone(),
-            "diverging": self.newly_diverged(states.divergences),
-        }
-
-
-class MCLMC(SteppingKernel):
+class MCLMC(SelfTuningKernel):
     """MCLMC on the whole data set, with ε = `step_size` and L = `decoherence_length`.
 
     Warm-up tunes what is left out. It aims ε at `energy_variance`, the variance of a step's energy
@@ -201,7 +75,10 @@ class MCLMC(SteppingKernel):
     first value to the second. `preconditioner` is as in `MALA`.
     """
 
-    sampler_class = _MCLMCSampler
+    saved: Names = ("_follows_step", "_positions", "_watched")
+
+    smooth_fields = slice(4)  # up to the velocity
+    stability_limit = 2.0  # the integrator is unstable at 2.55, and this leaves a margin
 
     def __init__(
         self,
@@ -212,7 +89,7 @@ class MCLMC(SteppingKernel):
         energy_variance: float | tuple[float, float] = _USUAL_ENERGY_VARIANCE,
         temperature: float = 1.0,
         preconditioner: PreconditionerLike = "auto",
-        init: Any = None,
+        init: Init = None,
         thinning: int = 1,
     ) -> None:
         super().__init__(model, step_size, temperature, preconditioner, init, thinning)
@@ -230,3 +107,130 @@ class MCLMC(SteppingKernel):
     @property
     def settings(self) -> dict[str, Any]:
         return {**super().settings, "unadjusted": 1, "energy_variance": self.energy_variance[1]}
+
+    def first_state(self, point: Point) -> MCLMCState:
+        (chains, dimension), value = point.position.shape, point.value
+        if dimension < 2:
+            raise ValueError("MCLMC needs at least two latent numbers to move; use NUTS or MALA.")
+        self._follows_step = torch.ones_like(value, dtype=torch.bool)  # until L is measured
+        self._watched = torch.randperm(dimension, device=value.device)[:_WATCHED_COORDINATES]
+        self._positions = value.new_empty(0, chains, len(self._watched))
+        return MCLMCState(
+            *point,
+            velocity=normalize(torch.randn_like(point.position), dim=-1),
+            energy_error=torch.zeros_like(value),
+            divergences=torch.zeros_like(value),
+            step_size=self._step_sizes.clone(),
+            length=torch.full_like(value, self.decoherence_length or 1.0),
+            error_sum=torch.zeros_like(value.double()),
+            weight_sum=torch.zeros_like(value.double()),
+            largest_step=torch.full_like(value.double(), math.inf),
+        )
+
+    def guess(self, langevin_step: Tensor) -> Tensor:
+        return (self.potential.layout.size * self.temperature * langevin_step).sqrt()
+
+    def integrate(
+        self, state: MCLMCState, step_size: Tensor, temperature: Tensor
+    ) -> tuple[MCLMCState, Tensor]:
+        """One step without noise, and its energy error."""
+        point, velocity = Point(state.position, state.value, state.gradient), state.velocity
+        error = -point.value.double() / temperature
+        for index, share in enumerate((_OUTER_KICK, 1 - 2 * _OUTER_KICK, _OUTER_KICK)):
+            if index:
+                position = point.position + self.metric.move(step_size / 2 * velocity)
+                point = Point(position, *self.potential.value_and_gradient(position))
+            force = self.metric.force(point.gradient) / temperature
+            velocity, gained = kick(velocity, force, share * step_size)
+            error = error + gained
+        error = error + point.value.double() / temperature
+        moved = state._replace(
+            velocity=velocity, energy_error=error.to(velocity), **point._asdict()
+        )
+        return moved, error
+
+    def step(self, state: MCLMCState, inputs: StepInputs) -> MCLMCState:
+        step_size, noise = (state.step_size * inputs.step_factor)[:, None], inputs.noise
+        moved, error = self.integrate(state, step_size, inputs.temperature)
+        # An error below the rounding of U says nothing about ε.
+        rounding = 2 * torch.finfo(noise.dtype).eps * state.value.double() / inputs.temperature
+        is_tuning, dimension = inputs.adaptation > 0, noise.shape[-1]
+        variance = torch.where(is_tuning, inputs.adaptation, self.energy_variance[1])
+        expected = dimension * variance + rounding.square()
+        limit = torch.where(is_tuning, _WARM_UP_DIVERGENCE, DIVERGENCE)
+        # A step that fails is taken back, and a new direction keeps it from failing again.
+        stayed = state._replace(
+            velocity=noise, energy_error=0 * state.value, divergences=state.divergences + 1
+        )
+        state = choose(error.abs() < limit * expected.clamp(min=1).sqrt(), moved, stayed)
+        if self.tunes:
+            state = _adapted(state, error.square() / expected, is_tuning)
+        length = state.length
+        if not self.decoherence_length:
+            length = torch.where(self._follows_step, _FIRST_LENGTH * state.step_size, length)
+        spread = (((2 * step_size / length[:, None]).clamp(max=20).exp() - 1) / dimension).sqrt()
+        velocity = normalize(state.velocity + spread * noise, dim=-1)
+        return state._replace(velocity=velocity, length=length)
+
+    @property
+    def _phases(self) -> tuple[int, int]:
+        """Warm-up tunes ε throughout. L is set from the spread of the positions between these two
+        steps, and in the end from their autocorrelation after the second."""
+        return 8 * self.plan.warmup // 10, 9 * self.plan.warmup // 10
+
+    def adaptation(self, step: int) -> float:
+        first, last = self.energy_variance
+        return float(self.tunes * (first + (last - first) * min(step / max(self._phases[0], 1), 1)))
+
+    def tuning_steps(self) -> Sequence[int]:
+        half = self.plan.warmup // 2
+        return [*(10 * 2**p for p in range(half.bit_length()) if 10 * 2**p < half), *self._phases]
+
+    def observe(self, first: int, states: Sequence[MCLMCState]) -> Block:
+        if self._phases[0] <= first < self.plan.warmup:
+            watched = [(state.position / self.metric.scale)[:, self._watched] for state in states]
+            self._positions = torch.cat([self._positions, torch.stack(watched)])
+        return super().observe(first, states)
+
+    def tune_step_size(self, step: int) -> None:
+        super().tune_step_size(step)
+        state, positions, self._positions = self.state, self._positions, self._positions[:0]
+        if step < self._phases[0]:  # errors from the way down would hold ε back for long
+            state.error_sum.zero_(), state.weight_sum.zero_(), state.largest_step.fill_(math.inf)
+        if self.decoherence_length or self.plan.warmup < FEWEST_STEPS_TO_FIT:
+            return
+        if step == self._phases[1]:
+            length = (positions.var(0).mean(-1) * self.potential.layout.size).sqrt()
+        elif step == self.plan.warmup:
+            ess = effective_sample_size(positions.double()[None]).clamp(1, len(positions))
+            length = 0.4 * state.step_size * (len(positions) / ess).nanmean(-1).to(positions)
+        else:
+            return
+        self._follows_step &= ~(length > 0)
+        state.length.copy_(torch.where(length > 0, length.maximum(state.step_size), state.length))
+
+    def statistics(self, states: Sequence[MCLMCState]) -> dict[str, Tensor]:
+        errors = stacked(states, "energy_error")
+        return {
+            "energy_error": errors,
+            "energy_variance": errors.square() / self.potential.layout.size,
+            "decoherence_length": stacked(states, "length"),
+            "diverging": self.newly_diverged(states),
+        }
+
+
+def _adapted(state: MCLMCState, excess: Tensor, is_tuning: Tensor) -> MCLMCState:
+    """The squared error grows as ε⁶; each step's estimate counts less the further off it is."""
+    step_size, is_finite = state.step_size.to(excess), excess.isfinite()
+    excess = (excess + 1e-8).clamp(max=1e30)
+    weight = (-0.5 * (excess.log() / 9).square()).exp()
+    estimate = torch.where(is_finite, weight * excess / step_size**6, 0.0)
+    error_sum = _MEMORY * state.error_sum + estimate
+    weight_sum = _MEMORY * state.weight_sum + torch.where(is_finite, weight, 0.0)
+    largest = torch.where(is_finite, state.largest_step, 0.8 * step_size)
+    wanted = torch.where(is_finite, (error_sum / weight_sum) ** (-1 / 6), step_size)
+    wanted = wanted.minimum(_LARGEST_GROWTH * step_size).minimum(largest)
+    step_size = torch.where(is_tuning, wanted, step_size).to(state.step_size)
+    return state._replace(
+        step_size=step_size, error_sum=error_sum, weight_sum=weight_sum, largest_step=largest
+    )

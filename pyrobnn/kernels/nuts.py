@@ -4,8 +4,9 @@ Leapfrog steps double a trajectory until it turns back, and the next draw is one
 weighted by exp(-energy). It targets exp(-U / temperature) exactly.
 """
 
+import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -15,12 +16,13 @@ from pyrobnn.core import checks, data
 from pyrobnn.core.calls import Model
 from pyrobnn.core.randomness import spawn_generator
 from pyrobnn.core.snapshot import Names
-from pyrobnn.engine.program import CompileMode
 from pyrobnn.kernels import trajectory
 from pyrobnn.kernels.adaptation import WindowedAdaptation
 from pyrobnn.kernels.base import Kernel
-from pyrobnn.kernels.sampler import Draws, Progress, Sampler, Timetable, temperatures
-from pyrobnn.target.potential import Potential
+from pyrobnn.kernels.draws import KeptDraws, temperatures
+from pyrobnn.kernels.integrators import End, leapfrog
+from pyrobnn.kernels.starts import Init
+from pyrobnn.run.method import Block
 
 _DEEPEST_TREE = 20
 _MOST_STEP_SIZE_TRIALS = 60
@@ -34,6 +36,11 @@ class NUTS(Kernel):
     as in `pyrobnn.MCMC`, and also work in `pyro.infer.MCMC`.
     """
 
+    saved: Names = (
+        *("_tree", "_controls", "_generators", "_adaptations"),
+        *("_steps", "steps_taken", "_has_diverged", "_steps_per_tree"),
+    )
+
     def __init__(
         self,
         model: Model,
@@ -44,11 +51,10 @@ class NUTS(Kernel):
         target_accept_prob: float = 0.8,
         max_tree_depth: int = 10,
         temperature: float = 1.0,
-        init: Any = None,
+        init: Init = None,
         thinning: int = 1,
     ) -> None:
         super().__init__(model, temperature, thinning, init)
-        self.sampler_class = _NUTSSampler
         self.step_size = None if step_size is None else checks.positive("step_size", step_size)
         self.adapt_step_size = adapt_step_size
         self.adapt_mass_matrix = adapt_mass_matrix
@@ -63,60 +69,37 @@ class NUTS(Kernel):
     def settings(self) -> dict[str, Any]:
         return {**super().settings, "max_tree_depth": self.max_tree_depth}
 
-
-class _NUTSSampler(Sampler):
-    saved: Names = (
-        "_tree",
-        "_controls",
-        "_generators",
-        "_adaptations",
-        "_steps",
-        "_has_diverged",
-        "_steps_per_tree",
-    )
-
-    def __init__(
-        self,
-        kernel: NUTS,
-        potential: Potential,
-        start: Tensor,
-        timetable: Timetable,
-        compile: CompileMode,
-    ) -> None:
-        super().__init__(kernel, potential, timetable, compile)
+    def begin(self, start: Tensor) -> None:
         # As a tensor, one piece of native code serves every temperature but the usual one.
-        self._coldness = (
-            None if kernel.temperature == 1 else start.new_tensor(1 / kernel.temperature)
-        )
-        self._max_depth = kernel.max_tree_depth
-        self._tree = trajectory.empty_tree(start, *self._target(start), self._max_depth)
+        self._inverse_temperature = start.new_tensor(1 / self.temperature)
+        self._tree = trajectory.empty_tree(start, *self._target(start), self.max_tree_depth)
         chains = len(start)
         self._generators = [spawn_generator(start.device) for _ in range(chains)]
         self._controls = trajectory.Controls(
             start.new_zeros(chains),
             torch.ones_like(start),
             torch.zeros_like(start),
-            start.new_zeros(chains, 2 * self._max_depth + 2**self._max_depth),
+            start.new_zeros(chains, 2 * self.max_tree_depth + 2**self.max_tree_depth),
         )
-        sizes = [kernel.step_size] * chains if kernel.step_size else self._first_step_sizes()
-        target = kernel.target_accept_prob if kernel.adapt_step_size else None
+        sizes = [self.step_size] * chains if self.step_size else self._first_step_sizes()
+        target = self.target_accept_prob if self.adapt_step_size else None
         self._adaptations = [
-            WindowedAdaptation(size, scale, timetable.warmup, target, kernel.adapt_mass_matrix)
+            WindowedAdaptation(size, scale, self.plan.warmup, target, self.adapt_mass_matrix)
             for size, scale in zip(sizes, self._controls.scale, strict=True)
         ]
         self._steps, self._has_diverged = [0] * chains, [False] * chains
-        self._steps_per_tree = 1.0
+        self.steps_taken, self._steps_per_tree = 0, 1.0
 
     @property
     def position(self) -> Tensor:
         return self._tree.draw.position
 
     @property
-    def steps_taken(self) -> Sequence[int]:
-        return self._steps
+    def value(self) -> Tensor:
+        return self.temperature * self._tree.draw.potential
 
     @property
-    def step_size(self) -> float:
+    def present_step_size(self) -> float:
         return self._adaptations[0].step_size
 
     def move_to(self, position: Tensor) -> None:
@@ -128,21 +111,21 @@ class _NUTSSampler(Sampler):
         return self._tempered(*self.potential.value_and_gradient(position))
 
     def _tempered(self, value: Tensor, gradient: Tensor) -> tuple[Tensor, Tensor]:
-        if self._coldness is None:
+        if self.temperature == 1:
             return value, gradient
-        return value * self._coldness, gradient * self._coldness
+        return value * self._inverse_temperature, gradient * self._inverse_temperature
 
     def _first_step_sizes(self) -> list[float]:
         """Halve from 1 until a single step is accepted about as often as not."""
         draw = self._tree.draw
         for momentum, generator in zip(self._controls.momentum, self._generators, strict=True):
             momentum.normal_(generator=generator)
-        start = trajectory.End(draw.position, self._controls.momentum, draw.gradient)
+        start = End(draw.position, self._controls.momentum, draw.gradient)
         energy = draw.potential + trajectory.kinetic_energy(start.momentum)
         sizes = torch.ones_like(energy)
         for _ in range(_MOST_STEP_SIZE_TRIALS):
             with self.potential.tolerating_failures():
-                end, potential = trajectory.leapfrog(start, sizes[:, None], self._target)
+                end, potential = leapfrog(start, sizes[:, None], self._target)
             error = potential + trajectory.kinetic_energy(end.momentum) - energy
             if (error < math.log(2)).all():
                 break
@@ -151,39 +134,34 @@ class _NUTSSampler(Sampler):
 
     def _grow(self) -> tuple[Tensor, Tensor]:
         """One leapfrog step, in place. Says whether a running chain has finished its tree."""
-        grown = trajectory.grow(self._tree, self._controls, self._target, self._max_depth)
+        grown = trajectory.grow(self._tree, self._controls, self._target, self.max_tree_depth)
         pairs = zip(data.named_tensors(self._tree, ""), data.named_tensors(grown, ""), strict=True)
         for (_, old), (_, new) in pairs:
             old.copy_(new)
         return (grown.finished & (self._controls.step_size > 0)).any(), grown.near.gradient
 
-    def advance(self, goal: int, end: int) -> Iterator[Progress]:
+    def advance(self, goal: int, end: int) -> Iterator[Block]:
         """A chain at its goal has no step size, and so stays put until the others arrive."""
         for chain, size in enumerate(self._controls.step_size.tolist()):
             if not size and self._steps[chain] < goal:
                 self._begin_tree(chain)
-        while min(self._steps) < goal:
-            self._grow_until_a_tree_ends(end - min(self._steps))
+        while self.steps_taken < goal:
+            self._grow_until_a_tree_ends(end - self.steps_taken)
             finished = (self._tree.finished & (self._controls.step_size > 0)).tolist()
-            ended = [chain for chain, has_ended in enumerate(finished) if has_ended]
-            draws = [found for chain in ended if (found := self._end_tree(chain))]
-            for chain in ended:
+            for chain in itertools.compress(itertools.count(), finished):
+                self._end_tree(chain)
                 self._controls.step_size[chain] = 0
                 if self._steps[chain] < goal:
                     self._begin_tree(chain)
-            yield Progress(len(ended), draws)
+            self.steps_taken = min(self._steps)
+            yield Block()
 
     def _grow_until_a_tree_ends(self, trees_to_come: int) -> None:
         while True:
             upcoming = trees_to_come * self._steps_per_tree
-            step = self.program.prepare(self._grow, (), calls=0, upcoming=upcoming) or self._grow
+            grow = self.program.backend(self._grow, (), calls=0, upcoming=upcoming)
             for count in range(1, _LONGEST_BURST + 1):
-                try:
-                    has_ended = step()[0]
-                except torch.linalg.LinAlgError:
-                    with self.potential.tolerating_failures():
-                        has_ended = self._grow()[0]
-                if has_ended:
+                if grow()[0]:
                     self.program.count(count)
                     return
             self.program.count(_LONGEST_BURST)
@@ -194,21 +172,17 @@ class _NUTSSampler(Sampler):
         controls.momentum[chain].normal_(generator=generator)
         controls.uniforms[chain].uniform_(generator=generator)
 
-    def _end_tree(self, chain: int) -> Draws | None:
-        tree, adaptation, timetable = self._tree, self._adaptations[chain], self.timetable
+    def _end_tree(self, chain: int) -> None:
+        tree, adaptation, plan = self._tree, self._adaptations[chain], self.plan
         steps, before = tree.tally.steps.tolist()[chain], self._steps[chain]
         acceptance = tree.tally.acceptance_sum.tolist()[chain] / steps
         adaptation.update(self.position[chain], acceptance)
         self._steps[chain] += 1
         self._steps_per_tree += 0.02 * (steps - self._steps_per_tree)
-        self._has_diverged[chain] |= before >= timetable.warmup and tree.diverging.tolist()[chain]
-        if timetable.draws(before + 1) == timetable.draws(before):
-            return None
-        rows, layout, temperature = (
-            slice(chain, chain + 1),
-            self.potential.layout,
-            self.kernel.temperature,
-        )
+        self._has_diverged[chain] |= before >= plan.warmup and tree.diverging.tolist()[chain]
+        if plan.draws(before + 1) == plan.draws(before):
+            return
+        rows, layout, temperature = slice(chain, chain + 1), self.potential.layout, self.temperature
         energy, potential = tree.draw.energy.tolist()[chain], tree.draw.potential.tolist()[chain]
         position = self.position[rows, None].clone()
         virial = temperature * position * tree.draw.gradient[chain]
@@ -224,4 +198,4 @@ class _NUTSSampler(Sampler):
             **temperatures("configurational", layout, virial),
         }
         self._has_diverged[chain] = False
-        return Draws(rows, timetable.draws(before), position, stats)
+        self.keep(KeptDraws(rows, plan.draws(before), position, stats))

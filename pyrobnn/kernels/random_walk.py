@@ -12,32 +12,9 @@ import torch
 from torch import Tensor
 
 from pyrobnn.core.calls import Model
-from pyrobnn.kernels.mala import Tested
-from pyrobnn.kernels.metropolis import MetropolisKernel, MetropolisSampler
-from pyrobnn.kernels.stepping import Point, StepSize
-
-
-class _RandomWalkSampler(MetropolisSampler):
-    """A step computes no gradient, so the state's is that of the start."""
-
-    smooth_fields = slice(-1, None)
-
-    def first_state(self, point: Point) -> Tested:
-        return Tested(*point, torch.ones_like(point.value), point.value.clone())
-
-    def guess(self, langevin_step: Tensor) -> Tensor:
-        return (self.temperature * langevin_step / self.potential.layout.size).sqrt() * 4
-
-    def gradient_at(self, state: Tested) -> Tensor:
-        return self.evaluate(state.position)[1]
-
-    def step(self, state: Tested, control: Tensor, noise: Tensor, *more: Tensor) -> Tested:
-        position = state.position + self.metric.move((self.size * control[0])[:, None] * noise)
-        value = self.potential.value(position).detach()
-        proposal = state._replace(position=position, value=value)
-        log_ratio = (state.value - value) / self.temperature
-        chosen: Tested = self.decide(state, proposal, log_ratio, control, *more)
-        return chosen._replace(trial=value)
+from pyrobnn.kernels.mala import MetropolisState
+from pyrobnn.kernels.metropolis import MetropolisKernel
+from pyrobnn.kernels.stepping import Point, StepInputs, StepSize
 
 
 class RandomWalk(MetropolisKernel):
@@ -46,9 +23,29 @@ class RandomWalk(MetropolisKernel):
     The other arguments are `MALA`'s.
     """
 
-    sampler_class = _RandomWalkSampler
     usual_acceptance = 0.234
+    smooth_fields = slice(4, 5)  # the trial
 
     def __init__(self, model: Model, step_size: StepSize = None, **options: Any) -> None:
         super().__init__(model, step_size, **options)
         self.refuse_riemannian()
+
+    def first_state(self, point: Point) -> MetropolisState:
+        acceptance = torch.ones_like(point.value)
+        return MetropolisState(*point, acceptance, point.value.clone(), self._step_sizes.clone())
+
+    def guess(self, langevin_step: Tensor) -> Tensor:
+        return (self.temperature * langevin_step / self.potential.layout.size).sqrt() * 4
+
+    def gradient_at(self, state: MetropolisState) -> Tensor:
+        """A step computes no gradient, so the state's is that of the start."""
+        return self.evaluate(state.position)[1]
+
+    def step(self, state: MetropolisState, inputs: StepInputs) -> MetropolisState:
+        step_size = (state.step_size * inputs.step_factor)[:, None]
+        position = state.position + self.metric.move(step_size * inputs.noise)
+        value = self.potential.value(position).detach()
+        proposal = state._replace(position=position, value=value)
+        log_ratio = (state.value - value) / inputs.temperature
+        chosen: MetropolisState = self.decide(state, proposal, log_ratio, inputs)
+        return chosen._replace(trial=value)

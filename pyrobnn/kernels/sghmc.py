@@ -7,6 +7,7 @@ This is SGD with momentum β at the learning rate N h² on the mean loss, plus n
 targets exp(-U / T); on N(0, 1) its variance is 1 / (1 - h² / (2 (1 + β))).
 """
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -14,46 +15,21 @@ from torch import Tensor
 
 from pyrobnn.core import checks
 from pyrobnn.core.calls import Model
-from pyrobnn.kernels.sampler import temperatures
-from pyrobnn.kernels.stepping import Point, StepSize
-from pyrobnn.kernels.unadjusted import MinibatchKernel, UnadjustedSampler
+from pyrobnn.kernels.draws import temperatures
+from pyrobnn.kernels.stepping import Point, StepInputs, StepSize, stacked
+from pyrobnn.kernels.unadjusted import UnadjustedKernel
 
 
-class Phase(NamedTuple):
+class MomentumState(NamedTuple):
     position: Tensor
     value: Tensor
     gradient: Tensor
     momentum: Tensor  # whitened
 
 
-class MomentumSampler(UnadjustedSampler):
+class MomentumKernel(UnadjustedKernel):
     rate_power = 0.5
 
-    def first_state(self, point: Point) -> Phase:
-        super().first_state(point)
-        return Phase(*point, self.temperature.sqrt() * torch.randn_like(point.position))
-
-
-class _SGHMCSampler(MomentumSampler):
-    def size_for(self, langevin_step: Tensor) -> Tensor:
-        return ((1 - self.momentum) * langevin_step).sqrt()
-
-    def step(self, state: Phase, control: Tensor, noise: Tensor, *batch: Tensor) -> Phase:
-        size, frame = (self.size * control[0])[:, None], self.metric.at(state.position)
-        force = frame.force(state.gradient, self.correction(control))
-        size = self.braked(size, force)
-        spread = (2 * (1 - self.momentum) * self.temperature * control[1]).sqrt()
-        momentum = self.momentum * state.momentum - size * force + spread * noise
-        position = state.position + frame.move(size * momentum)
-        return Phase(position, *self.potential.value_and_gradient(position, *batch), momentum)
-
-    def statistics(self, states: Phase) -> dict[str, Tensor]:
-        # However small the step, this momentum has variance 2 T / (1 + β).
-        terms = (1 + self.momentum) / 2 * states.momentum.square()
-        return temperatures("kinetic", self.potential.layout, terms)
-
-
-class MomentumKernel(MinibatchKernel):
     def __init__(
         self,
         model: Model,
@@ -69,8 +45,27 @@ class MomentumKernel(MinibatchKernel):
         if self.momentum >= 1:
             raise ValueError(f"momentum must be below 1, to leave some friction; got {momentum}.")
 
+    def first_state(self, point: Point) -> MomentumState:
+        return MomentumState(*point, self.temperature**0.5 * torch.randn_like(point.position))
+
 
 class SGHMC(MomentumKernel):
     """SGHMC with step h = `step_size` and β = `momentum`. The other arguments are `SGLD`'s."""
 
-    sampler_class = _SGHMCSampler
+    def step_size_for(self, langevin_step: Tensor) -> Tensor:
+        return ((1 - self.momentum) * langevin_step).sqrt()
+
+    def step(self, state: MomentumState, inputs: StepInputs) -> MomentumState:
+        frame = self.metric.at(state.position)
+        force = frame.force(state.gradient, self.correction(inputs))
+        step_size = self.braked(inputs, force)
+        spread = (2 * (1 - self.momentum) * inputs.temperature * inputs.noise_factor).sqrt()
+        momentum = self.momentum * state.momentum - step_size * force + spread * inputs.noise
+        position = state.position + frame.move(step_size * momentum)
+        value, gradient = self.potential.value_and_gradient(position, *inputs.batch)
+        return MomentumState(position, value, gradient, momentum)
+
+    def statistics(self, states: Sequence[MomentumState]) -> dict[str, Tensor]:
+        # However small the step, this momentum has variance 2 T / (1 + β).
+        terms = (1 + self.momentum) / 2 * stacked(states, "momentum").square()
+        return temperatures("kinetic", self.potential.layout, terms)

@@ -7,23 +7,11 @@ targets exp(-U / T); at any finite h it is too wide, since no step is ever rejec
 step ε is 2h, and a learning rate on the mean loss is N h.
 """
 
-from torch import Tensor
-
-from pyrobnn.kernels.stepping import Point
-from pyrobnn.kernels.unadjusted import MinibatchKernel, UnadjustedSampler
+from pyrobnn.kernels.stepping import Point, StepInputs
+from pyrobnn.kernels.unadjusted import UnadjustedKernel
 
 
-class _SGLDSampler(UnadjustedSampler):
-    def step(self, state: Point, control: Tensor, noise: Tensor, *batch: Tensor) -> Point:
-        size, frame = (self.size * control[0])[:, None], self.metric.at(state.position)
-        force = frame.force(state.gradient, self.correction(control))
-        size = self.braked(size, force)
-        spread = (2 * self.temperature * control[1] * size).sqrt()
-        position = state.position + frame.move(spread * noise - size * force)
-        return Point(position, *self.potential.value_and_gradient(position, *batch))
-
-
-class SGLD(MinibatchKernel):
+class SGLD(UnadjustedKernel):
     """SGLD with step h = `step_size`: a number, a schedule, a function of the step, or `None`.
 
     With `None`, warm-up fits a diagonal `preconditioner` and picks h. That h widens the variance
@@ -36,4 +24,10 @@ class SGLD(MinibatchKernel):
     `thinning` are as in `pyrobnn.MCMC`, and also work in `pyro.infer.MCMC`.
     """
 
-    sampler_class = _SGLDSampler
+    def step(self, state: Point, inputs: StepInputs) -> Point:
+        frame = self.metric.at(state.position)
+        force = frame.force(state.gradient, self.correction(inputs))
+        step_size = self.braked(inputs, force)
+        spread = (2 * inputs.temperature * inputs.noise_factor * step_size).sqrt()
+        position = state.position + frame.move(spread * inputs.noise - step_size * force)
+        return Point(position, *self.potential.value_and_gradient(position, *inputs.batch))

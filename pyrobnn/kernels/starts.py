@@ -1,6 +1,6 @@
 """Where chains begin: one flat, unconstrained point each, no two alike."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -38,17 +38,21 @@ class Optimised:
         checks.positive("learning_rate", self.learning_rate)
 
 
-def learned_state(model: Model, init: Any) -> ModelState | None:
+# A name, a guide, a posterior or the sites' values; see `pyrobnn.MCMC`.
+Init = str | Optimised | Callable[..., Any] | Posterior | Mapping[str, Any] | None
+
+
+def learned_state(model: Model, init: Init) -> ModelState | None:
     return init._state_for(model) if isinstance(init, Posterior) else None
 
 
-def check_kind(init: Any) -> None:
+def check_kind(init: Init) -> None:
     if isinstance(checks.instance("init", init), str):
         checks.one_of("init", init, (None, "network", "fresh", "prior", "map", "optimised"))
 
 
 def starting_points(
-    potential: Potential, init: Any, chains: int, compile: CompileMode, own: slice = slice(None)
+    potential: Potential, init: Init, chains: int, compile: CompileMode, own: slice = slice(None)
 ) -> Tensor:
     """For the chains that are this process's `own`. `init` is as in `pyrobnn.MCMC`."""
     layout = potential.layout
@@ -114,7 +118,7 @@ def _jittered(layout: Layout, name: str, values: Tensor) -> Tensor:
 
 
 def _given_values(
-    potential: Potential, init: Any, chains: int, like: Mapping[str, Tensor]
+    potential: Potential, init: Init, chains: int, like: Mapping[str, Tensor]
 ) -> dict[str, Tensor]:
     call, shapes = potential.example_call, potential.layout.shapes
     if callable(init):

@@ -1,6 +1,6 @@
 """What limits a step at a point: the curvature, the gradient noise and the slope."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -41,7 +41,7 @@ class StiffnessProbe(Resumable):
     saved: Names = ("generator", "_direction")
 
     def __init__(
-        self, potential: Potential, evaluate: Callable[..., tuple[Tensor, ...]], like: Tensor
+        self, potential: Potential, evaluate: Callable[..., Sequence[Tensor]], like: Tensor
     ) -> None:
         self._potential, self._evaluate = potential, evaluate
         self.generator = spawn_generator(like.device)

@@ -5,24 +5,16 @@ its next tree in the following step, so no chain waits for another. Momenta are 
 standard normal, and a position moves by `step_size * scale * momentum`.
 """
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from pyrobnn.kernels.sampler import DIVERGENCE, choose
-
-ValueAndGradient = Callable[[Tensor], tuple[Tensor, Tensor]]
-
-
-class End(NamedTuple):
-    position: Tensor
-    momentum: Tensor  # points away from the trajectory
-    gradient: Tensor
+from pyrobnn.kernels.draws import DIVERGENCE
+from pyrobnn.kernels.integrators import End, ValueAndGradient, choose, leapfrog
 
 
-class Point(NamedTuple):
+class Leaf(NamedTuple):
     position: Tensor
     gradient: Tensor
     potential: Tensor
@@ -44,8 +36,8 @@ class Tally(NamedTuple):
 class Tree(NamedTuple):
     near: End  # the end that grows
     far: End
-    draw: Point  # the choice among the finished branches
-    candidate: Point  # the choice within the growing branch
+    draw: Leaf  # the choice among the finished branches
+    candidate: Leaf  # the choice within the growing branch
     tally: Tally
     # The first leaf of the unfinished sub-branch of each size 2, 4, 8, ...: (chains, sizes, size)
     first_position: Tensor
@@ -75,22 +67,14 @@ def empty_tree(position: Tensor, potential: Tensor, gradient: Tensor, max_depth:
     return Tree(
         End(*vectors(3)),
         End(*vectors(3)),
-        Point(position.clone(), gradient.clone(), potential.clone(), *numbers(1)),
-        Point(*vectors(2), *numbers(2)),
+        Leaf(position.clone(), gradient.clone(), potential.clone(), *numbers(1)),
+        Leaf(*vectors(2), *numbers(2)),
         Tally(*numbers(4), *numbers(3, torch.int64)),
         position.new_zeros(chains, max(max_depth - 1, 1), size),
         position.new_zeros(chains, max(max_depth - 1, 1), size),
         position.new_zeros(chains, dtype=torch.bool),
         position.new_ones(chains, dtype=torch.bool),
     )
-
-
-def leapfrog(end: End, stride: Tensor, target: ValueAndGradient) -> tuple[End, Tensor]:
-    """One step of length `stride` in each coordinate, and the potential where it lands."""
-    momentum = end.momentum - 0.5 * stride * end.gradient
-    position = end.position + stride * momentum
-    potential, gradient = target(position)
-    return End(position, momentum - 0.5 * stride * gradient, gradient), potential
 
 
 def kinetic_energy(momentum: Tensor) -> Tensor:
@@ -112,7 +96,7 @@ def grow(tree: Tree, controls: Controls, target: ValueAndGradient, max_depth: in
 
     so_far = torch.where(leaf == 0, -torch.inf, tally.branch_log_weight)
     branch_log_weight = torch.logaddexp(so_far, log_weight)
-    point = Point(near.position, near.gradient, potential, energy)
+    point = Leaf(near.position, near.gradient, potential, energy)
     candidate = choose(pick < (log_weight - branch_log_weight).exp(), point, tree.candidate)
 
     sizes = leaf.new_tensor([2 << level for level in range(tree.first_position.shape[1])])
@@ -149,7 +133,7 @@ def grow(tree: Tree, controls: Controls, target: ValueAndGradient, max_depth: in
     )
 
 
-def _restart_finished(tree: Tree, controls: Controls) -> tuple[End, End, Point, Tally]:
+def _restart_finished(tree: Tree, controls: Controls) -> tuple[End, End, Leaf, Tally]:
     draw, fresh = tree.draw, tree.finished
     energy = draw.potential + kinetic_energy(controls.momentum)
     starts: Any = (energy, 0.0, 0.0, 0.0, 0, 0, 1)

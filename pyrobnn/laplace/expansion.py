@@ -15,7 +15,7 @@ from torch import Tensor
 
 from pyrobnn.curvature import information
 from pyrobnn.curvature.measure import Measure, Sums
-from pyrobnn.ensembles.descent import Descent
+from pyrobnn.ensembles.fitter import Training
 from pyrobnn.laplace.precision import Priors
 from pyrobnn.posterior.methods.laplace import LaplaceDraws
 from pyrobnn.posterior.storage import Contents
@@ -97,11 +97,10 @@ def log_evidence(measure: Measure, log_joint: Any, log_determinant: Tensor) -> T
 
 
 def contents(
-    descent: Descent, source: LaplaceDraws, sums: Sums, settings: dict[str, Any]
+    descent: Training, source: LaplaceDraws, sums: Sums, settings: dict[str, Any]
 ) -> Contents:
     """`settings` gains what tells one training set's targets from another's."""
-    count, squares, *marks = sums.targets.tolist()
-    targets = {"num_targets": int(count), "target_squares": squares, "target_sums": marks}
-    members = descent.members
-    found = members.contents(members.values(descent.positions, descent.buffers), "laplace", source)
+    count, squares, *others = sums.target_fingerprint.tolist()
+    targets = {"num_targets": int(count), "target_squares": squares, "target_sums": others}
+    found = descent.members.contents(descent.values(), "laplace", source)
     return replace(found, settings=settings | targets)

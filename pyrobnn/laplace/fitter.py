@@ -16,17 +16,19 @@ from pyrobnn.core.calls import Model
 from pyrobnn.curvature.measure import EACH_ROW_ONCE, Measure
 from pyrobnn.curvature.taps import has_views
 from pyrobnn.engine.program import CompileMode
-from pyrobnn.ensembles.batches import epochs_of
-from pyrobnn.ensembles.descent import Descent, Fitter, plain_gradient
+from pyrobnn.ensembles.fitter import MemberFitter, Training, plain_gradient
 from pyrobnn.ensembles.members import Members
-from pyrobnn.errors import warn
+from pyrobnn.errors import NotFittedError, warn
+from pyrobnn.kernels.starts import Init
 from pyrobnn.laplace import expansion
 from pyrobnn.laplace.precision import Precision
 from pyrobnn.posterior.methods.laplace import LaplaceDraws, LaplacePosterior
 from pyrobnn.posterior.sources import Draws
+from pyrobnn.run.fitter import Fit
 from pyrobnn.target import site_choice
+from pyrobnn.target.feed import Stream
 from pyrobnn.target.frozen import is_state
-from pyrobnn.target.loaders import drops_rows, holds_loader, row_sampler
+from pyrobnn.target.loaders import gives_each_row_once, holds_loader
 from pyrobnn.target.potential import Batching, Potential
 
 Curvature = Literal["kfac", "full", "diagonal"]
@@ -36,12 +38,13 @@ _LARGEST_FULL = 20_000
 _ROWS_TO_CHECK = 32
 
 
-class Laplace(Fitter):
+class Laplace(MemberFitter):
     """A Gaussian around the mode of `model`. The posterior that `fit` returns has `log_evidence`.
 
     `information` is the generalised Gauss-Newton matrix ("ggn") or the "empirical" Fisher. `subset`
-    is "last_layer" or glob patterns, and leaves all other weights at the mode. `fit`, `init` and
-    `compile` are as in `Ensemble`; `fit(..., num_steps=0)` keeps a trained network's weights.
+    is "last_layer" or glob patterns, and leaves all other weights at the mode. `fit`, `init`,
+    `compile` and `split="data"` are as in `Ensemble`; `fit(..., num_steps=0)` keeps a trained
+    network's weights.
     """
 
     def __init__(
@@ -52,14 +55,16 @@ class Laplace(Fitter):
         information: Information = "ggn",
         subset: str | Sequence[str] | None = None,
         linearised: bool = True,
-        init: Any = None,
+        init: Init = None,
         compile: CompileMode = "auto",
+        split: str | None = None,
     ) -> None:
-        super().__init__(model, init, compile)
+        super().__init__(model, init, compile, split)
         self.curvature = checks.one_of("curvature", curvature, ("kfac", "full", "diagonal"))
         self.information = checks.one_of("information", information, ("ggn", "empirical"))
         self.linearised = checks.one_of("linearised", linearised, (False, True))
         self.subset = subset
+        self._result: LaplacePosterior | None = None
 
     def fit(self, *data: Any, **options: Any) -> LaplacePosterior:
         """Find the mode, with the options of `Ensemble.fit`, and measure the curvature there."""
@@ -68,26 +73,27 @@ class Laplace(Fitter):
             options["batch_size"] = options.get("batch_size") or _ROWS_TO_CHECK
         return cast(LaplacePosterior, super().fit(*data, **options))
 
-    def _batching(self, asked: Batching, has_loader: bool) -> Batching:
+    def posterior(self) -> LaplacePosterior:
+        """What `fit` returned last."""
+        if self._result is None:
+            raise NotFittedError("This Laplace has not been fitted to its end; call fit first.")
+        return self._result
+
+    def _batching(self, asked: Batching, data: Sequence[Any]) -> Batching:
+        if holds_loader(data) and not gives_each_row_once(data[0]):
+            raise ValueError(EACH_ROW_ONCE)
+        if holds_loader(data) and self.split:
+            raise ValueError("With split='data' Laplace needs arrays, to count each row once.")
         return asked.always()
 
-    def _members(self, data: Sequence[Any], *rest: Any) -> Members:
-        if holds_loader(data) and (
-            drops_rows(data[0]) or getattr(row_sampler(data[0]), "replacement", False)
-        ):
-            raise ValueError(EACH_ROW_ONCE)
-        return super()._members(data, *rest)
-
     @torch.enable_grad()
-    def _train(self, members: Members, steps: int, rate: float, progress: bool) -> LaplacePosterior:
-        names = self._random_sites(members.potential)
-        descent = self._descent = self._start(members, progress)
-        self._check(descent, names)
-        if steps:
-            descent.adam(epochs_of(members.potential.batches, 1), steps, rate)
+    def _train(self, fit: Fit, members: Members, steps: int, rate: float) -> None:
+        names, self._result = self._random_sites(members.potential), None
+        descent = self._descent(fit, members, names, steps, rate)
+        fit.attach(descent).run(steps)
         _settle_all_but_weights(descent)
         measure = self._measure(descent, names)
-        sums = measure.total()
+        sums = measure.total(fit.processes)
         precision = Precision(measure, sums.tensors)
         log_prior, priors = expansion.prior_terms(measure, names)
         evidence = expansion.log_evidence(
@@ -97,11 +103,17 @@ class Laplace(Fitter):
         constants = {name: value for name, value in mode.items() if name not in names}
         source = LaplaceDraws(precision.gaussian(priors), constants, self.linearised)
         settings = self._settings(members, float(evidence))
-        return LaplacePosterior(self.model, expansion.contents(descent, source, sums, settings))
+        contents = expansion.contents(descent, source, sums, settings)
+        self._result = LaplacePosterior(self.model, contents)
 
-    def _start(self, members: Members, progress: bool) -> Descent:
-        start = members.start(self.init, 1, False, self.compile)
-        return Descent(self, members, start, plain_gradient(members), progress)
+    def _descent(
+        self, fit: Fit, members: Members, names: Sequence[str], steps: int, rate: float
+    ) -> Training:
+        start, batches = self._start(fit, members, 1, False), Stream(members.potential.feed, 1)
+        gradient = plain_gradient(members)
+        descent = Training(self._name, fit, members, gradient, batches, start, steps, rate)
+        self._check(descent, names)
+        return descent
 
     def _settings(self, members: Members, evidence: float) -> dict[str, Any]:
         is_rotated = self.curvature == "kfac" and has_views(self.model)
@@ -142,13 +154,15 @@ class Laplace(Fitter):
             )
         return names
 
-    def _measure(self, descent: Descent, names: Sequence[str], own: Draws | None = None) -> Measure:
+    def _measure(
+        self, descent: Training, names: Sequence[str], own: Draws | None = None
+    ) -> Measure:
         members, is_empirical = descent.members, self.information == "empirical"
-        free = members.potential.layout.split(descent.positions[0, : members.site_count])
+        free = members.potential.layout.split(descent.state.position[0, : members.site_count])
         model = _model_of(descent, own)
         return Measure(members.potential, model, free, names, self.curvature, is_empirical)
 
-    def _check(self, descent: Descent, names: Sequence[str]) -> None:
+    def _check(self, descent: Training, names: Sequence[str]) -> None:
         if self.curvature != "kfac":
             return
         measure = self._measure(descent, names)
@@ -162,16 +176,16 @@ class Laplace(Fitter):
             )
 
 
-def _settle_all_but_weights(descent: Descent) -> None:
+def _settle_all_but_weights(descent: Training) -> None:
     """A trained network comes without a noise scale, and Adam is slow to find one."""
     members, potential = descent.members, descent.members.potential
-    weights, source = potential.structure.weights, potential.batches
+    weights, feed = potential.structure.weights, potential.feed
     others = [name for name in potential.layout.shapes if name not in weights]
     if not others:
         return
-    assert source is not None
+    assert feed is not None
     model = _model_of(descent)
-    free = members.layout.split(descent.positions[0].clone())
+    free = members.layout.split(descent.state.position[0].clone())
     own = {name: free[name].clone().requires_grad_() for name in others}
     at = {name: own.get(name, free[name]) for name in potential.layout.shapes}
     search = torch.optim.LBFGS(own.values(), max_iter=50, line_search_fn="strong_wolfe")
@@ -179,19 +193,21 @@ def _settle_all_but_weights(descent: Descent) -> None:
     def loss_of_a_row() -> float:
         search.zero_grad()
         total = 0.0
-        for batch in source.one_pass():
+        for batch in feed.one_pass():
             terms: Any = sum(potential.site_terms(at, batch, model).values())
-            share = -terms * (len(batch[0]) / source.count**2)
+            share = -terms * (len(batch[0]) / feed.count**2)
             share.backward()
             total += float(share.detach())
         return total
 
     search.step(loss_of_a_row)
-    descent.positions = members.layout.flatten(free | own).detach()[None]
+    descent.state = descent.state._replace(
+        position=members.layout.flatten(free | own).detach()[None]
+    )
 
 
-def _model_of(descent: Descent, own: Draws | None = None) -> Model:
+def _model_of(descent: Training, own: Draws | None = None) -> Model:
     """With the learned parameters and running statistics that training has reached."""
-    values = descent.members.values(descent.positions, descent.buffers)
+    values = descent.values()
     reached = {name: value[0] for name, value in values.items() if is_state(name)}
     return descent.members.frozen.with_own(reached | (own or {}))

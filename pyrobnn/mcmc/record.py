@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from pyrobnn.core.snapshot import Names, Resumable
-from pyrobnn.kernels.sampler import Draws
+from pyrobnn.kernels.draws import KeptDraws
 
 
 class Record(Resumable):
@@ -27,7 +27,7 @@ class Record(Resumable):
         self.stats = {name: _lengthened(values, count) for name, values in self.stats.items()}
         self._reserve_positions(count)
 
-    def keep(self, draws: Draws) -> None:
+    def keep(self, draws: KeptDraws) -> None:
         stop = draws.first + draws.positions.shape[1]
         self._write(draws)
         for name, value in draws.stats.items():
@@ -59,7 +59,7 @@ class Record(Resumable):
     def _reserve_positions(self, count: int) -> None:
         self._draws = _lengthened(self._draws, count)
 
-    def _write(self, draws: Draws) -> None:
+    def _write(self, draws: KeptDraws) -> None:
         stop = draws.first + draws.positions.shape[1]
         self._draws[draws.chains, draws.first : stop] = draws.positions
 
@@ -68,7 +68,6 @@ class FileRecord(Record):
     """Bare numbers in the order (draws, chains, size), so more draws only lengthen the file."""
 
     saved: Names = ("checksums",)
-    optional: Names = saved
 
     def __init__(self, like: Tensor, path: Path) -> None:
         super().__init__(like)
@@ -108,7 +107,7 @@ class FileRecord(Record):
         if self._changed_at not in (0, self._path.stat().st_mtime_ns):
             self.restored()  # another run has written since this one last did
 
-    def _write(self, draws: Draws) -> None:
+    def _write(self, draws: KeptDraws) -> None:
         """Either of all chains, or one draw of one."""
         row = draws.first * len(self._like) + (draws.chains.start or 0)
         numbers = draws.positions.cpu().contiguous().view(torch.uint8).numpy()

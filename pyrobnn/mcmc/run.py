@@ -1,36 +1,68 @@
 """Chains under way: keeping their draws, saving their state, and joining those of processes."""
 
-import time
+import math
+from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from typing import Any
 
 from torch import Tensor
-from tqdm.auto import tqdm
 
 from pyrobnn.core.processes import Processes
 from pyrobnn.core.randomness import RandomState
-from pyrobnn.core.snapshot import capture, restore
+from pyrobnn.core.snapshot import Names, capture, restore
 from pyrobnn.errors import warn
-from pyrobnn.kernels.sampler import Draws, Sampler
-from pyrobnn.mcmc.checkpoint import Checkpoint
+from pyrobnn.kernels.base import Kernel
+from pyrobnn.kernels.draws import Keep, KeptDraws
 from pyrobnn.mcmc.record import FileRecord, Record
+from pyrobnn.run.checkpoint import Checkpoint
+from pyrobnn.run.driver import Driver
+from pyrobnn.run.method import Block, Method
+from pyrobnn.run.options import Options
 
 _DRAWS_TO_CALL_STUCK = 20
 
 
-class Run:
+class Sampling(Method):
+    """A started kernel and the record of its draws. For callbacks, each draw is an epoch."""
+
+    saved: Names = ("kernel", "record")
+    epoch_length = 1
+
     def __init__(
         self,
-        sampler: Sampler,
+        started: Callable[[Keep], Kernel],
+        start: Tensor,
         random: RandomState,
         checkpoint: Checkpoint | None,
         processes: Processes,
+        options: Options,
     ) -> None:
-        self.sampler, self._random, self.checkpoint = sampler, random, checkpoint
-        like = sampler.position
-        self.record = FileRecord(like, checkpoint.draws_path) if checkpoint else Record(like)
+        self.record = FileRecord(start, checkpoint.draws_path) if checkpoint else Record(start)
+        self.kernel = started(self.record.keep)
+        self.program, self._random, self.checkpoint = self.kernel.program, random, checkpoint
         self._is_whole, self.processes = True, processes
         self._joined: tuple[Record, Tensor] | None = None
+        self._course: dict[str, Any] | None = None  # the driver's, from a checkpoint
+        self._driver = Driver(self, options, processes, self.save if checkpoint else None)
+
+    @property
+    def name(self) -> str:  # type: ignore[override]
+        return "Warm-up" if self.steps_taken < self.kernel.plan.warmup else "Sampling"
+
+    @property
+    def steps_taken(self) -> int:  # type: ignore[override]
+        return self.kernel.steps_taken
+
+    def steps_for(self, losses: int) -> int:
+        return self.kernel.plan.steps(losses)
+
+    def advance(self, goal: int, end: int) -> Iterator[Block]:
+        for block in self.kernel.advance(goal, end):
+            new = min(self.record.lengths) - len(self._driver.history.losses)
+            if new and self._driver.is_watched:  # several, if a run without callbacks is resumed
+                yield Block([*[math.nan] * (new - 1), float(self.kernel.value.mean())])
+            else:
+                yield block
 
     @property
     def kept(self) -> Record:
@@ -39,84 +71,74 @@ class Run:
 
     @property
     def position(self) -> Tensor:
-        return self._joined[1] if self._joined else self.sampler.position
+        return self._joined[1] if self._joined else self.kernel.position
 
-    def advance(self, num_samples: int, progress: bool, checkpoint_seconds: float) -> None:
+    def sample(self, num_samples: int) -> None:
+        """Until each chain has so many draws, or a callback stops it."""
         processes, self._joined = self.processes, None
         is_spread = processes.split == "chains"
         with processes.together() if is_spread else nullcontext():
-            self._advance(num_samples, progress and processes.is_first, checkpoint_seconds)
+            self._sample(num_samples)
         if is_spread:
-            position = processes.joined(self.sampler.position)
-            record = Record(position)
-            record.reserve(num_samples)
-            stats = {
-                name: processes.joined(part) for name, part in self.record.statistics().items()
-            }
-            record.keep(Draws(slice(None), 0, processes.joined(self.record.positions()), stats))
-            self._joined = record, position
+            position, length = (
+                processes.joined(self.position),
+                min(processes.gathered(self.record.length)),
+            )
+            parts = {"": self.record.positions(), **self.record.statistics()}
+            joined = {name: processes.joined(part[:, :length]) for name, part in parts.items()}
+            self._joined = _filled(Record(position), joined.pop(""), joined), position
 
-    def follow_first_process(self) -> None:
-        """Processes that share the data take the same steps, and differ only in their rows."""
-        processes, record = self.processes, self.record
-        first = processes.of_first(
-            capture({"sampler": self.sampler, "random": self._random.states})
-        )
-        count = processes.of_first(min(record.lengths))
-        if processes.is_first and count:
-            record.reserve(count)
-        draws: Any = (
-            [record.positions(), record.statistics()] if processes.is_first and count else None
-        )
-        draws = processes.of_first(draws)
-        if not processes.is_first:
-            self._random.states = first["random"]
-            restore(self.sampler, first["sampler"])
-            if draws:
-                record.reserve(count)
-                record.keep(Draws(slice(None), 0, *draws))
-
-    def _advance(self, num_samples: int, progress: bool, checkpoint_seconds: float) -> None:
+    def _sample(self, num_samples: int) -> None:
         if not self._is_whole:
             raise RuntimeError(
                 "This run was interrupted, so it cannot be extended; its draws so far are kept. "
                 "Call run to resume from a checkpoint, or start anew with init=mcmc.last_state."
             )
-        sampler, warmup, saved_at = self.sampler, self.sampler.timetable.warmup, time.monotonic()
-        goal, steps = sampler.timetable.steps(num_samples), sampler.steps_taken
         self.record.reserve(num_samples)
-        counts = {"total": goal * len(steps), "initial": sum(min(step, goal) for step in steps)}
-        bar = tqdm(disable=not progress, unit="step", desc="Warm-up", **counts)  # type: ignore[call-overload]
         self._is_whole = False
-        with self._random.in_use(), bar, sampler.program.audited():
-            for report in sampler.advance(goal, goal):
-                for draws in report.draws:
-                    self.record.keep(draws)
-                if min(sampler.steps_taken) >= warmup:
-                    bar.set_description("Sampling", refresh=False)
-                bar.update(report.transitions)
-                if self.checkpoint and time.monotonic() - saved_at >= checkpoint_seconds:
-                    self.save(self._random.present())
-                    saved_at = time.monotonic()
-        self._is_whole = True
-        self.save(self._random.states)
+        with self._random.in_use():
+            if self._course:  # only now, since a callback may ask for the draws
+                self._driver.resume(self._course)
+                self._course = None
+            self._driver.run(self.steps_for(num_samples))
+        self._is_whole, self._driver.history.stopped_early = True, False  # so that it can go on
         kept = self.record.positions()
         if kept.shape[1] >= _DRAWS_TO_CALL_STUCK and (kept[:, 0] == kept[:, -1]).all(1).any():
-            warn(
-                f"A chain of {sampler.name} never moved. Try another step_size, or let it be tuned."
-            )
+            name = self.kernel.name
+            warn(f"A chain of {name} never moved. Try another step_size, or let it be tuned.")
 
-    def save(self, random_states: dict[str, Tensor]) -> None:
-        if self.checkpoint:
-            self.record.flush()  # a state must never count draws that the disk lacks
-            parts = {"sampler": self.sampler, "record": self.record, "random": random_states}
-            self.checkpoint.write(capture(parts))
+    def save(self) -> None:
+        """With the run's random state in use."""
+        assert self.checkpoint is not None
+        self.record.flush()  # a state must never count draws that the disk lacks
+        parts = {"method": self, "driver": self._driver.state(), "random": self._random.present()}
+        self.checkpoint.write(capture(parts))
 
-    def resume(self, captured: dict[str, Any]) -> None:
-        self._random.states = captured["random"]
-        restore(self.sampler, captured["sampler"])
-        restore(self.record, captured["record"])
+    def resume(self, saved: dict[str, Any] | None, num_samples: int) -> None:
+        """Processes that share the data take the same steps, so they follow the first."""
+        processes, course = self.processes, saved and saved["driver"]
+        with processes.together():
+            if saved:
+                self._random.states = saved["random"]
+                restore(self, saved["method"])
+                self.record.reserve(num_samples)
+        if processes.split == "data":
+            has_draws = processes.is_first and min(self.record.lengths)
+            draws: Any = [self.record.positions(), self.record.statistics()] if has_draws else None
+            own: list[Any] = [capture(self.kernel), self._random.states, course, draws]
+            kernel, self._random.states, course, draws = processes.of_first(own)
+            if not processes.is_first:
+                restore(self.kernel, kernel)
+                if draws:
+                    _filled(self.record, *draws)
+        self._course = course
 
     def constrained(self, flat: Tensor) -> dict[str, Tensor]:
-        layout = self.sampler.potential.layout
+        layout = self.kernel.potential.layout
         return layout.constrain(layout.split(flat))
+
+
+def _filled(record: Record, positions: Tensor, stats: dict[str, Tensor]) -> Record:
+    record.reserve(positions.shape[1])
+    record.keep(KeptDraws(slice(None), 0, positions, stats))
+    return record

@@ -1,32 +1,38 @@
 """`MCMC`: several chains of one of the library's kernels, advanced together."""
 
-import os
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from functools import partial
 from typing import Any, Self
 
 import torch
 from torch import Tensor
 
 from pyrobnn.core import checks
-from pyrobnn.core.calls import declared_targets
+from pyrobnn.core.calls import ABSENT, keyword_parameters
 from pyrobnn.core.processes import Processes
 from pyrobnn.core.randomness import RandomState, seeded
 from pyrobnn.diagnostics import ess_and_rhat
-from pyrobnn.engine.program import CompileMode, Route, check_mode
-from pyrobnn.kernels.base import Kernel, summarise
-from pyrobnn.kernels.starts import Optimised, learned_state, starting_points
+from pyrobnn.engine.program import CompileMode, Route
+from pyrobnn.errors import NotFittedError
+from pyrobnn.kernels.base import Kernel
+from pyrobnn.kernels.in_pyro import summarise
+from pyrobnn.kernels.starts import Init, Optimised, learned_state, starting_points
 from pyrobnn.kernels.unadjusted import MinibatchKernel
-from pyrobnn.mcmc.checkpoint import Checkpoint, locked
-from pyrobnn.mcmc.run import Run
-from pyrobnn.mcmc.split_data import SplitPotential, split_sampler
+from pyrobnn.mcmc.run import Sampling
+from pyrobnn.mcmc.split_data import SplitPotential
 from pyrobnn.mcmc.summary import summary
 from pyrobnn.posterior import Posterior
 from pyrobnn.posterior.conversion import completed
 from pyrobnn.posterior.sources import StoredDraws
 from pyrobnn.posterior.storage import Contents
+from pyrobnn.run.checkpoint import Checkpoint, locked
+from pyrobnn.run.options import Callback, Options, PathLike, separated
 from pyrobnn.target import identity
 from pyrobnn.target.frozen import keep_output_as_is
 
 _SPLITS = ("chains", "data")
+_OPTIONS = ("seed", "progress", "callbacks", "checkpoint", "checkpoint_seconds", "compile")
 
 
 class MCMC:
@@ -38,6 +44,7 @@ class MCMC:
     "optimised" networks, at draws of a guide or a `Posterior`, or at a dict of values with or
     without a leading axis of chains.
     `seed` repeats a run and leaves the global random state alone. `compile` is as in `SVI`.
+    Each of the `callbacks` gets a `History` after every draw, and may return `True` to stop.
 
     With a `checkpoint` folder, draws go to disk as they come, and the chains' state follows every
     `checkpoint_seconds`. A run whose folder already holds a state goes on from there.
@@ -54,17 +61,16 @@ class MCMC:
         *,
         num_chains: int = 1,
         thinning: int = 1,
-        init: Any = None,
+        init: Init = None,
         seed: int | None = None,
         compile: CompileMode = "auto",
         progress: bool = True,
-        checkpoint: str | os.PathLike[str] | None = None,
+        callbacks: Iterable[Callback] = (),
+        checkpoint: PathLike | None = None,
         checkpoint_seconds: float = 30.0,
         split: str | None = None,
     ) -> None:
         checks.instance("kernel", kernel)
-        if not isinstance(checkpoint, str | os.PathLike | None):
-            raise TypeError(f"checkpoint must be the path of a folder; got {checkpoint!r}.")
         if not isinstance(kernel, Kernel):
             raise TypeError(
                 f"pyrobnn.MCMC runs the kernels of pyrobnn.kernels; got {type(kernel).__name__}. "
@@ -76,44 +82,79 @@ class MCMC:
         self.warmup_steps = checks.count("warmup_steps", warmup_steps, minimum=0)
         self.num_chains = checks.count("num_chains", num_chains)
         self.thinning = checks.count("thinning", thinning)
-        self.init, self.seed, self.progress = init, seed, progress
-        self.compile = check_mode(compile)
-        self.checkpoint = checkpoint
-        self.checkpoint_seconds = checks.positive(
-            "checkpoint_seconds", checkpoint_seconds, or_zero=True
-        )
+        self.init, self.seed, self.progress, self.compile = init, seed, progress, compile
+        self.checkpoint, self.checkpoint_seconds = checkpoint, checkpoint_seconds
+        self.callbacks = callbacks
+        self.callbacks = self._options({}).callbacks
         self.split = checks.one_of("split", split, (None, *_SPLITS))
         if split == "data" and not isinstance(kernel, MinibatchKernel):
             raise ValueError(
                 f"split='data' needs SGLD, SGHMC, GGMC or ConstantSGD; for {type(kernel).__name__} "
                 "use split='chains'."
             )
-        self._run: Run | None = None
+        self._run: Sampling | None = None
+
+    def fit(
+        self,
+        *data: Any,
+        seed: int | None = ABSENT,
+        progress: bool = ABSENT,
+        callbacks: Iterable[Callback] = ABSENT,
+        checkpoint: PathLike | None = ABSENT,
+        checkpoint_seconds: float = ABSENT,
+        compile: CompileMode = ABSENT,
+        **kwargs: Any,
+    ) -> Posterior:
+        """Sample the model at these arguments, or from one `DataLoader`, and return the posterior.
+
+        An option that is given here replaces the constructor's for this run.
+        """
+        values = seed, progress, callbacks, checkpoint, checkpoint_seconds, compile
+        self._sample(data, kwargs, dict(zip(_OPTIONS, values, strict=True)))
+        return self.posterior()
 
     def run(self, *args: Any, **kwargs: Any) -> Self:
-        """Sample the model at these arguments. After an error, the draws so far are kept."""
-        processes = Processes(self.split, _SPLITS)
-        with processes.together():
-            checkpoint = Checkpoint.of(self.checkpoint, processes)
-        with locked(checkpoint, processes):
-            self._run = self._begin(args, kwargs, checkpoint, processes)
-            self._run.advance(self.num_samples, self.progress, self.checkpoint_seconds)
+        """As `fit`, but it returns this object. After an error, the draws so far are kept."""
+        _, takes_any = keyword_parameters(self.kernel.target)
+        given = {name: kwargs.pop(name) for name in _OPTIONS if name in kwargs and not takes_any}
+        self._sample(args, kwargs, given)
         return self
+
+    def extend(self, num_samples: int) -> Self:
+        """Add draws to each chain, as if the run had been asked for them at first."""
+        run = self._started()
+        with locked(run.checkpoint, run.processes):
+            done = min(*run.record.lengths, self.num_samples)  # a callback may have stopped it
+            run.sample(total := done + checks.count("num_samples", num_samples))
+            self.num_samples = total
+        return self
+
+    def _options(self, given: Mapping[str, Any]) -> Options:
+        return Options(**{**{name: getattr(self, name) for name in _OPTIONS}, **given})
+
+    def _sample(self, args: tuple[Any, ...], kwargs: dict[str, Any], given: dict[str, Any]) -> None:
+        given, kwargs = separated(self, self.kernel.target, kwargs, **given)
+        options, processes = self._options(given), Processes(self.split, _SPLITS)
+        checkpoint = Checkpoint.of(options.checkpoint, processes)
+        with locked(checkpoint, processes):
+            self._begin(args, kwargs, options, checkpoint, processes)
+            self._started().sample(self.num_samples)
 
     def _begin(
         self,
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
+        options: Options,
         checkpoint: Checkpoint | None,
         processes: Processes,
-    ) -> Run:
-        kernel, is_spread = self.kernel, processes.split == "chains"
+    ) -> None:
+        kernel, is_spread, compile = self.kernel, processes.split == "chains", options.compile
         own = processes.share("num_chains", self.num_chains) if is_spread else slice(None)
-        with seeded(self.seed):
-            seed = processes.own_seed() if is_spread else self.seed
+        with seeded(options.seed):
+            seed = processes.own_seed() if is_spread else options.seed
         random, init = RandomState(seed), kernel.init if self.init is None else self.init
-        names = ("kernel", "warmup_steps", "num_chains", "thinning", "seed")
-        settings = {name: getattr(self, name) for name in names}
+        names = ("kernel", "warmup_steps", "num_chains", "thinning")
+        settings = {name: getattr(self, name) for name in names} | {"seed": options.seed}
         settings["init"] = init if isinstance(init, str | Optimised | None) else "given values"
         with random.in_use():
             with processes.together():
@@ -121,49 +162,37 @@ class MCMC:
                 state = stored.model_state if stored else learned_state(kernel.target, init)
                 if stored and stored.model_state.takes_output_as_is:
                     keep_output_as_is(kernel.target)
-                potential = kernel.potential(args, kwargs, state)
+                potential = target = kernel.potential_on(args, kwargs, state)
             identity.agree(processes, potential)
-            start: Any = None
+            start = torch.empty(0)
             with processes.together():
                 if checkpoint and stored:
                     start = stored.start.to(potential.device)
-                    checkpoint.check(potential, start, stored.model_state)
+                    checkpoint.check(potential, start)
                 elif is_spread or processes.is_first:
-                    start = starting_points(potential, init, self.num_chains, self.compile, own)
-            timing = self.warmup_steps, self.thinning
+                    start = starting_points(potential, init, self.num_chains, compile, own)
             if processes.split == "data":
                 assert isinstance(kernel, MinibatchKernel)
                 start = processes.of_first(start).to(potential.device)
                 random.switch_to(processes.of_first(random.present()))
-                sampler = split_sampler(kernel, potential, processes, start, *timing, self.compile)
-            else:
-                sampler = kernel.sampler(potential, start, *timing, self.compile)
-        run = Run(sampler, random, checkpoint, processes)
-        with processes.together():
-            if stored:
-                run.resume(stored.run)
-            elif checkpoint:
-                checkpoint.begin(settings, potential, start)
-                run.save(random.states)
-        if processes.split == "data":
-            run.follow_first_process()
-        return run
-
-    def extend(self, num_samples: int) -> Self:
-        """Add draws to each chain, as if the run had been asked for them at first."""
-        run = self._started()
-        with locked(run.checkpoint, run.processes):
-            self.num_samples += checks.count("num_samples", num_samples)
-            run.advance(self.num_samples, self.progress, self.checkpoint_seconds)
-        return self
+                target, compile = SplitPotential(potential, kernel, processes, compile), False
+            plan = kernel.draw_plan(self.warmup_steps, self.thinning)
+            started = partial(kernel.started, target, start, plan, compile)
+            run = Sampling(started, start, random, checkpoint, processes, options)
+            with processes.together():
+                if checkpoint and not stored:
+                    checkpoint.begin(settings, potential, start)
+                    run.save()
+        run.resume(stored and stored.run, self.num_samples)
+        self._run = run
 
     @property
     def route(self) -> Route:
         """How the last step ran: "eager" in Pyro, as a recorded "graph", or as "native" code."""
-        sampler = self._started().sampler
-        if isinstance(sampler.potential, SplitPotential):
-            return sampler.potential.program.route
-        return sampler.program.route
+        kernel = self._started().kernel
+        if isinstance(kernel.potential, SplitPotential):
+            return kernel.potential.shared.program.route
+        return kernel.program.route
 
     @property
     def last_state(self) -> dict[str, Tensor]:
@@ -213,31 +242,27 @@ class MCMC:
             max_rows: The most entries to show of one site. They are evenly spread, and include
                 the one with the worst R-hat. `None` shows all.
         """
-        call = self._started().sampler.potential.example_call
+        call = self._started().kernel.potential.example_call
         predictions = self.posterior()._predicted_means(call)
         diverging = self.sample_stats().get("diverging")
         print(summary(predictions, self.get_samples(True), diverging, prob, max_rows))
 
     def _contents(self) -> Contents:
         run, model = self._started(), self.kernel.target
-        potential = run.sampler.potential
+        potential = run.kernel.potential
         outline, unread = potential.structure.outline, potential.structure.summed.unread
-        contents = Contents(
-            StoredDraws(run.constrained(run.kept.positions())),
-            potential.frozen.state,
-            declared_targets(model) or tuple(potential.structure.observed),
-            "mcmc",
-            self.sample_stats(),
-            self.kernel.settings,
-            row_checksums=outline.row_checksums,
+        source = StoredDraws(run.constrained(run.kept.positions()))
+        contents = Contents.of(model, outline, potential.frozen.state, source, "mcmc")
+        contents = replace(
+            contents, sample_stats=self.sample_stats(), settings=self.kernel.settings
         )
         # Minibatches are for data so large that a draw of each missing value would not fit.
         names = outline.shared_discrete + (unread if unread and not potential.is_noisy else ())
         return completed(model, contents, potential.call, names)
 
-    def _started(self) -> Run:
+    def _started(self) -> Sampling:
         if self._run is None:
-            raise RuntimeError("This MCMC has not run; call run first.")
+            raise NotFittedError("This MCMC has not run; call run first.")
         return self._run
 
 

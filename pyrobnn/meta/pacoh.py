@@ -22,9 +22,11 @@ from pyrobnn.core.randomness import seeded
 from pyrobnn.engine.batching import Mapper
 from pyrobnn.engine.program import CompileMode, Route, check_mode
 from pyrobnn.ensembles import Ensemble
+from pyrobnn.errors import NotFittedError
 from pyrobnn.meta.learned_prior import OF_LIKELIHOOD, LearnedPrior, require_bnn
 from pyrobnn.models import BNN
 from pyrobnn.primitives import sites
+from pyrobnn.run.options import Callback, PathLike, unknown_keyword
 from pyrobnn.target.layout import Layout
 from pyrobnn.target.potential import Potential
 from pyrobnn.target.runs import run_at
@@ -40,6 +42,7 @@ class PACOH:
     at `relative_scale` times that prior's, give or take `scale_spread` in its logarithm. `beta` is
     by default a task's number of rows. At a `hyperprior_weight` of 1, a few particles of a network
     learn little from tens of tasks. Parameters that are not random get one value for all tasks.
+    Under `torchrun`, `split="data"` gives each process some of the tasks of every step.
     """
 
     def __init__(
@@ -53,7 +56,9 @@ class PACOH:
         relative_scale: float = 0.1,
         scale_spread: float = 1.0,
         compile: CompileMode = "auto",
+        split: str | None = None,
     ) -> None:
+        self.split = checks.one_of("split", split, (None, "data"))
         self.model, self.compile = require_bnn(model), check_mode(compile)
         self.num_priors = checks.count("num_priors", num_priors)
         self.num_samples = checks.count("num_samples", num_samples)
@@ -72,15 +77,26 @@ class PACOH:
         learning_rate: float = 0.05,
         progress: bool = True,
         seed: int | None = None,
+        callbacks: Iterable[Callback] = (),
+        checkpoint: PathLike | None = None,
+        checkpoint_seconds: float = 30.0,
+        compile: CompileMode | None = None,
+        **unknown: Any,
     ) -> LearnedPrior:
-        """`tasks` are pairs (x, y), of any lengths, standardised all together."""
+        """`tasks` are pairs (x, y), of any lengths, standardised all together.
+
+        The other arguments are those of `Ensemble.fit`, and an epoch is one pass over the tasks.
+        """
+        if unknown:
+            raise TypeError(unknown_keyword(self, next(iter(unknown)), ()))
+        compile = self.compile if compile is None else compile
         with seeded(seed), pyro.get_param_store().scope():
             calls = _checked(self.model, tasks)
             lengths = [len(call.args[1]) for call in calls]
             kappa = 1 / ((self.beta or sum(lengths) / len(lengths)) + 1) / self.hyperprior_weight
             hyper = _HyperModel(self, calls[0], kappa)
             self._ensemble = Ensemble(
-                hyper, self.num_priors, repulsion="svgd", compile=self.compile
+                hyper, self.num_priors, repulsion="svgd", compile=compile, split=self.split
             )
             self._ensemble._name = "PACOH"
             particles = self._ensemble.fit(
@@ -89,6 +105,9 @@ class PACOH:
                 batch_size=checks.count("tasks_per_step", tasks_per_step),
                 learning_rate=learning_rate,
                 progress=progress,
+                callbacks=callbacks,
+                checkpoint=checkpoint,
+                checkpoint_seconds=checkpoint_seconds,
             )
         flat = hyper.prior(particles.sample(self.num_priors)["prior"])
         locs, scales = map(hyper.layout.split, flat)
@@ -105,7 +124,7 @@ class PACOH:
 
     def _started(self) -> Ensemble:
         if self._ensemble is None:
-            raise ValueError("This PACOH has not been fitted; call fit first.")
+            raise NotFittedError("This PACOH has not been fitted; call fit first.")
         return self._ensemble
 
 

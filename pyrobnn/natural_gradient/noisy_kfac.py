@@ -25,11 +25,12 @@ from pyrobnn.distributions.matrix_normal import LayerGaussian
 from pyrobnn.engine.program import CompileMode
 from pyrobnn.guides.factorised import FactorisedGuide, Part, Read, takes_rule
 from pyrobnn.natural_gradient.diagonal import diagonal_updates
-from pyrobnn.natural_gradient.stepper import NaturalGradient, Particle, Updates
+from pyrobnn.natural_gradient.stepper import NaturalGradient, Settings, TappedRun
 from pyrobnn.posterior.methods.layer_sources import MatrixDraws
 from pyrobnn.primitives import sites
 from pyrobnn.primitives.sites import Site
-from pyrobnn.svi.elbo import Schedule
+from pyrobnn.svi.elbo import Scheduled
+from pyrobnn.svi.stepper import Statistics, Update
 from pyrobnn.target.structure import Structure, prepare
 
 _SIDES = ("output_root", "input_root")
@@ -46,94 +47,105 @@ class NoisyKFAC(NaturalGradient):
     def __init__(
         self,
         model: Model,
-        lr: Schedule = 0.03,
+        lr: Scheduled = 0.03,
         *,
         curvature_rate: float = 0.003,
         refresh_every: int = 5,
         fisher: Literal["true", "empirical"] = "true",
         momentum: float = 0.9,
         max_step: float | None = 0.3,
-        kl_weight: Schedule = 1.0,
+        kl_weight: Scheduled = 1.0,
         optim: Any = None,
         compile: CompileMode = "auto",
+        split: str | None = None,
     ) -> None:
-        shared = lr, curvature_rate, momentum, max_step, kl_weight, optim, compile
+        shared = lr, curvature_rate, momentum, max_step, kl_weight, optim, compile, split
         refuse_views(model, "NoisyKFAC")
         super().__init__(model, _KroneckerGuide(model), *shared)
         self._period = checks.count("refresh_every", refresh_every)
         self._draws_labels = checks.one_of("fisher", fisher, ("true", "empirical")) == "true"
 
-    def phase(self) -> Hashable:
-        return self.objective.step % self._period == 0
+    def phase(self, controls: tuple[float, ...]) -> Hashable:
+        return self.step_number % self._period == 0
 
-    def tapped_sites(self) -> Iterable[str]:
-        return self.guide._part_of if self.phase() else ()
+    def tapped_sites(self, phase: Hashable) -> Iterable[str]:
+        return self.guide._part_of if phase else ()
 
-    def updates(self, particle: Particle) -> Updates:
-        measured = self._measure(particle) if self.phase() else {}
-        with torch.no_grad():
-            updates = diagonal_updates(self, particle, {}, particle.settings["curvature_rate"])
-            for part in self.guide._parts:
-                assert isinstance(part, _KroneckerPart)
-                layer = part.layer(self.guide.stored_parameter)
-                if self.phase():
-                    if part.names not in measured:
-                        raise ValueError(
-                            f"NoisyKFAC cannot measure the layer of {part.names[0]!r} in this "
-                            "batch: its input must always have the rows first. Use IVON."
-                        )
-                    layer = self._refreshed(layer, *measured[part.names], particle, updates)
-                self._move(part.names, layer, particle, updates)
-        return updates
+    def curvature(self, run: TappedRun, phase: Hashable) -> Statistics:
+        if not phase:
+            return {}
+        # At each layer's outputs, these are the gradients of each row's own loss.
+        loss = run.root_loss(self._draws_labels) / run.batch_weight.sqrt()
+        measured = {tap.names: (tap, g) for tap, g in run.taps.gradients(loss).items()}
+        statistics: Statistics = {}
+        for part in self.guide._parts:
+            if part.names not in measured:
+                raise ValueError(
+                    f"NoisyKFAC cannot measure the layer of {part.names[0]!r} in this batch: its "
+                    "input must always have the rows first. Use IVON."
+                )
+            statistics |= self._factors(run, *measured[part.names])
+        return statistics
 
-    def _measure(self, particle: Particle) -> dict[tuple[str, ...], tuple[Tap, Tensor]]:
-        """For each layer, the gradients of each row's own loss at its outputs."""
-        loss = particle.root_loss(self._draws_labels) / particle.batch_weight.sqrt()
-        return {tap.names: (tap, g) for tap, g in particle.taps.gradients(loss).items()}
-
-    def _refreshed(
-        self, layer: LayerGaussian, tap: Tap, gradient: Tensor, particle: Particle, updates: Updates
-    ) -> LayerGaussian:
-        settings, site = particle.settings, tap.site
-        # A plain mean at first, so that the start at zero leaves no trace.
-        rate = torch.maximum(
-            1 - (1 - settings["curvature_rate"]) ** self._period,
-            1 / (1 + settings["step"] / self._period / 10),
-        )
-        factors = []
+    @torch.no_grad()
+    def _factors(self, run: TappedRun, tap: Tap, gradient: Tensor) -> Statistics:
         seen, slopes = tap.inputs(), tap.by_position(gradient)
-        weights = input_weights(particle.evidence, sites.DATA_PLATE, (slopes != 0).any(-1))
+        weights = input_weights(run.evidence, sites.DATA_PLATE, (slopes != 0).any(-1))
         if weights is not None:  # S has the weights too, so here only their ratios count
             seen = seen * (weights / weights.mean().clamp(min=1e-30)).sqrt().to(seen)[..., None]
-        fresh = kronecker_factors(seen, slopes)
-        for side, measured in zip("AS", fresh, strict=True):
-            old = self.average(f"{side}.{site}", measured)
-            factors.append(torch.lerp(old, measured, rate))
-            updates.append((site, old, factors[-1]))
+        inputs, outputs = kronecker_factors(seen, slopes)
+        found = {"A": inputs, "S": outputs, "share": 1 / (run.batch_weight * len(gradient))}
+        priors = {("prior", name): _prior_precision(run.sites[name]) for name in tap.names}
+        return priors | {(kind, tap.site): value for kind, value in found.items()}
+
+    def updates(self, statistics: Statistics, controls: Tensor) -> list[Update]:
+        settings = Settings(*controls)
+        updates = diagonal_updates(self, statistics, settings, settings.curvature_rate)
+        for part in self.guide._parts:
+            assert isinstance(part, _KroneckerPart)
+            layer, names = part.layer(self.guide.stored_parameter), part.names
+            if ("A", names[0]) in statistics:
+                layer = self._refreshed(layer, names, statistics, settings, updates)
+            gradient = layer.join(
+                *(self.smoothed_gradient(name, statistics, settings, updates) for name in names)
+            )
+            natural = layer.outputs.times(layer.inputs.times(gradient).mT).mT
+            length = (natural * gradient).mean().clamp(min=1e-30).sqrt()
+            moves = layer.split(torch.minimum(settings.lr, settings.max_step / length) * natural)
+            for name, loc, move in zip(names, (layer.weight, layer.bias), moves, strict=False):
+                assert loc is not None
+                assert move is not None
+                updates.append(Update(name, loc, loc - move))
+        return updates
+
+    def _refreshed(
+        self,
+        layer: LayerGaussian,
+        names: tuple[str, ...],
+        statistics: Statistics,
+        settings: Settings,
+        updates: list[Update],
+    ) -> LayerGaussian:
+        # A plain mean at first, so that the start at zero leaves no trace.
+        rate = torch.maximum(
+            1 - (1 - settings.curvature_rate) ** self._period,
+            1 / (1 + settings.step / self._period / 10),
+        )
+        factors, site = [], names[0]
+        for side in "AS":
+            old = self.average(f"{side}.{site}", statistics[side, site])
+            factors.append(torch.lerp(old, statistics[side, site], rate))
+            updates.append(Update(site, old, factors[-1]))
         # In units of each input's prior deviation, weights and bias have one prior.
-        priors = [_prior_precision(particle.sites[name]) for name in tap.names]
-        units = layer.join(*priors).mean(0).rsqrt()
-        share = 1 / (particle.batch_weight * len(gradient))
+        units = layer.join(*(statistics["prior", name] for name in names)).mean(0).rsqrt()
+        share = statistics["share", site]
         inputs, outputs = damped_inverse_roots(
             units[:, None] * factors[0] * units, factors[1], share
         )
         roots = outputs.to(units), (share.sqrt() * units[:, None] * inputs).to(units)
         for side, root in zip(_SIDES, roots, strict=True):
-            updates.append((site, self.guide.stored_parameter(f"{side}.{site}"), root))
+            updates.append(Update(site, self.guide.stored_parameter(f"{side}.{site}"), root))
         return LayerGaussian(layer.weight, layer.bias, *map(Full, roots))
-
-    def _move(
-        self, names: tuple[str, ...], layer: LayerGaussian, particle: Particle, updates: Updates
-    ) -> None:
-        gradient = layer.join(*(self.smoothed_gradient(name, particle, updates) for name in names))
-        natural = layer.outputs.times(layer.inputs.times(gradient).mT).mT
-        rate, limit = particle.settings["lr"], particle.settings["max_step"]
-        length = (natural * gradient).mean().clamp(min=1e-30).sqrt()
-        moves = layer.split(torch.minimum(rate, limit / length) * natural)
-        for name, loc, move in zip(names, (layer.weight, layer.bias), moves, strict=False):
-            assert loc is not None
-            assert move is not None
-            updates.append((name, loc, loc - move))
 
 
 def _prior_precision(site: Site) -> Tensor:

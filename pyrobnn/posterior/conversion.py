@@ -170,7 +170,5 @@ def _contents(
     for module in reachable_modules(model).values():
         for owner in module.modules():
             getattr(owner, "take_loaded", lambda: None)()
-    observed = declared_targets(model) or (outline.observed if outline else ())
     state = ModelState.capture(model, outline.param_names if outline else None, ignored)
-    checksums = outline.row_checksums if outline else {}
-    return Contents(source, state, observed or None, method, row_checksums=checksums)
+    return Contents.of(model, outline, state, source, method)

@@ -14,9 +14,11 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
+from pyrobnn.core.calls import Model, declared_targets
 from pyrobnn.core.data import TensorFormat
 from pyrobnn.posterior.sources import SOURCES, Source, grouped, ungrouped
 from pyrobnn.target.frozen import ModelState, ModuleState
+from pyrobnn.target.structure import Outline
 
 FORMAT = "pyrobnn.posterior"
 FORMAT_VERSION = 1
@@ -37,6 +39,15 @@ class Contents:
     settings: dict[str, Any] = field(default_factory=dict)  # of the sampler, or of the fit
     temperatures: dict[str, float] = field(default_factory=dict)  # of temperature scaling, by site
     row_checksums: Mapping[str, str] = field(default_factory=dict)  # as in `Outline`
+
+    @classmethod
+    def of(
+        cls, model: Model, outline: Outline | None, state: ModelState, source: Source, method: str
+    ) -> "Contents":
+        """`outline` is what a run of the model on its training data showed, if there was one."""
+        observed = declared_targets(model) or (outline.observed if outline else ())
+        checksums = outline.row_checksums if outline else {}
+        return cls(source, state, observed or None, method, row_checksums=checksums)
 
 
 class Described(NamedTuple):
@@ -169,9 +180,9 @@ def read_file(
         ) from error
     if metadata.get("format") != kind:
         raise ValueError(f"{path} is a safetensors file, but not a {kind.replace('.', ' ')}.")
-    if (found := metadata.get("format_version")) != str(version):
+    if (found := metadata.get("format_version")) not in [*map(str, range(1, version + 1))]:
         raise ValueError(
-            f"{path} has format version {found}, and this release reads version {version}. "
+            f"{path} has format version {found}, and this release reads up to version {version}. "
             "Upgrade pyrobnn."
         )
     try:

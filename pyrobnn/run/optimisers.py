@@ -1,10 +1,11 @@
-"""Adam, AdamW, ClippedAdam and SGD as tensor functions that join the graph of a step.
+"""Adam and SGD as pure functions, and an adapter that joins a `PyroOptim` to the graph of a step.
 
-They update the real optimisers' own state and read their settings at every step, so schedulers,
-`get_state` and a step in Python all carry on from where a fused step left off.
+The adapter updates the real optimisers' own state and reads their settings at every step, so
+schedulers, `get_state` and a step in Python all carry on from where a fused step left off.
 """
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from operator import is_, itemgetter
 from typing import Any, ClassVar
@@ -16,9 +17,32 @@ from torch import Tensor
 
 Group = dict[str, Any]
 Updates = list[tuple[Tensor, Tensor]]  # a tensor, and its next value
+Number = Tensor | float
 
 
-class FusedOptimizer:
+def adam(
+    position: Tensor,
+    gradient: Tensor,
+    mean: Tensor,
+    square: Tensor,
+    rate: Number,
+    mean_rate: Number,
+    square_rate: Number,
+    epsilon: Number,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The next position and moments. `rate` holds any correction for their start at zero."""
+    mean, square = mean.lerp(gradient, mean_rate), square.lerp(gradient * gradient, square_rate)
+    return position - rate * mean / (square.sqrt() + epsilon), mean, square
+
+
+def sgd(
+    position: Tensor, gradient: Tensor, velocity: Tensor, rate: Number, momentum: Number
+) -> tuple[Tensor, Tensor]:
+    velocity = momentum * velocity + gradient
+    return position - rate * velocity, velocity
+
+
+class FusedOptimizer(ABC):
     """The optimisers of `parameters`, all of one kind."""
 
     settings: ClassVar[tuple[str, ...]]  # read at every step
@@ -75,16 +99,16 @@ class FusedOptimizer:
     def steps(self) -> list[float]:
         return [0] * len(self._groups)
 
-    def commit(self) -> None:
+    def commit(self) -> None:  # noqa: B027
         """Advance what the optimisers keep outside the graph."""
 
-    def coefficients(self, settings: tuple[Any, ...], step: float) -> list[float]:
-        raise TypeError
+    @abstractmethod
+    def coefficients(self, settings: tuple[Any, ...], step: float) -> list[float]: ...
 
+    @abstractmethod
     def update(
         self, parameter: Tensor, gradient: Tensor, group: Group, state: Group, *coefficients: Tensor
-    ) -> Updates:
-        raise TypeError
+    ) -> Updates: ...
 
 
 class _Adam(FusedOptimizer):
@@ -152,12 +176,9 @@ class _ClippedAdam(FusedOptimizer):
 def _adam_updates(
     parameter: Tensor, start: Tensor, gradient: Tensor, state: Group, *coefficients: Tensor
 ) -> Updates:
-    size, rate1, rate2, eps = coefficients
-    mean, square = state["exp_avg"], state["exp_avg_sq"]
-    new_mean = mean + rate1 * (gradient - mean)
-    new_square = square + rate2 * (gradient * gradient - square)
-    moved = start - size * new_mean / (new_square.sqrt() + eps)
-    return [(parameter, moved), (mean, new_mean), (square, new_square)]
+    moments = state["exp_avg"], state["exp_avg_sq"]
+    moved = adam(start, gradient, *moments, *coefficients)
+    return list(zip((parameter, *moments), moved, strict=True))
 
 
 class _SGD(FusedOptimizer):
@@ -178,9 +199,11 @@ class _SGD(FusedOptimizer):
             gradient = gradient + decay * parameter
         if not group["momentum"]:
             return [(parameter, parameter - rate * gradient)]
-        velocity = momentum * state["momentum_buffer"] + (1 - dampening) * gradient
-        direction = gradient + momentum * velocity if group["nesterov"] else velocity
-        return [(parameter, parameter - rate * direction), (state["momentum_buffer"], velocity)]
+        old = state["momentum_buffer"]
+        moved, velocity = sgd(parameter, (1 - dampening) * gradient, old, rate, momentum)
+        if group["nesterov"]:
+            moved = parameter - rate * (gradient + momentum * velocity)
+        return [(parameter, moved), (old, velocity)]
 
 
 _FUSED: dict[type, type[FusedOptimizer]] = {

@@ -17,9 +17,9 @@ from torch import Tensor
 
 from pyrobnn import likelihoods, priors
 from pyrobnn.core import checks
+from pyrobnn.core.calls import keyword_parameters
 from pyrobnn.engine.program import CompileMode
-from pyrobnn.ensembles.batches import epochs_of
-from pyrobnn.ensembles.descent import Descent
+from pyrobnn.ensembles.fitter import Training
 from pyrobnn.ensembles.members import Members
 from pyrobnn.laplace import expansion
 from pyrobnn.laplace.fitter import Curvature, Information, Laplace
@@ -28,7 +28,7 @@ from pyrobnn.models import BNN
 from pyrobnn.models.parameters import table
 from pyrobnn.posterior.methods.laplace import LaplaceDraws, LaplacePosterior
 from pyrobnn.primitives import sites
-from pyrobnn.run import descent as optimize
+from pyrobnn.run.fitter import Fit
 from pyrobnn.selection.surface import Change, Surface
 from pyrobnn.target.feed import Batch
 
@@ -85,11 +85,15 @@ def learn_prior(
 
     They are the precision of each tensor's Gaussian prior, a Gaussian noise that is not fixed,
     and the ranges of an `Invariant` likelihood. `num_updates` of them are spread over the training,
-    after its first share `burn_in`. `options` are those of `Laplace.fit`; `num_steps=0` keeps the
-    weights.
+    after its first share `burn_in`. `options` are those of `Laplace.fit`, but for `checkpoint` and
+    `patience`; `num_steps=0` keeps the weights.
     """
     if not isinstance(model, BNN):
         raise TypeError(f"learn_prior needs a pyrobnn.BNN; got {type(model).__name__}.")
+    if refused := {"checkpoint", "patience"} & options.keys() - {*keyword_parameters(model)[0]}:
+        raise TypeError(
+            f"learn_prior keeps its best state by the evidence; it takes no {refused.pop()}."
+        )
     learner = _Learner(
         copy.deepcopy(model), curvature, information=information, subset=subset, compile=compile
     )
@@ -144,10 +148,9 @@ class _Learner(Laplace):
         self._history: list[float] = []
 
     @torch.enable_grad()
-    def _train(self, members: Members, steps: int, rate: float, progress: bool) -> LaplacePosterior:
+    def _train(self, fit: Fit, members: Members, steps: int, rate: float) -> None:
         names = [name for name in self._random_sites(members.potential) if name != self._noise_site]
-        descent = self._descent = self._start(members, progress)
-        self._check(descent, names)
+        descent = self._descent(fit, members, names, steps, rate)
         self._hold_noise(descent)
         widths = getattr(self.model.likelihood, "half_widths", None)
         self._ranges_key = None if widths is None else members.frozen.key_of[id(widths)]
@@ -156,33 +159,29 @@ class _Learner(Laplace):
             self._ascent = torch.optim.Rprop(
                 [self._ranges], 0.1, step_sizes=(1e-4, 0.3), maximize=True
             )
-        if not steps:
-            outputs = members.layout.shapes[self._noise_site].numel() if self._noise_site else 1
-            for _ in range(self._num_updates if self._ranges_key or outputs > 1 else 1):
-                self._update(descent, names, _FINAL_LIMIT)
-            return self.best.posterior
         span, count = steps - round(self._burn_in * steps), self._num_updates
-        due = {steps - span * later // count for later in range(count)}
-        sizes, batches = optimize.adam_sizes(steps, rate), epochs_of(members.potential.batches, 1)
-        for done in descent.steps(optimize.adam, 2, sizes, batches):
-            if done in due:
-                self._update(descent, names, _ONLINE_LIMIT)
-        return self.best.posterior
+        descent.pauses = [steps - span * later // count for later in range(count)]
+        descent.tune = lambda step: self._update(descent, names, _ONLINE_LIMIT)  # type: ignore[method-assign]
+        fit.attach(descent).run(steps)
+        outputs = members.layout.shapes[self._noise_site].numel() if self._noise_site else 1
+        for _ in range(count if not steps and (self._ranges_key or outputs > 1) else 1):
+            self._update(descent, names, _ONLINE_LIMIT if steps else _FINAL_LIMIT)
+        self._result = self.best.posterior
 
-    def _hold_noise(self, descent: Descent) -> None:
+    def _hold_noise(self, descent: Training) -> None:
         """The training loss would fit it to the residuals, with no regard for overfitting."""
         if self._noise_site is None:
             return
-        self._gains, plain = torch.ones_like(descent.positions), descent.gradient
+        self._gains, plain = torch.ones_like(descent.state.position), descent.gradient
         descent.members.layout.split(self._gains)[self._noise_site].zero_()
 
         def gradient(positions: Tensor, buffers: Sequence[Tensor], batch: Batch) -> Any:
-            losses, slope, buffers = plain(positions, buffers, batch)
-            return losses, slope * self._gains, buffers
+            losses, slope, *buffers = plain(positions, buffers, batch)
+            return losses, slope * self._gains, *buffers
 
         descent.gradient = gradient
 
-    def _update(self, descent: Descent, names: Sequence[str], limit: float) -> None:
+    def _update(self, descent: Training, names: Sequence[str], limit: float) -> None:
         weights = [name for name in names if name in self._factors]
         is_empirical = self.information == "empirical"
         surface = Surface(self._measure(descent, names), weights, self._noise_site, is_empirical)
@@ -193,8 +192,8 @@ class _Learner(Laplace):
         for name, log_factor in zip(weights, change.precisions.tolist(), strict=True):
             self._factors[name].mul_(math.exp(-log_factor / 2))
         if self._noise_site:
-            descent.positions = descent.positions.clone()
-            free = descent.members.layout.split(descent.positions)[self._noise_site]
+            descent.state = descent.state._replace(position=descent.state.position.clone())
+            free = descent.members.layout.split(descent.state.position)[self._noise_site]
             power = 1 if self._noise_site.endswith("scale") else -2
             free += power * change.noise.reshape(free.shape).to(free)
             # Adam would take a thousand steps to forget the old size of the gradients.
@@ -217,9 +216,9 @@ class _Learner(Laplace):
         self._ranges.clamp_(min=_SMALLEST_RANGE).clamp_(max=in_use.new_tensor(most))
         in_use.copy_(self._ranges)
 
-    def _selection(self, descent: Descent, surface: Surface, change: Change) -> Selection:
+    def _selection(self, descent: Training, surface: Surface, change: Change) -> Selection:
         members, precisions = descent.members, surface.priors(change)
-        values = {n: v[0] for n, v in members.values(descent.positions, descent.buffers).items()}
+        values = {n: v[0] for n, v in descent.values().items()}
         constants = {n: values[n] for n in members.potential.layout.shapes if n not in precisions}
         source = LaplaceDraws(
             surface.precision.gaussian(precisions, surface.gain(change)), constants, True

@@ -46,7 +46,7 @@ class Surface:
         return (-self._power * change.noise).exp().mean() if len(change.noise) else 1.0
 
     def log_evidence(self, change: Change) -> Tensor:
-        count = self.sums.targets[0] / max(len(change.noise), 1)
+        count = self.sums.target_fingerprint[0] / max(len(change.noise), 1)
         fit = -count * change.noise - self._residuals * (-2 * change.noise).expm1() / 2
         prior = (self._sizes * change.precisions - self._squares * change.precisions.expm1()) / 2
         joint = self.sums.log_likelihood + self._log_prior + fit.sum() + prior.sum()

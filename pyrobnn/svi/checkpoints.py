@@ -2,31 +2,30 @@
 
 import copy
 import math
-import os
-import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from pyrobnn.core.processes import checksum
 from pyrobnn.core.randomness import RandomState, seeded
 from pyrobnn.diagnostics.losses import LossCourse
-from pyrobnn.engine.reachable import reachable_modules
-from pyrobnn.posterior import trees
-from pyrobnn.svi import finite, state
-from pyrobnn.svi.epochs import Batch, Epochs
-from pyrobnn.target.frozen import keep_output_as_is, takes_output_as_is
-from pyrobnn.target.identity import can_compare_with_uncorrected
+from pyrobnn.run import guard, trees, version_1
+from pyrobnn.run.checkpoint import another_run, locked, require_same_run
+from pyrobnn.run.driver import Driver
+from pyrobnn.run.options import Options, PathLike
+from pyrobnn.svi.epochs import Epochs, ScaledCall
+from pyrobnn.svi.stepper import Stepper
+from pyrobnn.target.frozen import takes_output_as_is
 
 FORMAT = "pyrobnn.svi_checkpoint"
 FORMAT_VERSION = 1
 
-PathLike = str | os.PathLike[str]
 
-
-def write(svi: Any, path: PathLike, fit: dict[str, Any] | None = None) -> None:
-    if not svi._parameters:
+def write(svi: Stepper, path: PathLike, fit: dict[str, Any] | None = None) -> None:
+    if not svi.parameters():
         raise ValueError("This SVI has taken no step, so there is nothing to save.")
-    processes, tensors = svi._processes, state.tensors(svi)
+    processes, tensors = svi.processes, svi.tensors()
     optimisers = svi.optim.optim_objs
     tree = {
         "method": type(svi).__name__,
@@ -36,12 +35,14 @@ def write(svi: Any, path: PathLike, fit: dict[str, Any] | None = None) -> None:
             for name, tensor in tensors.items()
             if tensor in optimisers
         },
-        "averages": svi._averages,
-        "steps": [svi.steps_taken, svi._step_number],
+        "averages": svi.averages,
+        "steps": [svi.steps_taken, svi.step_number],
         "random": processes.gathered(RandomState(0).present()),
         "output_as_is": takes_output_as_is(svi.model),
-        "is_backbone_free": any(g.backbone_scale is None for g in _with_backbones(svi.guide)),
-        "losses": vars(svi._course),
+        "is_backbone_free": any(
+            g.backbone_scale is None for g in version_1.with_backbones(svi.guide)
+        ),
+        "losses": vars(svi.course),
         "fit": fit,
     }
     with processes.together():
@@ -49,55 +50,44 @@ def write(svi: Any, path: PathLike, fit: dict[str, Any] | None = None) -> None:
             trees.write(Path(path).expanduser(), FORMAT, FORMAT_VERSION, tree)
 
 
-def read(svi: Any, path: PathLike) -> Any:
-    processes, file = svi._processes, Path(path).expanduser()
+def read(svi: Stepper, path: PathLike) -> Any:
+    processes, file = svi.processes, Path(path).expanduser()
     with processes.together():
-        tree = trees.read(file, FORMAT, FORMAT_VERSION) if processes.is_first else None
+        tree: Any = trees.read(file, FORMAT, FORMAT_VERSION) if processes.is_first else None
     tree = processes.of_first(tree)
-    if tree.get("output_as_is", True):
-        keep_output_as_is(svi.model)
-    for guide in _with_backbones(svi.guide) if tree.get("is_backbone_free", True) else ():
-        if guide.backbone_scale == "auto":
-            guide.backbone_scale = None
+    version_1.keep_earlier_model(tree, svi.model, svi.guide)
     return tree
 
 
-def _with_backbones(guide: Any) -> list[Any]:
-    """A run that was saved without a prior on its SNGP's backbone goes on without one."""
-    modules = (m for root in reachable_modules(guide).values() for m in root.modules())
-    return [module for module in modules if hasattr(module, "backbone_scale")]
-
-
-def restore(svi: Any, tree: Any, path: PathLike) -> None:
+def restore(svi: Stepper, tree: Any, path: PathLike) -> None:
     """It changes nothing unless the whole file fits."""
-    live, optim = state.tensors(svi), svi.optim
-    _require_same(path, "the method", tree["method"], type(svi).__name__)
-    for name in {**live, **tree["tensors"]}:
-        shapes = (tuple(t[name].shape) if name in t else None for t in (tree["tensors"], live))
-        _require_same(path, f"the shape of {name!r}", *shapes)
+    live, optim = svi.tensors(), svi.optim
+    require_same_run(path, {"the method": tree["method"]}, {"the method": type(svi).__name__})
+    require_same_run(path, *_shapes(tree["tensors"], live))
     trained = [live[name] for name in tree["optimisers"]]
-    finite.clear_gradients(live)
+    guard.clear_gradients(live)
     fresh = copy.copy(optim)
     fresh.optim_objs, fresh.grad_clip = {}, {}
     fresh(trained)  # without gradients, this only builds their optimisers
     for tensor, saved in zip(trained, tree["optimisers"].values(), strict=True):
         parts = _parts(fresh.optim_objs[tensor])
-        _require_same(path, "the optimiser", list(saved), [type(p).__name__ for p in parts])
+        kinds = [type(part).__name__ for part in parts]
+        require_same_run(path, {"the optimiser": list(saved)}, {"the optimiser": kinds})
         for part, part_state in zip(parts, saved.values(), strict=True):
             part.load_state_dict(part_state)
     for tensor in live.values():
         optim.optim_objs.pop(tensor, None)
     optim.optim_objs.update(fresh.optim_objs)
     optim.grad_clip.update(fresh.grad_clip)
-    finite.restore(live.values(), [tree["tensors"][name] for name in live])
-    like = next(iter(svi._parameters.values()))
-    svi._averages = {name: average.to(like) for name, average in tree["averages"].items()}
-    svi.steps_taken, svi._step_number = tree["steps"]
-    RandomState(0).switch_to(tree["random"][svi._processes.rank % len(tree["random"])])
-    svi._course = LossCourse(**tree.get("losses", {}))
-    if svi._course.steps:
-        svi._publish_course()
-    svi._forget_compiled()
+    guard.assign(live.values(), [tree["tensors"][name] for name in live])
+    like = next(iter(svi.parameters().values()))
+    svi.averages = {name: average.to(like) for name, average in tree["averages"].items()}
+    svi.steps_taken, svi.step_number = tree["steps"]
+    RandomState(0).switch_to(tree["random"][svi.processes.rank % len(tree["random"])])
+    svi.course = LossCourse(**tree.get("losses", {}))
+    if svi.course.steps:
+        svi.publish_course()
+    svi.forget_compiled()
 
 
 def _parts(optimiser: Any) -> list[Any]:
@@ -105,79 +95,81 @@ def _parts(optimiser: Any) -> list[Any]:
     return [optimiser.optimizer, optimiser] if hasattr(optimiser, "optimizer") else [optimiser]
 
 
-def _require_same(path: PathLike, what: str, saved: Any, present: Any) -> None:
-    if saved != present:
-        raise ValueError(
-            f"{path} holds another run: {what} is {saved} there and {present} here. Repeat that "
-            "run's arguments to resume it, or name another file."
-        )
+def _shapes(*tables: dict[str, Any]) -> list[dict[str, Any]]:
+    names = [name for table in tables for name in table]
+    return [
+        {f"the shape of {n!r}": (*t[n].shape,) if n in t else None for n in names} for t in tables
+    ]
 
 
-class FitCheckpoint:
-    """Adds the course of a `fit`, and enough about its data and its loss to know them again."""
+@contextmanager
+def resumed(svi: Stepper, epochs: Epochs, options: Options, path: Path) -> Iterator[Driver]:
+    """A driver that saves to `path`, and has gone on from there if the file exists.
 
-    def __init__(self, svi: Any, source: Epochs, path: PathLike, seconds: float) -> None:
-        self._svi, self._path = svi, Path(path).expanduser()
-        self._probes, self._is_recounted = (source.probe(), source.probe()), source.is_recounted
-        self._seconds, self._saved_at = seconds, time.monotonic()
-        arrays = source.arrays and checksum(*source.arrays.flatten().tensors)
-        self._origin = {"the data's checksum": arrays, "the length of an epoch": source.length}
+    The file also holds the course of the fit, and enough of its data and loss to know them again.
+    """
+    processes, probes = svi.processes, (epochs.probe(), epochs.probe())
+    arrays = epochs.arrays and checksum(*epochs.arrays.flatten().tensors)
+    origin = {"the data's checksum": arrays, "the length of an epoch": epochs.length}
 
-    def is_due(self) -> bool:
-        is_due: bool = self._svi._processes.of_first(
-            time.monotonic() - self._saved_at >= self._seconds
-        )
-        return is_due
-
-    def write(self, course: dict[str, Any]) -> None:
-        first, second = map(self._loss, self._probes)
+    def save() -> None:
+        first, second = (_seeded_loss(svi, probe) for probe in probes)
+        course = driver.state() | {
+            "epoch_random": processes.of_first(epochs.random.states),
+            "generators": [generator.get_state() for generator in epochs.generators],
+        }
         loss = first if first == second else None  # it may be random beyond torch's seed
-        own = {"origin": self._origin, "loss": loss, "processes": self._svi._processes.count}
-        write(self._svi, self._path, own | {"course": course})
-        self._saved_at = time.monotonic()
+        fit = {"origin": origin, "loss": loss, "processes": processes.count, "course": course}
+        write(svi, path, fit)
 
-    def resume(self) -> dict[str, Any] | None:
-        svi, path, processes = self._svi, self._path, self._svi._processes
-        with processes.together():
-            if processes.is_first and (path.is_dir() or not path.parent.is_dir()):
-                raise ValueError(f"checkpoint must name a file in an existing folder; got {path}.")
-        if not processes.of_first(path.exists()):
-            return None
-        tree = read(svi, path)
-        if (fit := tree["fit"]) is None:
-            raise ValueError(f"{path} is from SVI.save, not from fit; open it with SVI.load.")
-        is_comparable = "output_as_is" in tree or can_compare_with_uncorrected(
-            svi.model, tree["tensors"].values()
-        )
-        for what, value in self._origin.items() if is_comparable else ():
-            _require_same(path, what, fit["origin"][what], value)
-        state.create_parameters(svi, *self._probes[0])
-        if self._is_recounted and "losses" not in tree:
-            is_comparable = False  # its loss may be scaled to the wrong rows, which ends here
-        if is_comparable and fit["loss"] is not None and fit["processes"] == processes.count:
-            self._check_loss(tree)
-        restore(svi, tree, path)
-        course: dict[str, Any] = fit["course"]
-        return course
+    driver = Driver(epochs, options, processes, save)
+    with processes.together():
+        if processes.is_first and (path.is_dir() or not path.parent.is_dir()):
+            raise ValueError(f"checkpoint must name a file in an existing folder; got {path}.")
+    with locked(path if processes.is_first else None, processes):
+        if processes.of_first(path.exists()):
+            tree = read(svi, path)
+            _check_fit(svi, tree, path, origin, probes[0], epochs.is_recounted)
+            restore(svi, tree, path)
+            course = tree["fit"]["course"]
+            epochs.random.states = course["epoch_random"]
+            for generator, state in zip(epochs.generators, course["generators"], strict=False):
+                generator.set_state(state)
+            driver.resume(course)
+            epochs.steps_taken = len(driver.history.losses)
+            epochs.done = epochs.steps_taken - driver.epoch_start
+        yield driver
 
-    def _loss(self, batch: Batch) -> float:
-        with seeded(0):
-            return state.trial_loss(self._svi, *batch)
 
-    def _check_loss(self, tree: Any) -> None:
-        """With the saved tensors and at the saved step, the loss must be the saved one."""
-        svi, saved = self._svi, tree["tensors"]
-        live = state.tensors(svi)
-        if {n: t.shape for n, t in live.items()} != {n: t.shape for n, t in saved.items()}:
-            return  # `restore` names the tensor
-        backup, step = finite.Backup(live.values()), svi._step_number
+def _check_fit(
+    svi: Stepper, tree: Any, path: Path, origin: Any, probe: ScaledCall, is_recounted: bool
+) -> None:
+    """With the saved tensors and at the saved step, the loss must be the saved one."""
+    fit, saved = tree["fit"], tree["tensors"]
+    if fit is None:
+        raise ValueError(f"{path} is from SVI.save, not from fit; open it with SVI.load.")
+    is_comparable = "output_as_is" in tree or version_1.can_compare_with_uncorrected(
+        svi.model, saved.values()
+    )
+    require_same_run(path, fit["origin"] if is_comparable else {}, origin)
+    svi.create_parameters(*probe)
+    live, step = svi.tensors(), svi.step_number
+    require_same_run(path, *_shapes(saved, live))
+    if is_recounted and "losses" not in tree:
+        return  # its loss may be scaled to the wrong rows, which ends here
+    if is_comparable and fit["loss"] is not None and fit["processes"] == svi.processes.count:
         try:
-            finite.restore(live.values(), [saved[name] for name in live])
-            svi._step_number = tree["steps"][1]
-            loss = svi._processes.of_first(self._loss(self._probes[0]))
+            with guard.preserved(live.values()):
+                guard.assign(live.values(), [saved[name] for name in live])
+                svi.step_number = tree["steps"][1]
+                loss = svi.processes.of_first(_seeded_loss(svi, probe))
         finally:
-            backup.restore()
-            svi._step_number = step
-        if not math.isclose(loss, tree["fit"]["loss"], rel_tol=1e-5, abs_tol=1e-4):
+            svi.step_number = step
+        if not math.isclose(loss, fit["loss"], rel_tol=1e-5, abs_tol=1e-4):
             what = "the loss, which follows the prior and the likelihood,"
-            _require_same(self._path, what, tree["fit"]["loss"], loss)
+            raise another_run(path, f"{what} was {fit['loss']} there and is {loss} here")
+
+
+def _seeded_loss(svi: Stepper, probe: ScaledCall) -> float:
+    with seeded(0):
+        return svi.trial_loss(*probe)

@@ -1,12 +1,12 @@
 """A whole SVI step (loss, gradient, checks and update) as one tensor function."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Hashable
 from contextlib import nullcontext
 from functools import reduce
 from itertools import repeat
 from operator import attrgetter, is_, is_not
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pyro
 import torch
@@ -14,17 +14,16 @@ from pyro import poutine
 from torch import Tensor
 
 from pyrobnn.core import checks
-from pyrobnn.core.calls import Call, FlatCall, Model
-from pyrobnn.engine.program import Program
-from pyrobnn.engine.reachable import reachable_modules
+from pyrobnn.core.calls import Call, FlatCall
 from pyrobnn.engine.recorder import UntraceableError
 from pyrobnn.engine.torch_private import gradient_hooks
 from pyrobnn.primitives.ownership import has_loaded, is_owned
+from pyrobnn.run import guard
 from pyrobnn.run.optimisers import fuse
-from pyrobnn.svi import finite
-from pyrobnn.svi.elbo import ELBO, total
-from pyrobnn.svi.stock_losses import stock_loss
 from pyrobnn.target.minibatch import ScaleData
+
+if TYPE_CHECKING:
+    from pyrobnn.svi.stepper import Statistics, Stepper
 
 _gradient = attrgetter("grad")
 
@@ -32,36 +31,32 @@ _gradient = attrgetter("grad")
 class CompiledStep:
     """Follows a step that ran in Python, which created the parameters and the optimiser's state.
 
-    Without `optim` it only leaves the gradients.
+    Where processes share the step, it updates nothing, and leaves the gradients and statistics.
     """
 
     def __init__(
         self,
-        model: Model,
-        guide: Model,
-        optim: Any,
-        loss: Any,
+        stepper: "Stepper",
         call: Call,
         scale: ScaleData | None,
-        parameters: Mapping[str, Tensor],
-        trained: Mapping[str, Tensor],
+        phase: Hashable,
+        trained: dict[str, Tensor],
+        statistics: "Statistics",
     ) -> None:
-        self._model, self._guide, self._optim, self._loss = model, guide, optim, loss
-        self._call, self._scale = call, scale
-        self._leaves = list(parameters.values())
-        self._trained = dict(trained)
-        self._parameters = list(self._trained.values())
-        self._fused = fuse(optim, self._parameters)
+        self._stepper, self._call, self._scale, self._phase = stepper, call, scale, phase
+        self._trained, self._parameters = trained, list(trained.values())
+        self._leaves = set(map(id, stepper.optimised.values()))
+        self._updates = not stepper.processes.split
+        self._fused = fuse(stepper.optim, self._parameters) if self._updates else None
+        self._statistics = [] if self._updates else list(statistics)
         stored = dict(pyro.get_param_store().named_parameters())
-        self._store_names = [name for name in stored if name in parameters or not is_owned(name)]
+        self._store_names = [n for n in stored if n in stepper.optimised or not is_owned(n)]
         self._stored = [stored[name] for name in self._store_names]
         self._store_size = len(stored)
         # Numbers that change from step to step enter the graph through this tensor.
         self._numbers = torch.zeros(0, device="cpu")
-        self._numbers_view = self._numbers.numpy()
-        self._device = self._parameters[0].device if self._parameters else torch.device("cpu")
-        self._is_tempered = False
-        self._particles = _particles(loss)
+        self._numbers_view, self._controls = self._numbers.numpy(), 0
+        self._particles = _particles(stepper.objective)
 
     def is_current(self) -> bool:
         """False once the param store or the optimiser has been reset, or the loss changed."""
@@ -70,31 +65,30 @@ class CompiledStep:
             return False
         if len(store) != self._store_size and has_loaded():
             return False
-        if _particles(self._loss) != self._particles:
+        if _particles(self._stepper.objective) != self._particles:
             return False
         return self._fused is None or self._fused.is_current()
 
     def attempt(
-        self, program: Program, flat: FlatCall, key: Any, step: int, upcoming: int
-    ) -> float | None:
-        """Take the step and return the loss, or change nothing and return `None`."""
+        self, flat: FlatCall, key: Hashable, controls: tuple[float, ...], upcoming: int
+    ) -> "tuple[float, Statistics] | None":
+        """Take the step, or change nothing and return `None`, so that it runs in Python."""
+        stepper, program = self._stepper, self._stepper.program
         if any(map(any, map(gradient_hooks, self._parameters))):
             program.warn_while("a parameter has a gradient hook")
             return None
         if any(map(is_not, map(_gradient, self._parameters), repeat(None))):
             return None  # the caller has left a gradient of its own for this step to add to
-        numbers = self._next_numbers()
+        numbers = [*controls, *(self._fused.next_coefficients() if self._fused else ())]
         if len(numbers) != len(self._numbers_view):
             self._numbers = torch.zeros(len(numbers), dtype=torch.float64, device="cpu")
-            self._numbers_view = self._numbers.numpy()
+            self._numbers_view, self._controls = self._numbers.numpy(), len(controls)
         self._numbers_view[:] = numbers
-        self._is_tempered = numbers[1] != 1
         arguments = [self._numbers, *flat.tensors]
-        loss = self._loss
         run = program.prepare(
             self._function,
             arguments,
-            key=(key, self._is_tempered),
+            key=key,
             extra_roots=flat.objects,
             upcoming=upcoming,
             is_current=self.is_current,
@@ -103,73 +97,62 @@ class CompiledStep:
             return None
         # Whatever fails here, the same step in Python will say it in the model's own terms.
         try:
-            value, _, *gradients = run(*arguments)
+            value, _, *rest = run(*arguments)
         except (RuntimeError, IndexError):
             return None
-        if math.isnan(result := float(value)):
+        if math.isnan(loss := float(value)):
             return None
         if self._fused is not None:
             self._fused.commit()
-        else:
-            self._step_real_optimizer(gradients, step)
-        if isinstance(loss, ELBO):
-            loss.step += 1
-        return result
-
-    def _next_numbers(self) -> list[float]:
-        controls = self._loss.controls() if isinstance(self._loss, ELBO) else (1.0, 1.0)
-        return [*controls, *(self._fused.next_coefficients() if self._fused else ())]
-
-    def _step_real_optimizer(self, gradients: list[Tensor], step: int) -> None:
-        for parameter, gradient in zip(self._parameters, gradients, strict=True):
+            return loss, {}
+        for parameter, gradient in zip(self._parameters, rest, strict=False):
             parameter.grad = gradient.clone(memory_format=torch.contiguous_format)
-        if self._optim is not None:
-            finite.guarded_update(self._optim, self._trained, step)
+        if self._updates and self._trained:
+            guard.guarded_update(stepper.optim, self._trained, stepper.step_number)
+        return loss, dict(zip(self._statistics, rest[len(self._parameters) :], strict=True))
 
     def _function(self, numbers: Tensor, *tensors: Tensor) -> tuple[Tensor, ...]:
-        """The loss, NaN if anything is amiss; a digest of the gradients; and, unless the update
-        is fused, the gradients. The digest lets the engine's comparisons see the backward pass.
+        """The loss, NaN if anything is amiss; sums of the results; and whatever is left to apply.
+
+        The sums let the engine's comparisons see the backward pass.
         """
-        numbers, call = numbers.to(self._device), self._call.with_tensors(tensors)
-        buffers = finite.moving_buffers(reachable_modules((self._model, self._guide)).values())
-        backup = finite.Backup(buffers)
+        stepper, call = self._stepper, self._call.with_tensors(tensors)
+        numbers = stepper.as_tensor(numbers)
+        controls, backup = numbers[: self._controls], guard.Backup(stepper.moving_buffers())
         with (
             torch.enable_grad(),
             checks.collected() as conditions,
             poutine.trace(param_only=True) as capture,
             self._scale or nullcontext(),
         ):
-            loss = self._objective(call, numbers)
-            gradients = torch.autograd.grad(loss, self._parameters)
-        if set(map(id, finite.leaves(capture.trace).values())) != set(map(id, self._leaves)):
+            loss, gradients, statistics = stepper.measure(
+                call, controls, self._phase, self._trained
+            )
+        if set(map(id, stepper.optimised_in(capture.trace).values())) != self._leaves:
             raise UntraceableError("it uses other parameters from one step to the next")
         if self._fused is None and any(hasattr(p, "_pyro_subsample") for p in self._parameters):
             raise UntraceableError("its optimiser may need to know which rows were subsampled")
         with torch.no_grad():
-            updates = self._fused.updates(gradients, numbers[2:]) if self._fused else []
-            sizes, sums = zip(*((g.abs().sum(), g.sum()) for g in gradients), strict=True)
-            digest = torch.stack([reduce(torch.add, sizes), reduce(torch.add, sums)])
+            own = stepper.updates(statistics, controls) if self._updates else []
+            fused = self._fused.updates(gradients, numbers[len(controls) :]) if self._fused else []
+            unapplied = {} if self._updates else statistics
+            results = [*gradients, *(update.new for update in own), *unapplied.values()]
+            zero = loss.new_zeros(())
+            sums = torch.stack(
+                [
+                    reduce(torch.add, (result.abs().sum() for result in results), zero),
+                    reduce(torch.add, (gradient.sum() for gradient in gradients), zero),
+                ]
+            )
             # Testing the gradients instead of a bounded update saves a pass over the memory.
-            may_overflow = self._fused is not None and not self._fused.is_bounded
-            watched = [loss, digest, numbers, *(new for _, new in updates if may_overflow)]
-            # x - x is 0 for a finite x and NaN otherwise, so one sum tests everything.
-            alarm = reduce(torch.add, ((tensor - tensor).sum() for tensor in watched))
-            is_good = torch.stack([alarm == 0, *conditions]).all()
-            for old, new in updates:
+            unbounded = [new for _, new in fused if self._fused and not self._fused.is_bounded]
+            is_finite = guard.all_finite([loss, sums, numbers, *unbounded])
+            is_good = torch.stack([is_finite, *conditions]).all()
+            for old, new in [*fused, *((update.old, update.new) for update in own)]:
                 old.copy_(torch.where(is_good, new, old))
             backup.restore_unless(is_good)
-            return (
-                torch.where(is_good, loss, torch.nan),
-                digest,
-                *(() if self._fused else gradients),
-            )
-
-    def _objective(self, call: Call, numbers: Tensor) -> Tensor:
-        if not isinstance(self._loss, ELBO):
-            return stock_loss(self._loss, self._model, self._guide, call)
-        kl_weight, temperature = numbers[:2].to(self._parameters[0].dtype)
-        tempering = temperature if self._is_tempered else None
-        return total(self._loss.terms(self._model, self._guide, call, kl_weight, tempering))
+            left = () if self._fused else (*gradients, *unapplied.values())
+            return torch.where(is_good, loss, torch.nan), sums, *left
 
 
 def _particles(loss: Any) -> tuple[int, bool]:

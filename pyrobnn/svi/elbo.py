@@ -11,10 +11,10 @@ from torch import Tensor
 from pyrobnn.core import checks
 from pyrobnn.core.calls import Call, Model, unwrap
 from pyrobnn.engine.batching import Mapper, PerMemberNoise
-from pyrobnn.svi import finite
+from pyrobnn.run import guard
 from pyrobnn.svi.terms import Particles, loss_terms
 
-Schedule = float | Callable[[int], float]
+Scheduled = float | Callable[[int], float]
 
 
 def linear_warmup(steps: int, start: float = 0.0, end: float = 1.0) -> Callable[[int], float]:
@@ -33,7 +33,7 @@ class ELBO(pyro.infer.ELBO):
     """
 
     def __init__(
-        self, *, kl_weight: Schedule = 1.0, temperature: Schedule = 1.0, num_particles: int = 1
+        self, *, kl_weight: Scheduled = 1.0, temperature: Scheduled = 1.0, num_particles: int = 1
     ) -> None:
         super().__init__(num_particles=checks.count("num_particles", num_particles))
         self.kl_weight = kl_weight
@@ -108,7 +108,7 @@ class ELBO(pyro.infer.ELBO):
             loss = self._checked_loss(model, guide, args, kwargs)
         if loss.requires_grad:
             loss.backward()
-        finite.check_gradients(finite.leaves(capture.trace), self.step)
+        guard.check_gradients(guard.leaves(capture.trace), self.step)
         self.step += 1
         return float(loss.detach())
 
@@ -120,8 +120,8 @@ class ELBO(pyro.infer.ELBO):
         terms = self.terms(model, guide, call, kl_weight, None if temperature == 1 else temperature)
         loss = total(terms)
         if not loss.isfinite():
-            finite.check_terms(terms, self.step)
-            raise finite.non_finite_loss(self.step, None, float(loss.detach()))
+            guard.check_terms(terms, self.step)
+            raise guard.non_finite_loss(self.step, None, float(loss.detach()))
         return loss
 
     def _get_trace(self, model: Model, guide: Model, args: Any, kwargs: Any) -> tuple[Any, Any]:

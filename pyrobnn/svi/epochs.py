@@ -1,119 +1,177 @@
-"""Passes over the training data, from arrays or a `DataLoader`, as batches with their scales."""
+"""What the driver runs for `SVI.fit`: passes over arrays or a `DataLoader`."""
 
-from collections.abc import Callable, Iterator, Sequence, Sized
-from dataclasses import dataclass
+import itertools
+import sys
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
+from functools import partial
 from typing import Any
 
 import torch
 from pyro.infer.autoguide import AutoGuide
+from torch import Tensor
 from torch.utils.data import DataLoader
 
-from pyrobnn.core import checks
 from pyrobnn.core.calls import Call, Model
 from pyrobnn.core.processes import checksum
-from pyrobnn.core.randomness import forked_random_state
+from pyrobnn.core.randomness import RandomState, forked_random_state, seeded
 from pyrobnn.errors import warn
+from pyrobnn.posterior import Posterior
+from pyrobnn.posterior.methods.from_guides import held_out_rows
 from pyrobnn.primitives import sites
-from pyrobnn.target.loaders import (
-    NO_BATCHES,
-    holds_loader,
-    own_generators,
-    require_whole_set,
-    reshuffled,
-    rows_in,
-    sampling_bias,
-    trial_pass,
-)
+from pyrobnn.run.driver import held_out_loss
+from pyrobnn.run.method import Block, Method
+from pyrobnn.run.options import Options
+from pyrobnn.svi.stepper import Stepper
+from pyrobnn.target import loaders
+from pyrobnn.target.feed import ArrayFeed
 from pyrobnn.target.minibatch import Rows, ScaleData, check_declared_rows
+from pyrobnn.target.potential import Batching
 from pyrobnn.target.structure import Structure, inspect_model
 from pyrobnn.target.trial_runs import check_data
 
-Batch = tuple[Call, ScaleData | None]
+_VALIDATION_DRAWS = 32
+
+ScaledCall = tuple[Call, ScaleData | None]
 
 
-@dataclass(frozen=True)
-class Epochs:
-    batches: Callable[[], Iterator[Batch]]  # one pass
-    length: int | None  # batches in a pass, if that is known
+class Epochs(Method):
+    """Its state is the guide's parameters and the real optimiser, which each step writes."""
+
+    length: int | None = 1  # batches in a pass, if that is known
     arrays: Call | None = None  # all the data, unless a loader gives them
     generators: Sequence[torch.Generator] = ()  # a loader's own
-    is_recounted: bool = False  # whether a loader's rows differ from its data set's length
+    is_recounted = False  # whether a loader's rows differ from its data set's length
 
-    def probe(self) -> Batch:
+    def __init__(
+        self,
+        svi: Stepper,
+        data: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        batching: Batching,
+        options: Options,
+    ) -> None:
+        self.name, self.program, self.steps_taken = type(svi).__name__, svi.program, 0
+        self.data, self.kwargs = data, kwargs
+        self._svi, self._batching, self._options = svi, batching, options
+        batching.check(data)
+        if loaders.holds_loader(data):
+            self._batches = self._of_loader(data[0])
+        else:
+            self._batches = self._of_arrays(svi.converted(data, kwargs))
+        self.random = RandomState(0, self.generators)  # as it was when this epoch began
+        self.done = 0  # the steps of this epoch that were taken before the run was resumed
+
+    def advance(self, goal: int, end: int) -> Iterator[Block]:
+        """One epoch, or what is left of it."""
+        batches, done, self.done = self._batches(), self.done, 0
+        if done:
+            with self.random.in_use():
+                start = self.random.present()
+                deque(itertools.islice(batches, done), 0)
+            self.random.states = start
+        elif self._options.checkpoint is not None:
+            self.random.states = self.random.present()
+        is_planned = end < sys.maxsize and not self._options.patience
+        for call, scale in itertools.islice(batches, goal - self.steps_taken):
+            upcoming, done = is_planned * (end - self.steps_taken), done + 1
+            if done == self.length:  # the last batch may have its own shape
+                upcoming //= done
+            loss = self._svi.step_on(call, scale, upcoming)
+            self.steps_taken += 1
+            yield Block([loss])
+        if not done:
+            raise ValueError(loaders.NO_BATCHES)
+        yield Block(ends_epoch=True)
+
+    def probe(self) -> ScaledCall:
         """The same batch in every run. Not for the middle of a pass, which a loader may share."""
-        with trial_pass(self.generators):
-            for batch in self.batches():
+        with loaders.trial_pass(self.generators):
+            for batch in self._batches():
                 return batch
-        raise ValueError(NO_BATCHES)
+        raise ValueError(loaders.NO_BATCHES)
 
+    def held_out_loss(self, validation: Sequence[Any]) -> float:
+        model, guide = self._svi.model, self._svi.guide
+        outline, training = getattr(guide, "outline", None), self.arrays
+        make = partial(Posterior.from_guide, model, guide, num_samples=_VALIDATION_DRAWS)
+        # The same noise every time, so that epochs differ by their parameters alone.
+        with seeded(0):
+            if training and outline and outline.shared_discrete:  # the training rows tell of these
+                posterior = make(*training.args, **training.kwargs)
+            else:
+                with held_out_rows():
+                    posterior = make(*validation)
+            return held_out_loss(posterior, validation, _VALIDATION_DRAWS)
 
-def make_epochs(
-    svi: Any,
-    data: tuple[Any, ...],
-    kwargs: dict[str, Any],
-    batch_size: int | None,
-    batch_args: Sequence[str | int] | None,
-    plate: str,
-) -> Epochs:
-    if holds_loader(data):
-        if batch_size is not None:
-            raise ValueError("A DataLoader makes its own batches; leave batch_size out.")
-        return _from_loader(svi, data[0], kwargs, batch_args, plate)
-    call = svi._converted(data, kwargs)
-    check_data(svi.model, call)
-    processes = svi._processes
-    if processes.split:
-        processes.require_same("the data's checksum", checksum(*call.flatten().tensors))
-        processes.require_same("batch_size", batch_size)
-    rows = None if batch_size is None and not processes.split else Rows(call, batch_args)
-    is_whole = (
-        rows is None or batch_size is None or checks.count("batch_size", batch_size) >= rows.count
-    )
-    if rows is None or (is_whole and not processes.split):
-        scale = _whole_data_scale(svi.model, call, plate)
-        return Epochs(lambda: iter([(call, scale)]), 1, call)
-    size = min(batch_size or rows.count, rows.count)
-    _check_batches(svi, rows, len(processes.rows(torch.arange(size))), rows.count, plate)
+    def learned(self) -> Mapping[str, Tensor]:
+        svi = self._svi
+        moving = set(map(id, [*svi.parameters().values(), *svi.moving_buffers()]))
+        return {name: tensor for name, tensor in svi.tensors().items() if id(tensor) in moving}
 
-    def batches() -> Iterator[Batch]:
-        order = torch.arange(size) if is_whole else processes.of_first(torch.randperm(rows.count))
-        for index in map(processes.rows, order.split(size)):
-            yield rows.take(index), ScaleData(plate, rows.count / len(index))
+    def annealing(self) -> list[float]:
+        return self._svi.annealing()
 
-    return Epochs(batches, -(-rows.count // size), call)
+    def _of_arrays(self, call: Call) -> Callable[[], Iterator[ScaledCall]]:
+        self.arrays, processes, batching = call, self._svi.processes, self._batching
+        check_data(self._svi.model, call)
+        if processes.split:
+            processes.require_same("the data's checksum", checksum(*call.flatten().tensors))
+            processes.require_same("batch_size", batching.size)
+        rows = Rows(call, batching.args) if batching.size or processes.split else None
+        if rows is None or ((batching.size or 0) >= rows.count and not processes.split):
+            whole = [(call, _whole_data_scale(self._svi.model, call, batching.plate))]
+            return whole.__iter__
+        feed = ArrayFeed(rows, min(batching.size or rows.count, rows.count), torch.device("cpu"))
+        self._check_batches(rows, len(processes.rows(torch.arange(feed.size))), rows.count)
+        self.length = -(-feed.count // feed.size)
 
+        def batches() -> Iterator[ScaledCall]:
+            for index in feed.epoch(processes):
+                yield feed.call((index,)), ScaleData(batching.plate, feed.count / len(index))
 
-def _from_loader(
-    svi: Any,
-    loader: DataLoader[Any],
-    kwargs: dict[str, Any],
-    batch_args: Sequence[str | int] | None,
-    plate: str,
-) -> Epochs:
-    if bias := sampling_bias(loader):
-        warn(bias)  # no error, since programs that do so have always run
-    if svi._processes.split:
-        require_whole_set(svi._processes, loader)
+        return batches
 
-    def read(batch: Any) -> tuple[Call, Rows]:
-        given = Call.of_batch(svi.model, batch, {})
-        call = svi._converted(given.args, {**given.kwargs, **kwargs})
-        return call, Rows(call, batch_args or [*call.names, *given.kwargs])
+    def _of_loader(self, loader: DataLoader[Any]) -> Callable[[], Iterator[ScaledCall]]:
+        svi, model, batching = self._svi, self._svi.model, self._batching
+        if bias := loaders.sampling_bias(loader):
+            warn(bias)  # no error, since programs that do so have always run
+        if svi.processes.split:
+            loaders.require_whole_set(svi.processes, loader)
 
-    count, is_checked = rows_in(loader, lambda batch: read(batch)[1].count), False
+        def read(given: Call) -> tuple[Call, Rows]:
+            call = svi.converted(given.args, {**given.kwargs, **self.kwargs})
+            return call, Rows(call, batching.args or [*call.names, *given.kwargs])
 
-    def batches() -> Iterator[Batch]:
-        nonlocal is_checked
-        for call, rows in map(read, reshuffled(loader, svi._processes.of_first)):
-            if not is_checked:
-                check_data(svi.model, call)
-                _check_batches(svi, rows, rows.count, count, plate)
-                is_checked = True
-            yield call, ScaleData(plate, count / rows.count) if count else None
+        count = loaders.rows_in(loader, lambda item: read(Call.of_batch(model, item, {}))[1].count)
+        self.generators, self.length, is_checked = loaders.own_generators(loader), None, False
+        if isinstance(loader.dataset, Sized):
+            self.length, self.is_recounted = len(loader), count != len(loader.dataset)
 
-    if not isinstance(loader.dataset, Sized):
-        return Epochs(batches, None, None, own_generators(loader))
-    return Epochs(batches, len(loader), None, own_generators(loader), count != len(loader.dataset))
+        def batches() -> Iterator[ScaledCall]:
+            nonlocal is_checked
+            for call, rows in map(read, loaders.calls_of(model, loader, svi.processes.of_first)):
+                if not is_checked:
+                    check_data(model, call)
+                    self._check_batches(rows, rows.count, count)
+                    is_checked = True
+                yield call, ScaleData(batching.plate, count / rows.count) if count else None
+
+        return batches
+
+    def _check_batches(self, rows: Rows, batch_size: int, count: int | None) -> None:
+        plate = self._batching.plate
+        with forked_random_state():
+            structure = rows.inspect(self._svi.model, batch_size, plate)
+        _refuse_local_latents(self._svi.guide, structure, plate)
+        frame = structure.frame(plate)
+        if count is not None:
+            check_declared_rows(frame, count)
+        elif frame.full_size == frame.size:
+            raise ValueError(
+                "The DataLoader's data set has no length, so batches cannot be scaled to it. Give "
+                "the model its size: BNN(..., num_data=)."
+            )
 
 
 def _whole_data_scale(model: Model, call: Call, plate: str) -> ScaleData | None:
@@ -124,20 +182,6 @@ def _whole_data_scale(model: Model, call: Call, plate: str) -> ScaleData | None:
         return None
     check_declared_rows(frame, frame.size)
     return ScaleData(plate, 1.0)
-
-
-def _check_batches(svi: Any, rows: Rows, batch_size: int, count: int | None, plate: str) -> None:
-    with forked_random_state():
-        structure = rows.inspect(svi.model, batch_size, plate)
-    _refuse_local_latents(svi.guide, structure, plate)
-    frame = structure.frame(plate)
-    if count is not None:
-        check_declared_rows(frame, count)
-    elif frame.full_size == frame.size:
-        raise ValueError(
-            "The DataLoader's data set has no length, so batches cannot be scaled to it. Give the "
-            "model its size: BNN(..., num_data=)."
-        )
 
 
 def _refuse_local_latents(guide: Any, structure: Structure, plate: str) -> None:

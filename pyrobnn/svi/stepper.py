@@ -1,10 +1,13 @@
-"""`SVI`: Pyro's step, checked, and compiled when that pays."""
+"""Pyro's SVI step, checked, and compiled when that pays.
+
+A step *measures* the loss, its gradients and any other statistics on a batch. It then *applies*
+them, unless something is non-finite. Processes that share the rows average between the two.
+"""
 
 import math
-import os
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import pyro
 import torch
@@ -17,24 +20,20 @@ from pyrobnn.core import checks
 from pyrobnn.core.calls import Call, Model, positional_parameters, unwrap
 from pyrobnn.core.data import TensorFormat
 from pyrobnn.core.processes import Processes
-from pyrobnn.core.randomness import seeded
+from pyrobnn.core.randomness import forked_random_state
 from pyrobnn.diagnostics.losses import LossCourse
 from pyrobnn.engine.program import CHANGING_ARGUMENTS, CompileMode, Program, Route
 from pyrobnn.engine.reachable import reachable_modules
 from pyrobnn.errors import NonFiniteError, warn
 from pyrobnn.models import BNN
 from pyrobnn.posterior.methods.from_guides import note_fit
-from pyrobnn.primitives import sites
 from pyrobnn.primitives.observations import CheckObservations
-from pyrobnn.svi import checkpoints, finite, state
-from pyrobnn.svi.checkpoints import FitCheckpoint
+from pyrobnn.run import guard
 from pyrobnn.svi.compiled_step import CompiledStep
 from pyrobnn.svi.defaults import default_optimiser, set_rates
-from pyrobnn.svi.elbo import ELBO
-from pyrobnn.svi.epochs import make_epochs
-from pyrobnn.svi.fit import Callback, Fit, History
+from pyrobnn.svi.elbo import ELBO, total
 from pyrobnn.svi.shared_steps import SharedSteps
-from pyrobnn.svi.stock_losses import site_terms
+from pyrobnn.svi.stock_losses import site_terms, stock_loss
 from pyrobnn.svi.terms import run_particle
 from pyrobnn.target.minibatch import ScaleData
 from pyrobnn.target.structure import convert, data_format
@@ -43,22 +42,17 @@ from pyrobnn.target.trial_runs import check_data
 _MOST_SIGNATURES = 64
 _STEPS_BETWEEN_NOTICES = 11  # a prime, so that a loop over fixed batches shows them all
 
+Statistics = dict[tuple[str, str], Tensor]  # by kind and name; each is linear in the batch's rows
 
-class SVI(pyro.infer.SVI):
-    """Pyro's `SVI`, with defaults: `ELBO()` for `loss`, and Adam for `optim`.
 
-    That Adam starts at the rate 0.02, halves it by step 2,500 and has nearly settled by step 5,000.
-    The scales of a network's weights, and the means of a wide layer, get lower rates.
+class Update(NamedTuple):
+    site: str
+    old: Tensor  # a tensor of the method's state
+    new: Tensor
 
-    `compile=True` builds native code at the second step, `False` always runs the Pyro program,
-    and `"auto"` moves from one to the other as the run grows long enough to repay it. `"graph"`
-    replays a recording from the second step, and never builds native code. A step that turns
-    non-finite raises `NonFiniteError` and changes nothing.
 
-    With the default loss, discrete latent sites that the guide leaves out are summed out.
-
-    Under `torchrun`, `split="data"` gives each process a part of every batch.
-    """
+class Stepper(pyro.infer.SVI):
+    """A subclass with an update rule of its own overrides the methods up to `updates`."""
 
     def __init__(
         self,
@@ -74,158 +68,213 @@ class SVI(pyro.infer.SVI):
         loss = ELBO() if loss is None else checks.instance("loss", loss)
         optim = default_optimiser() if optim is None else optim
         super().__init__(model, guide, optim, loss, loss_and_grads)
-        self.objective = loss
-        self.steps_taken = 0
-        self._parameters: dict[str, Tensor] = {}
-        self._trained: dict[str, Tensor] = {}
-        self._compiles = compile is not False
-        self._program = Program("The SVI step", [model, guide], compile)
+        self.objective, self.steps_taken = loss, 0
+        self.optimised: dict[str, Tensor] = {}  # the parameters that `optim` was last given
+        self.averages: dict[str, Tensor] = {}  # of a subclass's own update rule
+        self.course = LossCourse()
+        self.compile, self.program = compile, Program("The SVI step", [model, guide], compile)
+        self.processes = Processes(split, ["data"])
+        self._shared = SharedSteps(self) if self.processes.split else None
         self._compiled: dict[Hashable, CompiledStep] = {}
         self._built_for = (model, guide, optim, self.loss_and_grads)
         self._names = tuple(parameter.name for parameter in positional_parameters(model))
         self._modules = list(reachable_modules((model, guide)).values())
-        self._listeners = [
-            part
-            for module in self._modules
-            for part in module.modules()
-            if isinstance(part, AutoGuide) and hasattr(part, "notice")
-        ]
+        parts = (part for module in self._modules for part in module.modules())
+        self._listeners = [p for p in parts if isinstance(p, AutoGuide) and hasattr(p, "notice")]
         self._first_weight = next(
             (p for m in reachable_modules(model).values() for p in m.parameters()), None
         )
         self._format: TensorFormat | None = None
         self._unscaled_rows: set[int] = set()
         self._masks_gaps = False  # whether the data have held NaN, and the model has masked it
-        self._averages: dict[str, Tensor] = {}  # of a subclass's own update rule
-        self._course = LossCourse()
-        self._processes = Processes(split, ["data"])
-        self._shared = SharedSteps(self._processes) if self._processes.split else None
         _warn_of_another_model(model, guide)
+
+    def own_parameters(self) -> dict[str, Tensor]:
+        """Those that `updates` changes, and `optim` does not."""
+        return {}
+
+    def controls(self) -> tuple[float, ...]:
+        """The numbers of the coming step that may differ from those of the last."""
+        return self.objective.controls() if isinstance(self.objective, ELBO) else (1.0, 1.0)
+
+    def phase(self, controls: tuple[float, ...]) -> Hashable:
+        """Tells apart steps that do different work."""
+        return controls[1] != 1
+
+    def measure(
+        self, call: Call, controls: Tensor, phase: Hashable, trained: Mapping[str, Tensor]
+    ) -> tuple[Tensor, Sequence[Tensor], Statistics]:
+        """The loss, the gradients of `trained`, and any statistics, with no branch on a value."""
+        if isinstance(self.objective, ELBO):
+            kl_weight, temperature = controls
+            tempering = temperature if phase else None
+            loss = total(self.objective.terms(self.model, self.guide, call, kl_weight, tempering))
+        else:
+            loss = stock_loss(self.objective, self.model, self.guide, call)
+        return loss, torch.autograd.grad(loss, list(trained.values())), {}
+
+    def measure_in_python(self, call: Call, controls: tuple[float, ...]) -> tuple[Any, Statistics]:
+        """As `measure`, but it raises where that gives NaN, and leaves gradients in `grad`."""
+        step = self.step_number
+        if isinstance(self.objective, ELBO):
+            return self.loss_and_grads(self.model, self.guide, *call.args, **call.kwargs), {}
+        random_state = torch.get_rng_state()
+        try:
+            with CheckObservations():
+                loss = self.loss_and_grads(self.model, self.guide, *call.args, **call.kwargs)
+        except ValueError as error:  # Pyro's validation, which names neither step nor site
+            self._blame(call, random_state, error)
+        values = [torch_item(v) for v in (loss if isinstance(loss, tuple) else [loss])]
+        if not all(map(math.isfinite, values)):
+            self._blame(call, random_state, guard.non_finite_loss(step, None, values[0]))
+        return tuple(values) if isinstance(loss, tuple) else values[0], {}
+
+    def updates(self, statistics: Statistics, controls: Tensor) -> list[Update]:
+        return []
 
     @property
     def route(self) -> Route:
         """How the last step ran: "eager" in Pyro, as a recorded "graph", or as "native" code."""
-        return self._program.route
+        return self.program.route
 
     def step(self, *args: Any, **kwargs: Any) -> float:
         """Take one gradient step on these arguments of the model, and return the loss."""
-        return self._step_on(self._converted(args, kwargs))
+        return self.step_on(self.converted(args, kwargs))
 
     def evaluate_loss(self, *args: Any, **kwargs: Any) -> float:
-        call = self._converted(args, kwargs)
+        call = self.converted(args, kwargs)
         check_data(self.model, call)
         # Held-out rows must not reach the running statistics.
-        with finite.preserved(finite.moving_buffers(self._modules)):
+        with guard.preserved(self.moving_buffers()):
             return float(super().evaluate_loss(*call.args, **call.kwargs))
 
-    def fit(
-        self,
-        *data: Any,
-        epochs: int | None = None,
-        num_steps: int | None = None,
-        batch_size: int | None = None,
-        batch_args: Sequence[str | int] | None = None,
-        data_plate: str = sites.DATA_PLATE,
-        validation: Sequence[Any] | None = None,
-        patience: int | None = None,
-        callbacks: Iterable[Callback] = (),
-        progress: bool = True,
-        seed: int | None = None,
-        checkpoint: str | os.PathLike[str] | None = None,
-        checkpoint_seconds: float = 30.0,
-        **kwargs: Any,
-    ) -> History:
-        """Train on the model's arguments, or on one `DataLoader` that yields them.
-
-        The run lasts `epochs` or `num_steps`, by default 5,000 steps. Batches are shuffled, and
-        scaled to the whole data set. `validation` is a tuple of held-out arguments, scored after
-        each epoch. With `patience`, the run stops after that many epochs without a better
-        validation loss (training loss, if there is none) and returns to the best parameters.
-        Each callback gets the `History` after every epoch, and may return `True` to stop.
-
-        The run is saved to the file `checkpoint` every `checkpoint_seconds` and at its end. If
-        that file exists, the run goes on from there.
-        """
-        seconds = checks.positive("checkpoint_seconds", checkpoint_seconds, or_zero=True)
-        with seeded(seed), self._program.audited():
-            source = make_epochs(self, data, kwargs, batch_size, batch_args, data_plate)
-            saver = None if checkpoint is None else FitCheckpoint(self, source, checkpoint, seconds)
-            fit = Fit(self, source, validation, patience, list(callbacks), saver)
-            return fit.run(epochs, num_steps, progress and self._processes.is_first)
-
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the parameters, buffers, optimiser, step count and torch's random state."""
-        checkpoints.write(self, path)
-
-    def load(self, path: str | os.PathLike[str], /, *args: Any, **kwargs: Any) -> None:
-        """Go on from what `save` wrote. Before the first step it needs a batch, as `step` does."""
-        has_batch = args or kwargs or not (self._parameters or self._names)
-        if not has_batch and not self._parameters:
-            raise ValueError("This SVI has no parameters yet. Pass a batch: svi.load(path, x, y).")
-        tree = checkpoints.read(self, path)
-        if has_batch:
-            state.create_parameters(self, self._converted(args, kwargs), None)
-        checkpoints.restore(self, tree, path)
-
-    def _converted(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
+    def converted(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
         names = self._names[: len(args)]
-        call = (
-            Call(args, kwargs, names)
-            if len(names) == len(args)
-            else Call.of(self.model, args, kwargs)
-        )
+        is_named = len(names) == len(args)
+        call = Call(args, kwargs, names) if is_named else Call.of(self.model, args, kwargs)
         if self._first_weight is not None and self._first_weight.is_floating_point():
             return convert(self.model, call, TensorFormat.of(self._first_weight))
         self._format = self._format or data_format(self.model, call)
         return convert(self.model, call, self._format)
 
-    def _step_on(self, call: Call, scale: ScaleData | None = None, upcoming: int = 0) -> float:
+    def step_on(self, call: Call, scale: ScaleData | None = None, upcoming: int = 0) -> float:
         set_rates(self.optim, self.steps_taken)
         if self.steps_taken % _STEPS_BETWEEN_NOTICES == 0 and not self._shared:
             for guide in self._listeners:
                 guide.notice(call)
-        controls = [*self.objective.controls()] if isinstance(self.objective, ELBO) else []
-        if self._shared:
-            loss = self._shared.step(self, call, scale, upcoming)
-        else:
-            loss = self._own_step(call, scale, upcoming)
+        step, annealing, controls = self.step_number, self.annealing(), self.controls()
+        try:
+            if self._shared:
+                loss = self._shared.step(call, scale, controls, upcoming)
+            else:
+                loss, _ = self.own_step(call, scale, controls, upcoming)
+        except Exception:
+            self.step_number = step
+            raise
+        self.step_number, self.steps_taken = step + 1, self.steps_taken + 1
         if isinstance(loss, float):  # some of Pyro's losses give several numbers
-            self._course.add(loss, controls)
-            if self._course.steps == 1:
-                self._publish_course()
+            self.course.add(loss, annealing)
+            if self.course.steps == 1:
+                self.publish_course()
         return loss
 
-    def _publish_course(self) -> None:
-        note_fit(self.guide, self._course, sum(p.numel() for p in self._parameters.values()))
+    def own_step(
+        self, call: Call, scale: ScaleData | None, controls: tuple[float, ...], upcoming: int
+    ) -> tuple[float, Statistics]:
+        """Where processes share the step, this only measures."""
+        flat, phase = call.flatten(), self.phase(controls)
+        key = flat.key, scale and (scale.plate, scale.scale), phase
+        compiled = self._compiled.get(signature := (key, flat.signature))
+        is_ready = compiled is not None and self._is_current(compiled)
+        if is_ready and compiled and (result := compiled.attempt(flat, key, controls, upcoming)):
+            return result
+        self.program.route = "eager"
+        with guard.undone_on_error(self.moving_buffers()):
+            loss, statistics = self._checked_measure(call, scale, controls)
+            trained = {name: p for name, p in self.optimised.items() if p.grad is not None}
+            if not self._shared:
+                self.apply(statistics, controls)
+        if scale is None:
+            self._note_batch_size(call)
+        if self.compile is not False:
+            if compiled is None and len(self._compiled) >= _MOST_SIGNATURES:
+                del self._compiled[next(iter(self._compiled))]
+                self.program.warn_while(CHANGING_ARGUMENTS)
+            self._compiled[signature] = CompiledStep(self, call, scale, phase, trained, statistics)
+        return loss, statistics
 
-    def _own_step(self, call: Call, scale: ScaleData | None, upcoming: int) -> float:
-        """Where processes share the step, this leaves the gradients and updates nothing."""
-        flat = call.flatten()
-        key = flat.key, scale and (scale.plate, scale.scale)
-        signature = key, flat.signature
-        compiled = self._compiled.get(signature)
-        loss = None
-        if compiled is not None and self._is_current(compiled):
-            loss = compiled.attempt(self._program, flat, key, self._step_number, upcoming)
-        if loss is None:
-            self._program.route = "eager"
-            loss = self._eager_step(call, scale)
-            if scale is None:
-                self._note_batch_size(call)
-            if self._compiles:
-                self._prepare_next_step(signature, call, scale)
-        self.steps_taken += 1
-        return loss
+    def apply(self, statistics: Statistics, controls: tuple[float, ...]) -> None:
+        step = self.step_number
+        try:
+            with torch.no_grad():
+                updates = self.updates(statistics, self.as_tensor(controls))
+            for update in updates:
+                guard.check_tensors({update.site: update.new}, "new value", step)
+            guard.guarded_update(self.optim, self.optimised, step)
+        except torch.linalg.LinAlgError as error:
+            raise guard.non_finite_loss(step, None, math.nan) from error
+        finally:
+            guard.clear_gradients(self.optimised)
+        guard.assign((update.old for update in updates), (update.new for update in updates))
 
     @property
-    def _step_number(self) -> int:
+    def step_number(self) -> int:
+        """What schedules read; Pyro's losses have none."""
         return self.objective.step if isinstance(self.objective, ELBO) else self.steps_taken
 
-    @_step_number.setter
-    def _step_number(self, step: int) -> None:
-        """What schedules read; Pyro's losses have none."""
+    @step_number.setter
+    def step_number(self, step: int) -> None:
         if isinstance(self.objective, ELBO):
             self.objective.step = step
+
+    def annealing(self) -> list[float]:
+        return [*self.objective.controls()] if isinstance(self.objective, ELBO) else []
+
+    def parameters(self) -> dict[str, Tensor]:
+        return self.own_parameters() | self.optimised
+
+    def optimised_in(self, trace: Any) -> dict[str, Tensor]:
+        own = set(map(id, self.own_parameters().values()))
+        return {name: leaf for name, leaf in guard.leaves(trace).items() if id(leaf) not in own}
+
+    def as_tensor(self, numbers: Tensor | Sequence[float] | float) -> Tensor:
+        """In the format of the parameters."""
+        like = next(iter(self.parameters().values()), torch.zeros(()))
+        return torch.as_tensor(numbers, dtype=like.dtype).to(like.device)
+
+    def moving_buffers(self) -> list[Tensor]:
+        return guard.moving_buffers(self._modules)
+
+    def tensors(self) -> dict[str, Tensor]:
+        """All that it holds, under names that are the same in every process."""
+        found: dict[int, tuple[str, Tensor]] = {}
+        for role in ("model", "guide"):
+            for index, module in enumerate(reachable_modules(getattr(self, role)).values()):
+                for name, tensor in (*module.named_parameters(), *module.named_buffers()):
+                    found.setdefault(id(tensor), (f"{role}{index}/{name}", tensor))
+        for name, tensor in self.optimised.items():
+            found.setdefault(id(tensor), (f"param/{name}", tensor))
+        return dict(found.values())
+
+    def create_parameters(self, call: Call, scale: ScaleData | None) -> None:
+        """Guides make theirs when they first run."""
+        with forked_random_state(), poutine.trace(param_only=True) as capture:
+            self.trial_loss(call, scale)
+        self.optimised = self.optimised_in(capture.trace)
+
+    def trial_loss(self, call: Call, scale: ScaleData | None) -> float:
+        """The loss, with every buffer left as it was."""
+        buffers = [buffer for module in self._modules for buffer in module.buffers()]
+        with guard.preserved(buffers), scale or nullcontext():
+            return self.evaluate_loss(*call.args, **call.kwargs)
+
+    def publish_course(self) -> None:
+        note_fit(self.guide, self.course, sum(p.numel() for p in self.parameters().values()))
+
+    def forget_compiled(self) -> None:
+        self._compiled.clear()
+        self._modules = list(reachable_modules((self.model, self.guide)).values())
+        self.program.forget([self.model, self.guide])
 
     def _is_current(self, compiled: CompiledStep) -> bool:
         parts = (self.model, self.guide, self.optim, self.loss_and_grads)
@@ -234,45 +283,27 @@ class SVI(pyro.infer.SVI):
         if parts[3] != self._built_for[3]:
             self.objective = self.loss_and_grads
         self._built_for = parts
-        self._forget_compiled()
+        self.forget_compiled()
         return False
 
-    def _forget_compiled(self) -> None:
-        self._compiled.clear()
-        self._program.forget([self.model, self.guide])
-
-    def _prepare_next_step(self, signature: Hashable, call: Call, scale: ScaleData | None) -> None:
-        if signature not in self._compiled and len(self._compiled) >= _MOST_SIGNATURES:
-            del self._compiled[next(iter(self._compiled))]
-            self._program.warn_while(CHANGING_ARGUMENTS)
-        self._compiled[signature] = CompiledStep(
-            self.model,
-            self.guide,
-            None if self._shared else self.optim,
-            self.objective,
-            call,
-            scale,
-            self._parameters,
-            self._trained,
-        )
-
-    def _eager_step(self, call: Call, scale: ScaleData | None) -> float:
-        step, backup = self._step_number, finite.Backup(finite.moving_buffers(self._modules))
-        try:
-            with self._checked(call), scale or nullcontext():
-                loss, parameters = self._loss_and_gradients(call, step)
-            self._trained = {name: p for name, p in parameters.items() if p.grad is not None}
-            if not self._shared:
-                finite.guarded_update(self.optim, parameters, step)
-        except Exception:
-            backup.restore()
-            self._step_number = step
-            raise
-        self._parameters = parameters
-        return loss
+    def _checked_measure(
+        self, call: Call, scale: ScaleData | None, controls: tuple[float, ...]
+    ) -> tuple[Any, Statistics]:
+        step = self.step_number
+        with poutine.trace(param_only=True) as capture:
+            try:
+                with self._checked_data(call), scale or nullcontext():
+                    result = self.measure_in_python(call, controls)
+            except NonFiniteError:
+                guard.clear_gradients(guard.leaves(capture.trace))
+                raise
+        self.step_number, optimised = step, self.optimised_in(capture.trace)  # ELBO counts itself
+        guard.check_gradients(optimised, step)
+        self.optimised = optimised
+        return result
 
     @contextmanager
-    def _checked(self, call: Call) -> Iterator[None]:
+    def _checked_data(self, call: Call) -> Iterator[None]:
         """Accepting NaN takes a run of the model, so later ones are looked at only on a failure."""
         is_trusted = self._masks_gaps
         self._masks_gaps = is_trusted or check_data(self.model, call)
@@ -283,33 +314,14 @@ class SVI(pyro.infer.SVI):
                 check_data(self.model, call)
             raise
 
-    def _loss_and_gradients(self, call: Call, step: int) -> tuple[Any, dict[str, Tensor]]:
-        with poutine.trace(param_only=True) as capture:
-            if isinstance(self.objective, ELBO):
-                loss = self.loss_and_grads(self.model, self.guide, *call.args, **call.kwargs)
-                return loss, finite.leaves(capture.trace)
-            random_state = torch.get_rng_state()
-            try:
-                with CheckObservations():
-                    loss = self.loss_and_grads(self.model, self.guide, *call.args, **call.kwargs)
-            except ValueError as error:  # Pyro's validation, which names neither step nor site
-                self._blame(call, step, random_state, error)
-        parameters = finite.leaves(capture.trace)
-        values = [torch_item(v) for v in (loss if isinstance(loss, tuple) else [loss])]
-        if not all(map(math.isfinite, values)):
-            finite.clear_gradients(parameters)
-            self._blame(call, step, random_state, finite.non_finite_loss(step, None, values[0]))
-        finite.check_gradients(parameters, step)
-        return tuple(values) if isinstance(loss, tuple) else values[0], parameters
-
-    def _blame(self, call: Call, step: int, random_state: Tensor, error: Exception) -> NoReturn:
+    def _blame(self, call: Call, random_state: Tensor, error: Exception) -> NoReturn:
         """Run the failed particle again, to raise an error that names its site."""
         torch.set_rng_state(random_state)
         try:
             with torch.no_grad(), pyro.validation_enabled(False), checks.skipped():
                 terms = site_terms(*run_particle(self.model, self.guide, call), uses_kl=False)
             if "parameter" in str(error) or isinstance(error, NonFiniteError):
-                finite.check_terms(terms, step)
+                guard.check_terms(terms, self.step_number)
         except NonFiniteError as named:
             raise named from error
         except (ValueError, RuntimeError, IndexError):

@@ -1,6 +1,7 @@
-"""Where a sampler's minibatches come from: arrays or a `DataLoader`.
+"""Where minibatches come from, arrays or a `DataLoader`, and the three orders that they come in.
 
-A batch is a tuple of tensors, which a compiled step takes as arguments.
+`Feed.draw` gives independent batches, as samplers need. A `Stream` gives full batches from shuffled
+passes. `ArrayFeed.epoch` gives one shuffled pass, whose last batch may be short.
 """
 
 import math
@@ -13,26 +14,27 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 
 from pyrobnn.core.calls import Call, Model
+from pyrobnn.core.processes import Processes
 from pyrobnn.core.randomness import RandomState
 from pyrobnn.core.snapshot import Names, Resumable
 from pyrobnn.errors import warn
 from pyrobnn.target.loaders import (
     NO_BATCHES,
+    calls_of,
     keeps_order,
     own_generators,
-    reshuffled,
     rows_in,
     sampling_bias,
 )
 from pyrobnn.target.minibatch import Rows
 from pyrobnn.target.structure import convert, data_format, prepare
 
-Batch = tuple[Tensor, ...]
+Batch = tuple[Tensor, ...]  # row numbers, or a loader's tensors; a compiled step takes either
 
-_ROWS_AT_ONCE = 1024
+_ROWS_AT_ONCE, _ROWS_TO_SHUFFLE = 1024, 4096
 
 
-class BatchSource(Resumable, ABC):
+class Feed(Resumable, ABC):
     size: int  # of a batch
     count: int  # of all rows
     rows: Rows  # some or all of them
@@ -50,9 +52,7 @@ class BatchSource(Resumable, ABC):
         """The rows, once each, in pieces that fit in memory."""
 
 
-class ArrayBatches(BatchSource):
-    """Row numbers, drawn with replacement."""
-
+class ArrayFeed(Feed):
     def __init__(self, rows: Rows, size: int, device: torch.device) -> None:
         self.rows, self.size, self.count, self.device = rows, size, rows.count, device
 
@@ -67,8 +67,16 @@ class ArrayBatches(BatchSource):
         rows = torch.arange(self.count, device=self.device)
         return zip(rows.split(max(self.size, _ROWS_AT_ONCE)))
 
+    def epoch(self, processes: Processes) -> Iterator[Tensor]:
+        """This process's row numbers in each batch."""
+        is_whole = self.size >= self.count
+        order = torch.arange(self.count) if is_whole else torch.randperm(self.count)
+        return map(
+            processes.rows, (order if is_whole else processes.of_first(order)).split(self.size)
+        )
 
-class LoaderBatches(BatchSource):
+
+class LoaderFeed(Feed):
     """A loader's epochs as one stream of rows, so that every batch is full and no row is left out.
 
     The loader runs on random numbers of its own, which lets a resumed run replay its epoch.
@@ -108,8 +116,7 @@ class LoaderBatches(BatchSource):
         return Call(own.args, {**own.kwargs, **self._kwargs}, own.names)
 
     def one_pass(self) -> Iterator[Batch]:
-        batches = reshuffled(self.loader)
-        return (self._tensors(Call.of_batch(self._model, batch, {})) for batch in batches)
+        return map(self._tensors, calls_of(self._model, self.loader))
 
     def draw(self, shape: tuple[int, ...], generator: torch.Generator | None) -> Batch:
         count, chains = math.prod(shape), shape[-1]
@@ -171,3 +178,50 @@ class LoaderBatches(BatchSource):
                 "one shape."
             )
         return tuple(flat.tensors)
+
+
+class Stream(Resumable):
+    """Full batches without end, with a leading axis of `members`, or none if they share a batch.
+
+    Each member goes through its own `rows`, or through all, in shuffled passes of its own, unless
+    the batches are `independent`. Without a feed, every batch is empty.
+    """
+
+    saved: Names = ("feed", "_waiting")
+
+    def __init__(
+        self,
+        feed: Feed | None,
+        members: int | None,
+        *,
+        rows: Tensor | None = None,
+        size: int | None = None,
+        independent: bool = False,
+    ) -> None:
+        self.feed, self.independent, self._members = feed, independent, members
+        self.size = size or (feed.size if feed else 1)
+        self.epoch_length = math.ceil(feed.count / self.size) if feed else 1
+        if rows is None and isinstance(feed, ArrayFeed) and not independent:
+            rows = torch.arange(feed.count, device=feed.device).repeat(members or 1, 1)
+        self._rows, self._waiting = rows, torch.zeros(0) if rows is None else rows[:, :0]
+
+    def __iter__(self) -> Iterator[Batch]:
+        return self
+
+    def __next__(self) -> Batch:
+        if self.feed is None:
+            return ()
+        if self.independent or self._rows is None:
+            batch = self.feed.draw((self._members or 1,), None)
+        else:
+            batch = (self._rows if self.epoch_length == 1 else self._next_rows(self._rows),)
+        return batch if self._members else tuple(part[0] for part in batch)
+
+    def _next_rows(self, rows: Tensor) -> Tensor:
+        if self._waiting.shape[1] < self.size:
+            members, count = rows.shape
+            passes = math.ceil(_ROWS_TO_SHUFFLE / count)
+            order = torch.rand(members, passes, count, device=rows.device).argsort().flatten(1)
+            self._waiting = torch.cat([self._waiting, rows.gather(1, order)], 1)
+        batch, self._waiting = self._waiting.tensor_split([self.size], 1)
+        return batch.clone(memory_format=torch.contiguous_format)

@@ -1,27 +1,22 @@
 """Whether two runs, resumed or side by side, have the same data and the same density."""
 
 import zlib
-from collections.abc import Iterable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from pyrobnn.core.calls import Model
-from pyrobnn.core.data import NARROW
 from pyrobnn.core.processes import Processes, checksum
 from pyrobnn.core.randomness import forked_random_state, seeded
-from pyrobnn.engine.reachable import reachable_modules
-from pyrobnn.errors import warn
-from pyrobnn.target.feed import LoaderBatches
+from pyrobnn.target.feed import LoaderFeed
 from pyrobnn.target.loaders import row_sampler
 from pyrobnn.target.potential import Potential
 
 
 def description(potential: Potential, start: Tensor) -> dict[str, Any]:
-    batches = potential.batches
+    batches = potential.feed
     sums: Any
-    if isinstance(batches, LoaderBatches):
+    if isinstance(batches, LoaderFeed):
         first, second = (_unordered_checksums(batches, seed) for seed in (0, 1))
         # What a loader augments differs from pass to pass, and cannot be compared.
         sums = [a if a == b else None for a, b in zip(first, second, strict=True)]
@@ -41,10 +36,10 @@ def description(potential: Potential, start: Tensor) -> dict[str, Any]:
 
 def repeatable_value(potential: Potential, start: Tensor, batch: list[Tensor]) -> Tensor | None:
     """The potential at the first start, unless it is random beyond the reach of torch's seed."""
-    results = []
+    results, free = [], potential.layout.split(start[0, : potential.layout.size])
     for _ in range(2):
         with seeded(0), torch.no_grad():
-            results.append(potential.value_at(potential.layout.split(start[0]), tuple(batch)).cpu())
+            results.append(potential.value_at(free, tuple(batch)).cpu())
     return results[0] if results[0].equal(results[1]) else None
 
 
@@ -52,24 +47,9 @@ def is_same_value(first: Tensor | None, second: Tensor | None) -> bool:
     return first is None or second is None or torch.allclose(first, second, rtol=1e-5, atol=1e-4)
 
 
-def can_compare_with_uncorrected(model: Model, saved: Iterable[Tensor]) -> bool:
-    """With a run from before padding rows were fixed, and half precision was widened."""
-    layers = (layer for module in reachable_modules(model).values() for layer in module.modules())
-    is_padded = any(isinstance(m, nn.Embedding) and m.padding_idx is not None for m in layers)
-    if is_padded or any(tensor.dtype in NARROW for tensor in saved):
-        warn(
-            "The checkpoint was saved with a random padding row, or in half precision. The run "
-            "goes on without either, so its model and data cannot be checked to be the same."
-        )
-        return False
-    return True
-
-
 def first_rows(potential: Potential) -> list[Tensor]:
     with seeded(0):
-        return (
-            [part[:64] for part in next(potential.batches.one_pass())] if potential.batches else []
-        )
+        return [part[:64] for part in next(potential.feed.one_pass())] if potential.feed else []
 
 
 @forked_random_state()
@@ -89,7 +69,7 @@ def agree(processes: Processes, potential: Potential) -> None:
         raise ValueError("The processes have different models: their densities differ.")
 
 
-def _unordered_checksums(batches: LoaderBatches, seed: int) -> list[int]:
+def _unordered_checksums(batches: LoaderFeed, seed: int) -> list[int]:
     """For each tensor of a batch, over one pass."""
 
     def total(part: Tensor) -> int:

@@ -17,6 +17,7 @@ from torch.utils.data import (
 )
 
 from pyrobnn.core import data
+from pyrobnn.core.calls import Call, Model
 from pyrobnn.core.processes import Processes, checksum
 from pyrobnn.core.randomness import RandomState, seeded
 from pyrobnn.errors import warn
@@ -61,22 +62,21 @@ def require_whole_set(processes: Processes, loader: DataLoader[Any]) -> None:
             batch = loader.collate_fn(some) if loader.batch_sampler else some
         return checksum(*(tensor for _, tensor in data.named_tensors(batch, "")))
 
-    if all(
-        processes.gathered(sample_checksum() == sample_checksum())
-    ):  # or else NumPy or Python augments them
-        processes.require_same(
-            "the checksum of some rows of the loader's data set", sample_checksum()
-        )
+    own = sample_checksum()
+    if all(processes.gathered(own == sample_checksum())):  # or else NumPy or Python augments them
+        processes.require_same("the checksum of some rows of the loader's data set", own)
 
 
-def reshuffled(loader: DataLoader[Any], agree: Callable[[int], int] = int) -> DataLoader[Any]:
-    """Left alone, a `DistributedSampler` gives a process the same rows in every epoch."""
+def calls_of(
+    model: Model, loader: DataLoader[Any], agree: Callable[[int], int] = int
+) -> Iterator[Call]:
+    """One pass. Left alone, a `DistributedSampler` would give a process the same rows in each."""
     sampler = row_sampler(loader)
     if isinstance(sampler, DistributedSampler):
         if sampler.num_replicas > 1 and not sampler.shuffle:
             raise ValueError("The DistributedSampler needs shuffle=True, to treat all rows alike.")
         sampler.set_epoch(agree(int(torch.randint(2**31, ()))))
-    return loader
+    return (Call.of_batch(model, batch, {}) for batch in loader)
 
 
 @contextmanager
@@ -102,6 +102,11 @@ def sampling_bias(loader: DataLoader[Any]) -> str | None:
             "shuffle=True."
         )
     return None
+
+
+def gives_each_row_once(loader: DataLoader[Any]) -> bool:
+    """As a sum over the rows needs, such as that of the curvature."""
+    return not (drops_rows(loader) or getattr(row_sampler(loader), "replacement", False))
 
 
 def keeps_order(loader: DataLoader[Any]) -> bool:
@@ -145,15 +150,22 @@ def _chosen_items(loader: DataLoader[Any], size: int) -> Sequence[Any]:
     if isinstance(sampler, WeightedRandomSampler | DistributedSampler):
         return range(size)
 
+    is_list = hasattr(sampler, "__getitem__")  # any other sampler may be endless
+
     def one_pass(seed: int) -> list[Any]:
         gives_batches = sampler is loader.batch_sampler
         with trial_pass(own_generators(loader), seed):
             items = chain.from_iterable(i if gives_batches or _is_list(i) else [i] for i in sampler)
-            # A sampler may be endless.
-            return [i.item() if hasattr(i, "item") else i for i in islice(items, 2 * size)]
+            some = islice(items, None if is_list else 2 * size)
+            return [i.item() if hasattr(i, "item") else i for i in some]
 
     first, second = one_pass(0), one_pass(1)
-    if len(first) < 2 * size and sorted(map(str, first)) == sorted(map(str, second)):
+    if is_list and len(first) >= 2 * size:
+        warn(
+            f"The DataLoader's sampler lists {len(first)} of its data set's {size} items, and each "
+            "counts as often as it is listed. For several epochs, use shuffle=True and epochs=."
+        )
+    if (is_list or len(first) < 2 * size) and sorted(map(str, first)) == sorted(map(str, second)):
         return first
     if len({*map(str, first + second)}) < _NEARLY_ALL * size:
         warn(

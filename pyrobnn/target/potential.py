@@ -24,11 +24,12 @@ from pyrobnn.core.calls import Call, Model, declared_targets
 from pyrobnn.core.randomness import forked_random_state
 from pyrobnn.distributions.log_uniform import LogUniform
 from pyrobnn.engine.batching import Mapper, select
+from pyrobnn.engine.program import CompileMode, Program
 from pyrobnn.errors import warn
 from pyrobnn.primitives import sites
 from pyrobnn.primitives.sites import Site
 from pyrobnn.target.enumeration import Enumerate
-from pyrobnn.target.feed import ArrayBatches, Batch, BatchSource, LoaderBatches
+from pyrobnn.target.feed import ArrayFeed, Batch, Feed, LoaderFeed
 from pyrobnn.target.frozen import FrozenModel, ModelState
 from pyrobnn.target.loaders import holds_loader
 from pyrobnn.target.minibatch import Rows, ScaleData, check_declared_rows
@@ -44,6 +45,10 @@ class Batching:
     args: Sequence[str | int] | None = None
     plate: str = sites.DATA_PLATE
     even_if_whole: bool = False  # index the rows although a batch is as large as the data
+
+    def check(self, data: Sequence[Any]) -> None:
+        if self.size is not None and checks.count("batch_size", self.size) and holds_loader(data):
+            raise ValueError("A DataLoader makes its own batches; leave batch_size out.")
 
     def always(self, size: int = sys.maxsize) -> "Batching":
         """Batches even where none were asked for: of `size`, which is by default every row."""
@@ -86,11 +91,11 @@ class Potential:
         *,
         needs_latents: bool = True,
     ) -> None:
-        self.batches: BatchSource | None = None
+        self.feed: Feed | None = None
         self.plate = batching.plate if batching else sites.DATA_PLATE
         if batching and holds_loader(call.args):
-            self.batches = LoaderBatches(model, call.args[0], call.kwargs)
-            self.call = self.batches.rows.call
+            self.feed = LoaderFeed(model, call.args[0], call.kwargs)
+            self.call = self.feed.rows.call
         else:
             tensor_format = data_format(model, call)
             self.call = prepare(model, call, tensor_format).map(_detached)
@@ -98,11 +103,11 @@ class Potential:
                 rows = Rows(self.call, batching.args)
                 if batching.size < rows.count or batching.even_if_whole:
                     size = min(batching.size, rows.count)
-                    self.batches = ArrayBatches(rows, size, tensor_format.device)
-        if self.batches:
-            self.structure = self.batches.rows.inspect(model, self.batches.size, self.plate)
-            check_declared_rows(self.structure.frame(self.plate), self.batches.count)
-            self._check_rest_of_data(model, self.batches)
+                    self.feed = ArrayFeed(rows, size, tensor_format.device)
+        if self.feed:
+            self.structure = self.feed.rows.inspect(model, self.feed.size, self.plate)
+            check_declared_rows(self.structure.frame(self.plate), self.feed.count)
+            self._check_rest_of_data(model, self.feed)
         else:
             self.structure = inspect_model(model, self.call)
         if missing := set(declared_targets(model)) - set(self.structure.observed):
@@ -131,7 +136,7 @@ class Potential:
         self.roots = [model, *self.call.flatten().objects]
         self._mapper: Callable[[Any, Any], Any] = Mapper()
 
-    def _check_rest_of_data(self, model: Model, batches: BatchSource) -> None:
+    def _check_rest_of_data(self, model: Model, batches: Feed) -> None:
         self.structure.require_local_sums(self.plate)
         for name, site in self.structure.latents.items():
             if sites.plate_frame(site, self.plate):
@@ -165,7 +170,7 @@ class Potential:
             return True
         start = self._all_sites.unconstrain(structure.starts())
         with forked_random_state(), torch.no_grad(), suppress(torch.linalg.LinAlgError):
-            batch = next(self.batches.one_pass()) if self.batches else ()
+            batch = next(self.feed.one_pass()) if self.feed else ()
             batch = tuple(part[:64] for part in batch)
             # A layer that starts at zero hides whatever comes before it.
             for free in (start, {n: v + 0.1 * torch.randn_like(v) for n, v in start.items()}):
@@ -177,11 +182,11 @@ class Potential:
     @property
     def is_noisy(self) -> bool:
         """Whether gradients are estimates: from batches, or from a model that is random."""
-        return self.batches is not None or self.is_random
+        return self.feed is not None or self.is_random
 
     @property
     def example_call(self) -> Call:
-        return self.batches.rows.take(slice(self.batches.size)) if self.batches else self.call
+        return self.feed.rows.take(slice(self.feed.size)) if self.feed else self.call
 
     def site_terms(
         self, free: Values, batch: Batch, model: Model | None = None
@@ -190,9 +195,9 @@ class Potential:
         values = self._all_sites.constrain(free)
         call = self.call
         scale: AbstractContextManager[Any] = nullcontext()
-        if self.batches:
-            call = self.batches.call(batch)
-            scale = ScaleData(self.plate, self.batches.count / len(batch[0]))
+        if self.feed:
+            call = self.feed.call(batch)
+            scale = ScaleData(self.plate, self.feed.count / len(batch[0]))
         with (
             poutine.block(),
             checks.skipped(),
@@ -234,10 +239,10 @@ class Potential:
 
     def value_at(self, free: Values, batch: Batch = ()) -> Tensor:
         """U at one point: estimated from `batch` or, without one, from all the data."""
-        if self.batches and not batch:
-            count = self.batches.count
+        if self.feed and not batch:
+            count = self.feed.count
             first, *rest = (
-                len(b[0]) / count * self.value_at(free, b) for b in self.batches.one_pass()
+                len(b[0]) / count * self.value_at(free, b) for b in self.feed.one_pass()
             )
             return sum(rest, first)
         first, *rest = self.site_terms(free, batch).values()
@@ -261,6 +266,13 @@ class Potential:
             (gradient,) = torch.autograd.grad(value.sum(), positions)
         return value.detach(), gradient
 
+    def program(self, name: str | None, compile: CompileMode, *roots: Any) -> Program:
+        """For functions of this potential that also read `roots`."""
+        tolerating = self.tolerating_failures
+        return Program(
+            name, [*self.roots, *roots], compile, blocks_handlers=True, tolerating=tolerating
+        )
+
     @contextmanager
     def tolerating_failures(self) -> Iterator[None]:
         """A chain at which a factorisation fails gets NaN, as it does in a recorded graph."""
@@ -274,7 +286,7 @@ class Potential:
         self, shape: tuple[int, ...], generator: torch.Generator | None = None
     ) -> Batch:
         """The arguments that follow the positions in `value`; none without batches."""
-        return self.batches.draw(shape, generator) if self.batches else ()
+        return self.feed.draw(shape, generator) if self.feed else ()
 
     def blame(self, positions: Tensor, *batches: Tensor) -> tuple[str, str]:
         """The first site at which some chain is non-finite, and what is non-finite there."""

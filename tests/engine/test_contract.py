@@ -127,7 +127,7 @@ def test_every_prior_likelihood_guide_and_kernel_is_under_contract():
         "Invariant",
         "HeteroscedasticCategorical",
     }
-    assert {*KERNELS, *OTHER_KERNELS} == set(kernels.__all__) - {"State"}
+    assert {*KERNELS, *OTHER_KERNELS} == set(kernels.__all__) - {"Inputs", "State", "Transition"}
 
 
 def problem(prior="Normal", likelihood="Gaussian"):
@@ -172,7 +172,7 @@ def svi_run(compile, build=problem, guide="weights", loss=ELBO, optim=None, step
     buffers = list(model.buffers()) if isinstance(model, nn.Module) else []
     return (
         losses,
-        {local_name(name): p for name, p in svi._parameters.items()},
+        {local_name(name): p for name, p in svi.optimised.items()},
         buffers,
         torch.rand(3),
     )

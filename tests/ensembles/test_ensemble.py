@@ -12,8 +12,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import pyrobnn
 from pyrobnn import BNN, Ensemble, NonFiniteError, PyrobnnWarning, kernels, likelihoods, priors
-from pyrobnn.ensembles.batches import epochs_of
-from pyrobnn.target.feed import ArrayBatches
+from pyrobnn.target.feed import ArrayFeed, Stream
 from pyrobnn.target.minibatch import Rows
 from tests.problems import ONE_WEIGHT, TWO_WEIGHTS, assert_mean, mlp, regression_data
 
@@ -120,7 +119,7 @@ def test_bootstrap_members_fit_their_own_resamples():
 @pytest.mark.parametrize(("count", "size"), [(7, 3), (5000, 999)])
 def test_each_epoch_holds_every_row_once_in_an_order_of_the_members_own(count, size):
     rows = Rows(pyrobnn.core.calls.Call((torch.zeros(count),), {}, ("x",)))
-    batches = epochs_of(ArrayBatches(rows, size, torch.device("cpu")), 2)
+    batches = Stream(ArrayFeed(rows, size, torch.device("cpu")), 2)
     stream = torch.cat([next(batches)[0] for _ in range(3 * count // size + 1)], 1)
     epochs = stream[:, : 3 * count].unflatten(1, (3, count))
     assert (epochs.sort().values == torch.arange(count)).all()

@@ -134,19 +134,19 @@ def test_the_function_space_direction_is_the_pulled_back_score(method, monkeypat
     )
     ensemble = Ensemble(model, 4, repulsion=Repulsion(method, "function", num_prior_draws=20))
     ensemble.fit(x, y, num_steps=0, batch_size=3, **QUIET)
-    descent, rows = ensemble._descent, torch.tensor([4, 0, 2])
-    found = descent.gradient(descent.positions, (), (rows,))[1]
+    descent, rows = ensemble._training, torch.tensor([4, 0, 2])
+    found = descent.gradient(descent.state.position, (), (rows,))[1]
 
     def function(position):
         weights = descent.members.layout.split(position)
         weights.pop("likelihood.scale")
         return torch.func.functional_call(net, weights, x[rows])[:, 0]
 
-    outputs, from_prior = (torch.vmap(function)(p) for p in (descent.positions, prior[0]))
-    scale, residuals = descent.positions[:, -1:].exp(), y[rows] - outputs
+    outputs, from_prior = (torch.vmap(function)(p) for p in (descent.state.position, prior[0]))
+    scale, residuals = descent.state.position[:, -1:].exp(), y[rows] - outputs
     score = 2 * residuals / scale**2 + brute_force_score("ssge", from_prior, outputs)
     score -= brute_force_score(method, outputs)
-    jacobians = torch.vmap(torch.func.jacrev(function))(descent.positions)
+    jacobians = torch.vmap(torch.func.jacrev(function))(descent.state.position)
     expected = (score[:, None] @ jacobians)[:, 0]
     # The noise keeps its own prior, a half-normal with the Jacobian of its logarithm.
     expected[:, -1:] = 2 * ((residuals / scale).square() - 1).sum(1, True) - scale**2 + 1

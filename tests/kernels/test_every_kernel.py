@@ -71,7 +71,12 @@ CASES = {
 
 
 def test_no_kernel_is_left_out():
-    assert {name.split()[0] for name in CASES} == set(kernels.__all__) - {"Custom", "State"}
+    assert {name.split()[0] for name in CASES} == set(kernels.__all__) - {
+        "Custom",
+        "Inputs",
+        "State",
+        "Transition",
+    }
 
 
 @pytest.mark.parametrize("temperature", [1.0, 0.25])
@@ -97,10 +102,10 @@ def test_it_gives_the_same_draws_in_pyros_mcmc(name):
     stock.run(X, Y)
     torch.manual_seed(0)
     kernel = make(0.5, batch_sizes[-1])
-    potential = kernel.potential((X, Y), {})
-    sampler = kernel.sampler(potential, potential.layout.flatten(start)[None], 3, 1, "auto")
-    goal = sampler.timetable.steps(4)
-    found = [draws.positions for report in sampler.advance(goal, goal) for draws in report.draws]
+    potential, plan, kept = kernel.potential_on((X, Y), {}), kernel.draw_plan(3), []
+    first = potential.layout.flatten(start)[None]
+    list(kernel.started(potential, first, plan, "auto", kept.append).advance(*[plan.steps(4)] * 2))
+    found = [draws.positions for draws in kept]
     torch.testing.assert_close(weights(stock), torch.cat(found, 1), atol=1e-4, rtol=1e-4)
     exported = Posterior.from_mcmc(stock).to_arviz(X, Y, num_prior_samples=0)
     assert exported["sample_stats"]["configurational_temperature"].shape == (1, 4)

@@ -86,7 +86,7 @@ def test_pyros_mcmc_replays_a_graph_too():
     routes = set()
 
     def note(kernel, *_):
-        routes.add(kernel._chain.sampler.program.route)
+        routes.add(kernel._chain.kernel.program.route)
 
     stock(SGLD(ONE_WEIGHT.model(), 0.01), 5, 100, hook_fn=note).run(*ONE_WEIGHT.data)
     assert routes == {"graph"}

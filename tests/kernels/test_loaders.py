@@ -50,7 +50,7 @@ def test_batches_are_full_and_scaled_to_all_the_rows(loader, count):
         )
         gradients = potential.value_and_gradient(point, *batches)[1]
         torch.testing.assert_close(gradients.mean(0), exact_gradient[0], atol=1e-4, rtol=1e-4)
-    assert potential.batches.count == count
+    assert potential.feed.count == count
 
 
 def test_each_chain_sees_every_row_of_a_loader_that_does_not_shuffle():

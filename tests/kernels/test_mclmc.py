@@ -36,12 +36,18 @@ def test_a_kick_solves_its_differential_equation(seed, size, length):
 def test_a_step_reverses_and_its_energy_error_falls_as_the_cube():
     kernel = MCLMC(exact.model, 0.1)
     start = torch.randn(8, 3) / 3
-    sampler = kernel.sampler(kernel.potential((exact.X, exact.Y), {}), start, 0, 1, False)
-    there, error = sampler.integrate(sampler.state, torch.tensor(0.1))
-    back, returned = sampler.integrate(there._replace(velocity=-there.velocity), torch.tensor(0.1))
+    sampler = kernel.started(
+        kernel.potential_on((exact.X, exact.Y), {}), start, kernel.draw_plan(0), False, [].append
+    )
+    there, error = sampler.integrate(sampler.state, torch.tensor(0.1), 1.0)
+    back, returned = sampler.integrate(
+        there._replace(velocity=-there.velocity), torch.tensor(0.1), 1.0
+    )
     torch.testing.assert_close((back.position, -back.velocity), (start, sampler.state.velocity))
     torch.testing.assert_close(returned, -error, atol=1e-4, rtol=0)
-    ratio = sampler.integrate(sampler.state, torch.tensor(0.2))[1].abs().sum() / error.abs().sum()
+    ratio = (
+        sampler.integrate(sampler.state, torch.tensor(0.2), 1.0)[1].abs().sum() / error.abs().sum()
+    )
     assert math.log2(ratio) == pytest.approx(3, abs=0.6)
 
 

@@ -67,7 +67,9 @@ def test_one_transition_leaves_a_skewed_target_unchanged_even_with_a_rough_step(
     exact = dist.Gamma(torch.tensor([2.0, 20.0]), 1.0)
     kernel = NUTS(model, step_size=0.38, adapt_step_size=False, max_tree_depth=4)
     start = exact.sample((4000,))
-    sampler = kernel.sampler(kernel.potential((), {}), start.log(), 0, 1, False)
+    sampler = kernel.started(
+        kernel.potential_on((), {}), start.log(), kernel.draw_plan(0), False, [].append
+    )
     list(sampler.advance(1, 1))
     moved = sampler.position.exp()
     assert (moved != start.log().exp()).any(1).float().mean() > 0.5

@@ -7,12 +7,13 @@ from pathlib import Path
 
 import pytest
 import torch
+from filelock import FileLock
 from torch import nn
 from torch.utils.data import DataLoader, Dataset, TensorDataset
 
 from pyrobnn import BNN, MCMC, kernels, likelihoods, load, priors, schedules
 from pyrobnn.engine import program
-from pyrobnn.mcmc.checkpoint import Checkpoint
+from pyrobnn.run.checkpoint import Checkpoint
 from tests.kernels.test_custom import crank_nicolson
 
 FILES = Path(__file__).parents[1] / "files" / "checkpoints-v1"
@@ -80,7 +81,9 @@ def keeping_copies(monkeypatch, folder):
 
 def test_no_kernel_is_left_out():
     assert (
-        set(KERNELS) == set(kernels.__all__) - {"State"} == {path.name for path in FILES.iterdir()}
+        set(KERNELS)
+        == set(kernels.__all__) - {"Inputs", "State", "Transition"}
+        == {path.name for path in FILES.iterdir()}
     )
 
 
@@ -251,7 +254,7 @@ def test_a_run_holds_its_folder_from_before_it_writes(tmp_path, monkeypatch):
 
     monkeypatch.setattr(Checkpoint, "begin", race_then_begin)
     first = attempt(Y)
-    with Checkpoint(tmp_path).lock(), pytest.raises(RuntimeError, match="Another run is using"):
+    with FileLock(tmp_path / ".lock"), pytest.raises(RuntimeError, match="Another run is using"):
         first.extend(1)
     assert first.extend(1).get_samples(True)["0.bias"].shape[1] == 3
 

@@ -163,12 +163,12 @@ def test_a_failed_step_is_named_and_changes_nothing(method):
     stepper = method(model, compile=True)
     for _ in range(3):
         stepper.step(x, y)
-    before = copy.deepcopy([stepper.guide.state_dict(), model.state_dict(), stepper._averages])
+    before = copy.deepcopy([stepper.guide.state_dict(), model.state_dict(), stepper.averages])
     with pytest.raises(ValueError, match="non-finite"):
         stepper.step(x / 0, y)
     with pytest.raises(pyrobnn.NonFiniteError, match="step 3, at site 'y'"):
         stepper.step(x, y * 1e30)
-    after = [stepper.guide.state_dict(), model.state_dict(), stepper._averages]
+    after = [stepper.guide.state_dict(), model.state_dict(), stepper.averages]
     torch.testing.assert_close(after, before, atol=0, rtol=0)
 
 

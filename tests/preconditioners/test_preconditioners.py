@@ -8,7 +8,7 @@ from torch import nn
 
 from pyrobnn import BNN, likelihoods, priors
 from pyrobnn.kernels import GGMC, HMC, MALA, MCLMC, SGHMC, SGLD, RandomWalk
-from pyrobnn.kernels.unadjusted import UnadjustedSampler
+from pyrobnn.kernels.unadjusted import UnadjustedKernel
 from pyrobnn.preconditioners import Diagonal, Fixed, Kronecker, LastLayer, LowRank, Riemannian
 from tests.kernels.exact import run
 from tests.problems import assert_mean, assert_moments, mlp, regression_data
@@ -86,7 +86,7 @@ def test_mala_stays_exact_under_each_and_a_dense_one_makes_its_steps_even(name):
         mcmc.get_samples(True)["weight"][:, :, 0], mean, precision.inverse(), chained=True
     )
     if name in ("low_rank", "kronecker", "last_layer"):
-        stiffness = torch.linalg.eigvals(matrix_of(mcmc._run.sampler.metric) @ precision).real
+        stiffness = torch.linalg.eigvals(matrix_of(mcmc._run.kernel.metric) @ precision).real
         assert torch.linalg.cond(precision) > 40
         assert stiffness.max() / stiffness.min() < 4
 
@@ -134,7 +134,7 @@ def test_a_position_dependent_preconditioner_keeps_the_target(kernel, first_orde
 
 
 def test_without_the_correction_the_variance_would_double(monkeypatch):
-    monkeypatch.setattr(UnadjustedSampler, "correction", lambda *_: None)
+    monkeypatch.setattr(UnadjustedKernel, "correction", lambda *_: None)
     mcmc = run(
         SGLD(standard_normal, 0.05, preconditioner=SHRINKING), chains=600, warmup=500, thinning=8
     )

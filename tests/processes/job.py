@@ -11,7 +11,6 @@ from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 from pyrobnn import BNN, MCMC, SVI, Ensemble, guides, kernels, likelihoods, priors
 from pyrobnn.core.data import map_arrays
-from pyrobnn.svi import state
 from tests.problems import LinearGaussian, mlp, settled
 
 RANK, COUNT = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
@@ -42,14 +41,14 @@ def svi_fits(folder):
         svi = mean_field(BNN(mlp(2, 3, 1)))
         history = svi.fit(X, Y, batch_size=batch_size, num_steps=151, seed=0, **QUIET)
         assert svi.route == "graph"
-        found.append([state.tensors(svi), torch.tensor(history.losses)])
+        found.append([svi.tensors(), torch.tensor(history.losses)])
     return found
 
 
 def svi_steps(folder):
     svi = mean_field(BNN(mlp(2, 3, 1), num_data=len(X)))
     losses = [svi.step(X[RANK::COUNT], Y[RANK::COUNT]) for _ in range(20)]
-    return state.tensors(svi), torch.tensor(losses)
+    return svi.tensors(), torch.tensor(losses)
 
 
 def svi_idle_parameter(folder):
@@ -65,7 +64,7 @@ def svi_resumed(folder):
     for epochs in (2, 5):
         svi = mean_field(BNN(mlp(2, 3, 1)))
         svi.fit(X, Y, batch_size=4, epochs=epochs, seed=0, checkpoint=folder / "svi", **QUIET)
-    return state.tensors(svi)
+    return svi.tensors()
 
 
 def svi_seeded_apart(folder):
@@ -73,7 +72,7 @@ def svi_seeded_apart(folder):
     net = nn.Sequential(nn.Linear(2, 3), nn.BatchNorm1d(3), nn.Linear(3, 1))
     svi = mean_field(BNN(net, priors.Pretrained(), only="2.*"))
     svi.fit(X, Y, epochs=30, validation=(X[RANK:], -Y[RANK:]), patience=2, **QUIET)
-    return state.tensors(svi)
+    return svi.tensors()
 
 
 def svi_loader(folder):

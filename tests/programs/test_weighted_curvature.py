@@ -24,7 +24,7 @@ def by_laplace(net, *data):
 def by_noisy_kfac(net, *data):
     stepper = pyrobnn.NoisyKFAC(model_of(net))
     stepper.step(*data)
-    return stepper._averages["A.weight"]
+    return stepper.averages["A.weight"]
 
 
 def by_shared_head(_, *data):

@@ -13,7 +13,6 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import pyrobnn
 from pyrobnn import BNN, ELBO, SVI, guides, models, priors
-from pyrobnn.svi import state
 from tests import earlier_defaults
 from tests.problems import TWO_WEIGHTS, mlp
 
@@ -64,19 +63,19 @@ def fresh(build, seed):
 
 
 def assert_same_state(first, second):
-    torch.testing.assert_close(state.tensors(first), state.tensors(second), rtol=1e-4, atol=1e-5)
+    torch.testing.assert_close(first.tensors(), second.tensors(), rtol=1e-4, atol=1e-5)
     assert first.steps_taken == second.steps_taken
 
 
 def killed_at(svi, step):
-    own = svi._step_on
+    own = svi.step_on
 
     def stepping(*arguments):
         if svi.steps_taken == step:
             raise KeyboardInterrupt
         return own(*arguments)
 
-    svi._step_on = stepping
+    svi.step_on = stepping
     return svi
 
 
@@ -125,8 +124,8 @@ def test_a_loaders_own_generator_resumes_too(tmp_path):
 
 def test_writing_does_not_restart_the_pass_of_persistent_workers(tmp_path):
     svi, seen = fresh(BUILDERS["Adam"], 0), []
-    step = svi._step_on
-    svi._step_on = lambda call, *rest: seen.extend(call.args[1].tolist()) or step(call, *rest)
+    step = svi.step_on
+    svi.step_on = lambda call, *rest: seen.extend(call.args[1].tolist()) or step(call, *rest)
     loader = DataLoader(TensorDataset(X, Y), 8, True, num_workers=1, persistent_workers=True)
     svi.fit(loader, epochs=2, checkpoint=tmp_path / "f", checkpoint_seconds=0, progress=False)
     assert sorted(seen) == sorted(2 * Y.tolist())

@@ -6,9 +6,8 @@ from torch import Tensor
 
 from pyrobnn.core.randomness import spawn_generator
 from pyrobnn.core.snapshot import Names, Resumable, capture, restore
+from pyrobnn.run.method import block_length
 from pyrobnn.target.potential import Potential
-
-_BLOCK_ELEMENTS, _LONGEST_BLOCK = 2**18, 256
 
 
 class RandomInputs(Resumable):
@@ -21,12 +20,12 @@ class RandomInputs(Resumable):
 
     def __init__(self, potential: Potential, like: Tensor, uniforms: bool, batches: bool) -> None:
         self._generator = spawn_generator(like.device)
-        self._sources = [self._generator, potential.batches]
-        self._batches = potential.batches if batches else None
+        self._sources = [self._generator, potential.feed]
+        self._batches = potential.feed if batches else None
         self._like, self._has_uniforms = like, uniforms
         example = potential.draw_batches((len(like),), self._generator) if batches else ()
         elements = like.numel() + sum(part.numel() for part in example)
-        self._length = min(max(_BLOCK_ELEMENTS // elements, 1), _LONGEST_BLOCK)
+        self._length = block_length(elements)
         self._columns = self._empty_columns(example)
         self._steps = list(zip(*self._columns, strict=True))
         self._block = -1

@@ -1,7 +1,8 @@
-"""Stopping a fit that has turned NaN or infinite, with the step and the site."""
+"""Noticing that a step has turned NaN or infinite, naming its site, and taking it back."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import reduce
 from typing import Any
 
 import torch
@@ -11,6 +12,11 @@ from pyrobnn.errors import NonFiniteError
 from pyrobnn.primitives import ownership
 
 _ADVICE = "The parameters are as they were before this step. Try a smaller learning rate"
+
+
+def all_finite(tensors: Iterable[Tensor]) -> Tensor:
+    """x - x is 0 for a finite x and NaN otherwise, so one sum tests everything, in a graph too."""
+    return reduce(torch.add, ((tensor - tensor).sum() for tensor in tensors)) == 0
 
 
 def check_terms(terms: Mapping[str, Tensor], step: int) -> None:
@@ -31,7 +37,7 @@ def non_finite_loss(step: int, site: str | None, value: float) -> NonFiniteError
 
 def check_tensors(tensors: Mapping[str, Tensor | None], what: str, step: int) -> None:
     for store_name, tensor in tensors.items():
-        if tensor is not None and not tensor.isfinite().all():
+        if tensor is not None and not all_finite([tensor.detach()]):
             name = ownership.local_name(store_name)
             # The library's guides name a parameter "{role}.{site}".
             site = name.partition(".")[2] if ownership.is_of_guide(store_name) else name
@@ -68,7 +74,7 @@ def guarded_update(optim: Any, parameters: Mapping[str, Tensor], step: int) -> N
         raise
 
 
-def restore(tensors: Iterable[Tensor], originals: Iterable[Tensor]) -> None:
+def assign(tensors: Iterable[Tensor], originals: Iterable[Tensor]) -> None:
     with torch.no_grad():
         for tensor, original in zip(tensors, originals, strict=True):
             tensor.copy_(original)
@@ -82,7 +88,7 @@ class Backup:
         self._originals = [tensor.detach().clone() for tensor in self._tensors]
 
     def restore(self) -> None:
-        restore(self._tensors, self._originals)
+        assign(self._tensors, self._originals)
 
     def restore_unless(self, is_good: Tensor) -> None:
         """Without a branch, so that it can be recorded."""
@@ -97,6 +103,16 @@ def preserved(tensors: Iterable[Tensor]) -> Iterator[None]:
         yield
     finally:
         backup.restore()
+
+
+@contextmanager
+def undone_on_error(tensors: Iterable[Tensor]) -> Iterator[None]:
+    backup = Backup(tensors)
+    try:
+        yield
+    except Exception:
+        backup.restore()
+        raise
 
 
 def moving_buffers(modules: Iterable[nn.Module]) -> list[Tensor]:

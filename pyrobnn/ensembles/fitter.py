@@ -1,0 +1,185 @@
+"""What `Ensemble`, `SWAG` and `Laplace` share: copies of a model, trained together by Adam."""
+
+from abc import abstractmethod
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pyrobnn.core import checks
+from pyrobnn.core.calls import ABSENT, Call, Model
+from pyrobnn.core.randomness import seeded
+from pyrobnn.engine.backends import Tensors
+from pyrobnn.engine.program import CompileMode, Program, Route
+from pyrobnn.ensembles.members import Members
+from pyrobnn.kernels.starts import Init, learned_state
+from pyrobnn.posterior import Posterior
+from pyrobnn.posterior.sources import Draws
+from pyrobnn.primitives import sites
+from pyrobnn.run.descent import Descent, Gradient
+from pyrobnn.run.driver import held_out_loss
+from pyrobnn.run.fitter import Fit, Fitter
+from pyrobnn.run.options import Callback, PathLike, separated
+from pyrobnn.run.sharing import SharedRows
+from pyrobnn.target.feed import Batch, Stream
+from pyrobnn.target.frozen import ModelState
+from pyrobnn.target.potential import Batching
+
+_DEFAULT_STEPS = 2000
+
+
+class Training(Descent):
+    """The descent of a model's members."""
+
+    def __init__(
+        self,
+        name: str,
+        fit: Fit,
+        members: Members,
+        gradient: Gradient,
+        batches: Stream,
+        start: tuple[Tensor, Tensors],
+        steps: int,
+        rate: float,
+    ) -> None:
+        self.members, compile, potential = members, fit.options.compile, members.potential
+        program = self.compiled = Program(name, potential.roots, compile, blocks_handlers=True)
+        if fit.processes.split == "data":
+            shared = SharedRows(name, potential, fit.processes, compile, True)
+            gradient, self.compiled = _shared(gradient, shared), shared.program
+            program = Program(name, [], False)
+        super().__init__(name, program, members.layout, gradient, batches, start, steps, rate)
+
+    def values(self) -> Draws:
+        return self.members.values(self.state.position, self.state.buffers)
+
+    def posterior(self) -> Posterior:
+        return self.members.posterior(self.values(), "ensemble")
+
+    def held_out_loss(self, validation: Sequence[Any]) -> float:
+        with seeded(0):
+            return held_out_loss(self.posterior(), validation, len(self.state.position))
+
+
+class MemberFitter(Fitter):
+    splits: tuple[str, ...] = ("data",)
+
+    def __init__(self, model: Model, init: Init, compile: CompileMode, split: str | None) -> None:
+        super().__init__(model, compile, split)
+        self.init = init
+
+    def fit(
+        self,
+        *data: Any,
+        epochs: int | None = None,
+        num_steps: int | None = None,
+        batch_size: int | None = None,
+        learning_rate: float = 0.01,
+        batch_args: Sequence[str | int] | None = None,
+        data_plate: str = sites.DATA_PLATE,
+        progress: bool = True,
+        seed: int | None = None,
+        validation: Sequence[Any] | None = ABSENT,
+        patience: int | None = ABSENT,
+        callbacks: Iterable[Callback] = ABSENT,
+        checkpoint: PathLike | None = ABSENT,
+        checkpoint_seconds: float = ABSENT,
+        compile: CompileMode = ABSENT,
+        **kwargs: Any,
+    ) -> Posterior:
+        """Train on the model's arguments, or on one `DataLoader`, from the start each time.
+
+        Adam runs for `epochs` or `num_steps`, by default 2,000 steps, while its `learning_rate`
+        falls to zero along a cosine. `checkpoint` is a folder, and the other arguments are those of
+        `SVI.fit`.
+        """
+        options, kwargs = separated(
+            self,
+            self.model,
+            kwargs,
+            validation=validation,
+            patience=patience,
+            callbacks=callbacks,
+            checkpoint=checkpoint,
+            checkpoint_seconds=checkpoint_seconds,
+            compile=compile,
+        )
+        if epochs is not None and num_steps is not None:
+            raise ValueError("Give epochs or num_steps, not both.")
+        batching = Batching(batch_size, batch_args, data_plate)
+        batching.check(data)
+        rate = checks.positive("learning_rate", learning_rate)
+        settings = {"epochs": epochs, "num_steps": num_steps, "learning_rate": rate}
+        with self._fitting(options | {"seed": seed, "progress": progress}, **settings) as fit:
+            with fit.processes.together():
+                members = self._members(data, kwargs, batching, fit.model_state)
+            steps = _DEFAULT_STEPS if num_steps is None else num_steps
+            if epochs is not None:
+                feed = members.potential.feed
+                rows, size = (feed.count, feed.size) if feed else (1, 1)
+                steps = -(-checks.count("epochs", epochs, minimum=0) * rows // size)
+            self._train(fit, members, checks.count("num_steps", steps, minimum=0), rate)
+        return self.posterior()
+
+    @property
+    def losses(self) -> Tensor:
+        """Each member's negative log density, as each step's batch gave it: (steps, members)."""
+        return self._training.losses[: self._training.steps_taken]
+
+    @property
+    def route(self) -> Route:
+        return self._training.compiled.route
+
+    @property
+    def _training(self) -> Training:
+        method = self._driver().method
+        assert isinstance(method, Training)
+        return method
+
+    def _members(
+        self, data: Sequence[Any], kwargs: Any, batching: Batching, state: ModelState | None
+    ) -> Members:
+        call, state = (
+            Call.of(self.model, data, kwargs),
+            state or learned_state(self.model, self.init),
+        )
+        return Members(self.model, call, self._name, self._batching(batching, data), state)
+
+    def _start(self, fit: Fit, members: Members, size: int, shares: bool) -> tuple[Tensor, Tensors]:
+        """Positions and buffers. A checkpoint's buffers come later, with the rest of its state."""
+        buffers = list(members.first_buffers(size, {}))
+
+        def choose() -> Tensor:
+            positions, buffers[:] = members.start(self.init, size, shares, fit.options.compile)
+            return positions
+
+        return fit.start(members.potential, choose), buffers
+
+    @abstractmethod
+    def _batching(self, asked: Batching, data: Sequence[Any]) -> Batching: ...
+
+    @abstractmethod
+    def _train(self, fit: Fit, members: Members, steps: int, rate: float) -> None: ...
+
+
+def plain_gradient(members: Members, shares_batch: bool = False) -> Gradient:
+    def gradient(positions: Tensor, buffers: Tensors, batch: Batch) -> Tensors:
+        with torch.enable_grad():
+            positions = positions.detach().requires_grad_()
+            found = members.evaluate(positions, buffers, batch, shares_batch)
+            losses = found.losses
+            (slope,) = torch.autograd.grad(losses.sum(), positions)
+        return losses.detach(), slope, *found.buffers
+
+    return gradient
+
+
+def _shared(own: Gradient, shared: SharedRows) -> Gradient:
+    def gradient(positions: Tensor, buffers: Tensors, batch: Batch) -> Tensors:
+        def flat(at: Tensor, *rest: Tensor) -> tuple[Tensor, ...]:
+            return tuple(own(at, rest[: len(buffers)], rest[len(buffers) :]))
+
+        return shared.mean(flat, [positions, *buffers], batch)
+
+    return gradient

@@ -1,0 +1,134 @@
+"""What the fitters that start anew each time share: `fit`'s options, checkpoint and result."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pyrobnn.core import checks
+from pyrobnn.core.calls import Model, require_program
+from pyrobnn.core.processes import Processes
+from pyrobnn.core.randomness import RandomState, seeded
+from pyrobnn.core.snapshot import capture, restore
+from pyrobnn.engine.program import CompileMode, Route, check_mode
+from pyrobnn.errors import NotFittedError
+from pyrobnn.posterior import Posterior
+from pyrobnn.run.checkpoint import Checkpoint, locked, settings_of
+from pyrobnn.run.driver import Driver
+from pyrobnn.run.method import Method
+from pyrobnn.run.options import History, Options
+from pyrobnn.target import identity
+from pyrobnn.target.potential import Potential
+
+
+class Fit:
+    """One call of `fit`, from its first random number to its last checkpoint.
+
+    A fitter builds its potential at `model_state`, gets its `start`, builds its method, and lets
+    this `drive` it. If the checkpoint holds a run, each of these goes on from there.
+    """
+
+    def __init__(
+        self,
+        settings: Mapping[str, Any],
+        options: Options,
+        processes: Processes,
+        checkpoint: Checkpoint | None,
+    ) -> None:
+        self.options, self.processes, self._checkpoint = options, processes, checkpoint
+        self._settings, self._random = {**settings, "seed": options.seed}, RandomState(0)
+        with processes.together():
+            self._stored = checkpoint.read(self._settings) if checkpoint else None
+        self.model_state = self._stored.model_state if self._stored else None
+        self._saver = self._save if checkpoint else None
+        self.driver: Driver | None = None
+
+    def start(self, potential: Potential, choose: Callable[[], Tensor]) -> Tensor:
+        """The checkpoint's start, or else `choose()`. The same random numbers follow either."""
+        checkpoint, stored, processes = self._checkpoint, self._stored, self.processes
+        identity.agree(processes, potential)
+        with processes.together():
+            if (seed := processes.own_seed() if processes.split == "members" else None) is not None:
+                self._random.switch_to(RandomState(seed).states)
+            if checkpoint and stored:
+                start = stored.start.to(potential.device)
+                checkpoint.check(potential, start)
+                self._random.switch_to(checkpoint.origin["random"])
+            else:
+                start = choose()
+                if checkpoint:
+                    checkpoint.begin(self._settings, potential, start)
+                    checkpoint.origin["random"] = self._random.present()
+        start, random = self._of_first([start, self._random.present()])
+        self._random.switch_to(random)
+        return start.to(potential.device)
+
+    def attach(self, method: Method) -> Driver:
+        """The driver of `method`, which is now as the checkpoint left it."""
+        self.driver = Driver(method, self.options, self.processes, self._saver)
+        if saved := self._of_first(self._stored and self._stored.run):
+            restore(method, saved["method"])
+            self._random.switch_to(saved["random"])
+            self.driver.resume(saved["driver"])
+        return self.driver
+
+    def unwatched(self) -> Driver:
+        """For a later stage of the method, which validation and callbacks do not concern."""
+        assert self.driver is not None
+        options = replace(self.options, callbacks=(), validation=None, patience=None)
+        return Driver(self.driver.method, options, self.processes, self._saver)
+
+    def _save(self) -> None:
+        assert self._checkpoint is not None
+        assert self.driver is not None
+        parts = {"method": self.driver.method, "driver": self.driver.state()}
+        self._checkpoint.write(capture(parts | {"random": self._random.present()}))
+
+    def _of_first(self, value: Any) -> Any:
+        return self.processes.of_first(value) if self.processes.split == "data" else value
+
+
+class Fitter(ABC):
+    splits: tuple[str, ...] = ()
+
+    def __init__(self, model: Model, compile: CompileMode, split: str | None = None) -> None:
+        require_program(model, type(self).__name__)
+        self.model, self.compile = model, check_mode(compile)
+        self.split = checks.one_of("split", split, (None, *self.splits))
+        self._name = type(self).__name__  # in messages and progress bars
+        self._fit: Fit | None = None
+
+    @abstractmethod
+    def posterior(self) -> Posterior: ...
+
+    @property
+    def history(self) -> History:
+        """The course of the last fit."""
+        return self._driver().history
+
+    @property
+    def route(self) -> Route:
+        """How the last step ran: "eager" in Pyro, as a recorded "graph", or as "native" code."""
+        return self._driver().method.program.route
+
+    @contextmanager
+    def _fitting(self, given: Mapping[str, Any], **settings: Any) -> Iterator[Fit]:
+        """`settings` are what a checkpoint must share with this fit, besides the constructor's."""
+        options = Options(**{"compile": self.compile, **given})
+        processes = Processes(self.split, self.splits)
+        checkpoint = Checkpoint.of(options.checkpoint, processes)
+        seed = options.seed
+        if processes.split == "data":  # they must draw the same batches
+            seed = processes.of_first(int(torch.randint(2**62, ())) if seed is None else seed)
+        with locked(checkpoint, processes), seeded(seed):
+            self._fit = Fit(settings_of(self) | settings, options, processes, checkpoint)
+            yield self._fit
+
+    def _driver(self) -> Driver:
+        if self._fit is None or self._fit.driver is None:
+            raise NotFittedError(f"This {self._name} has not been fitted; call fit first.")
+        return self._fit.driver

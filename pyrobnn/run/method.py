@@ -1,0 +1,157 @@
+"""The contract between an iterative method and the driver."""
+
+import itertools
+from abc import ABC, abstractmethod
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, Generic, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+
+from pyrobnn.core.snapshot import Names, Resumable
+from pyrobnn.engine.backends import Tensors
+from pyrobnn.engine.graph import ALL_OUTPUTS
+from pyrobnn.engine.program import Program
+from pyrobnn.errors import NonFiniteError
+from pyrobnn.run.guard import all_finite
+
+State = TypeVar("State", bound=tuple[Any, ...])
+
+_BLOCK_ELEMENTS, _LONGEST_BLOCK = 2**18, 256
+
+
+def block_length(elements: int) -> int:
+    """How many steps to run at once, if each holds so many numbers until the block ends."""
+    return min(max(_BLOCK_ELEMENTS // elements, 1), _LONGEST_BLOCK)
+
+
+class Block(NamedTuple):
+    """What a method tells the driver after some steps."""
+
+    losses: Sequence[float] = ()
+    ends_epoch: bool = False
+
+
+class Method(Resumable, ABC):
+    """What the driver runs. Most methods are a `PureMethod`."""
+
+    name: str  # in messages and progress bars
+    program: Program
+    steps_taken: int
+    epoch_length: int | None = None  # counted in losses; without one, a `Block` ends an epoch
+
+    @abstractmethod
+    def advance(self, goal: int, end: int) -> Iterator[Block]:
+        """Go towards `goal` steps, of `end` that are planned. At each yield it can be saved."""
+
+    def steps_for(self, losses: int) -> int:
+        """The number of steps after which it has reported so many losses."""
+        return losses
+
+    def held_out_loss(self, validation: Sequence[Any]) -> float:
+        raise NotImplementedError(f"{self.name} has no use for validation data.")
+
+    def learned(self) -> Mapping[str, Tensor]:
+        """The tensors that early stopping copies at the best epoch, and overwrites in the end."""
+        return {}
+
+    def annealing(self) -> list[float]:
+        """Numbers that change the objective. No epoch is the best while they are changing."""
+        return []
+
+
+class PureMethod(Method, Generic[State]):
+    """A method whose step maps a named state and its inputs to the next state, and writes nothing.
+
+    Its inputs are the controls, the noise and the batch of that step. The step may also read
+    tensors that only `tune` changes. Python runs between blocks of steps, and never inside one.
+    """
+
+    saved: Names = ("state", "steps_taken", "_tuned_at")
+
+    state: State
+    steps_taken = 0
+    pauses: Sequence[int] = ()  # the steps before which `tune` is called
+    smooth_fields = ALL_OUTPUTS  # of the state; see `Program.prepare`
+    variant: Hashable = ()  # tells apart steps that do different work
+    _tuned_at = -1
+
+    @abstractmethod
+    def inputs(self, first: int, most: int) -> tuple[int, Iterable[Tensors]]:
+        """The length of the block that begins at step `first`, and the inputs of each step."""
+
+    @abstractmethod
+    def apply(self, state: State, *inputs: Tensor) -> State:
+        """The step."""
+
+    def tune(self, step: int) -> None:
+        """Change the state, or what the step reads."""
+
+    @abstractmethod
+    def observe(self, first: int, states: Sequence[State]) -> Block:
+        """Keep what is wanted of the states after each step from `first` on."""
+
+    @abstractmethod
+    def checked(self, state: State) -> Tensors:
+        """What must be finite: a loss, and then tensors in which a NaN would stay for ever."""
+
+    @abstractmethod
+    def failure(self, state: State, inputs: Tensors) -> NonFiniteError:
+        """The error for the step that has led from `self.state` to this non-finite one."""
+
+    def flat(self, state: State) -> Tensors:
+        return state
+
+    def named(self, tensors: Tensors) -> State:
+        return type(self.state)(*tensors)
+
+    def scan(self, inputs: Iterator[Tensors], count: int, upcoming: int) -> Iterator[State]:
+        """The state after each step of a block."""
+        start, first = self.flat(self.state), next(inputs)
+
+        def step(*tensors: Tensor) -> tuple[Tensor, ...]:
+            state = self.apply(self.named(tensors[: len(start)]), *tensors[len(start) :])
+            return tuple(tensor.contiguous() for tensor in self.flat(state))
+
+        backend = self.program.backend(
+            step,
+            (*start, *first),
+            key=self.variant,
+            calls=count,
+            upcoming=upcoming,
+            smooth=self.smooth_fields,
+        )
+        return map(self.named, backend.scan(start, itertools.chain([first], inputs)))
+
+    def advance(self, goal: int, end: int) -> Iterator[Block]:
+        while (first := self.steps_taken) < goal:
+            if self._tuned_at < first and first in self.pauses:
+                self.tune(first)
+                self._tuned_at = first
+            stop = min([goal, *(pause for pause in self.pauses if pause > first)])
+            yield self._run_block(first, *self.inputs(first, stop - first), end - first)
+
+    def _run_block(self, first: int, count: int, inputs: Iterable[Tensors], upcoming: int) -> Block:
+        """If a step fails, the steps before it are kept."""
+        inputs, used = itertools.tee(inputs)
+        states: list[State] = []
+        error = None
+        try:
+            states.extend(self.scan(inputs, count, upcoming))
+        except Exception as raised:  # perhaps only because an earlier step gave NaN
+            error = raised
+        good = self._count_finite(states)
+        if good:
+            self.state, self.steps_taken = states[good - 1], first + good
+        block = self.observe(first, states[:good]) if good else Block()
+        if good < len(states):
+            error = self.failure(states[good], next(itertools.islice(used, good, None)))
+        if error:
+            raise error
+        return block
+
+    def _count_finite(self, states: Sequence[State]) -> int:
+        losses = [self.checked(state)[0] for state in states]
+        if not states or all_finite([torch.stack(losses), *self.checked(states[-1])[1:]]):
+            return len(states)
+        return next(i for i, state in enumerate(states) if not all_finite(self.checked(state)))
