@@ -20,6 +20,7 @@ from pyrobnn.curvature.heads import head_precisions
 from pyrobnn.curvature.taps import refuse_views
 from pyrobnn.distributions.covariances import inverse_of
 from pyrobnn.engine.reachable import reachable_modules
+from pyrobnn.errors import warn
 from pyrobnn.guides.dropout import PointPart
 from pyrobnn.guides.factorised import FactorisedGuide, Part, Read, add_to_loss, parallel_draws
 from pyrobnn.models.sngp import SNGP
@@ -29,7 +30,7 @@ from pyrobnn.posterior.methods.layer_sources import RowDraws
 from pyrobnn.posterior.sources import Parametric
 from pyrobnn.primitives import sites
 from pyrobnn.target.initial_values import Start
-from pyrobnn.target.loaders import holds_loader
+from pyrobnn.target.loaders import holds_loader, sampling_bias
 from pyrobnn.target.minibatch import Rows, check_declared_rows
 from pyrobnn.target.structure import Structure, inspect_model, prepare
 
@@ -125,6 +126,8 @@ class AutoHetSNGP(FactorisedGuide):
         """A snapshot, after one pass over all the training data: arrays, or a `DataLoader`."""
         if holds_loader(data):
             self.require_fitted()
+            if bias := sampling_bias(data[0]):
+                warn(bias)
             self._fit_covariance(Call.of_batch(self.model, batch, kwargs) for batch in data[0])
             return super().posterior()
         return super().posterior(*data, **kwargs)

@@ -25,6 +25,7 @@ from pyrobnn.laplace import Laplace
 from pyrobnn.mcmc import MCMC, MILE, Optimised, TemperatureSweep, check_spread, temperature_sweep
 from pyrobnn.models import BNN, BayesianNet
 from pyrobnn.natural_gradient import IVON, VOGN, NoisyKFAC
+from pyrobnn.pbp import PBP
 from pyrobnn.posterior import Mixture, Posterior, Prediction, load, prior_predictive
 from pyrobnn.svi import ELBO, SVI, History, linear_warmup
 
@@ -38,6 +39,7 @@ __all__ = [
     "IVON",
     "MCMC",
     "MILE",
+    "PBP",
     "SVI",
     "SWAG",
     "VOGN",

@@ -1,15 +1,13 @@
 """The posterior precision of each row of an output layer, with all else held fixed."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
 
 import torch
-from pyro.distributions.util import detach, scale_and_mask
 from torch import Tensor
-from torch import distributions as td
 
 from pyrobnn.core.calls import Call, Model
-from pyrobnn.curvature.information import input_weights
+from pyrobnn.curvature.information import expected_loss, input_weights
+from pyrobnn.curvature.priors import block_precisions, independent_precision
 from pyrobnn.curvature.taps import Tap, Taps, tapped_run
 from pyrobnn.primitives import sites
 from pyrobnn.primitives.sites import Site
@@ -32,7 +30,7 @@ def head_precisions(
         if not observed:
             raise ValueError("The head's covariance needs the targets too: guide.posterior(x, y).")
         with torch.enable_grad():
-            losses = list(map(_expected_loss, observed))
+            losses = list(map(expected_loss, observed))
             slopes = taps.gradients(torch.stack(losses).sum(), create_graph=True)
             if missing := set(heads) - {tap.site for tap in slopes}:
                 raise ValueError(
@@ -50,21 +48,6 @@ def head_precisions(
     if not totals:
         raise ValueError(NO_BATCHES)
     return totals
-
-
-def _expected_loss(site: Site) -> Tensor:
-    """A loss whose Hessian is the Fisher information, or else the observed information.
-
-    It leaves out the factor that scales a batch up.
-    """
-    found, batch_factor = sites.entries(site), sites.plate_factor(site, sites.DATA_PLATE)
-    try:
-        terms = td.kl_divergence(detach(found.distribution), found.distribution)
-    except NotImplementedError:
-        return -sites.log_density(site) / batch_factor
-    terms = terms if found.weights is None else terms * found.weights
-    weighted: Tensor = scale_and_mask(terms, found.spread(site["scale"]), found.mask)
-    return weighted.sum() / batch_factor
 
 
 def _row_weights(tap: Tap, slope: Tensor, observed: list[Site]) -> Tensor:
@@ -89,16 +72,11 @@ def _curvature(tap: Tap, slope: Tensor) -> Tensor:
 
 
 def _prior_precision(site: Site, shared: bool) -> Tensor:
-    prior: Any = sites.base_distribution(site["fn"])
-    shape = site["value"].shape
-    if isinstance(prior, td.Normal):
-        precision = torch.diag_embed(prior.scale.expand(shape).double() ** -2)
-    elif isinstance(prior, td.MultivariateNormal):
-        precision = torch.cholesky_inverse(prior.scale_tril.double()).expand(*shape, shape[-1])
-    else:
-        raise ValueError(
-            f"The head {site['name']!r} needs a Gaussian prior; it has {type(prior).__name__}."
-        )
+    entries = independent_precision(site)
+    precision = block_precisions(site) if entries is None else torch.diag_embed(entries.double())
+    if precision is None:
+        kind = type(sites.base_distribution(site["fn"])).__name__
+        raise ValueError(f"The head {site['name']!r} needs a Gaussian prior; it has {kind}.")
     if shared and not torch.allclose(precision, precision[:1].expand_as(precision)):
         raise ValueError(
             f"The outputs of {site['name']!r} have different priors, so they cannot share a "

@@ -2,14 +2,17 @@
 
 A column is a pair (s, w) with one entry for each row, and the information is Σ w² ∇s ∇sᵀ over
 columns. In a family's natural parameter, Fisher's information is the generalised Gauss-Newton one.
+
+`columns` gives it in closed form, `rooted_log_density` estimates it in one backward pass, and
+`expected_loss` serves a family with a KL but no columns.
 """
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-import pyro.distributions as dist
 import torch
+from pyro.distributions.util import detach, scale_and_mask
 from torch import Tensor
 from torch import distributions as td
 
@@ -66,6 +69,21 @@ def rooted_log_density(site: Site, draws_labels: bool) -> Tensor:
         found = found._replace(distribution=family, value=family.sample())
     terms = found.log_prob()
     return (terms * _root_of_weight(site, terms)).sum()
+
+
+def expected_loss(site: Site) -> Tensor:
+    """A loss whose Hessian is the Fisher information, or else the observed information.
+
+    It leaves out the factor that scales a batch up.
+    """
+    found, batch_factor = sites.entries(site), sites.plate_factor(site, sites.DATA_PLATE)
+    try:
+        terms = td.kl_divergence(detach(found.distribution), found.distribution)
+    except NotImplementedError:
+        return -sites.log_density(site) / batch_factor
+    terms = terms if found.weights is None else terms * found.weights
+    weighted: Tensor = scale_and_mask(terms, found.spread(site["scale"]), found.mask)
+    return weighted.sum() / batch_factor
 
 
 def input_weights(observed: Sequence[Site], plate: str, has_slope: Tensor) -> Tensor | None:
@@ -132,7 +150,7 @@ def _root_of_weight(site: Site, like: Tensor) -> Tensor:
     """Of the site's scale, masks and weights, for `like` with an entry for each of its entries."""
     found = sites.entries(site)
     weights = torch.ones_like(like) * (1.0 if found.weights is None else found.weights)
-    weighted: Tensor = dist.util.scale_and_mask(weights, found.spread(site["scale"]), found.mask)
+    weighted: Tensor = scale_and_mask(weights, found.spread(site["scale"]), found.mask)
     return weighted.sqrt()
 
 

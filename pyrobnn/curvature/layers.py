@@ -22,10 +22,17 @@ def summed_squares(inputs: Tensor, gradients: Tensor) -> Tensor:
     return per_example_gradients(inputs, gradients).square().sum(0)
 
 
+def gram(values: Tensor) -> Tensor:
+    """Over rows and positions. With few channels, a product for each row saves a large copy."""
+    if values.shape[2] <= values.shape[1]:
+        return (values.mT @ values).sum(0)
+    flat = values.flatten(0, 1)
+    return flat.mT @ flat
+
+
 def kronecker_factors(inputs: Tensor, gradients: Tensor) -> tuple[Tensor, Tensor]:
     """A and S, with S ⊗ A near one row's Fisher information (Grosse and Martens 2016)."""
-    a, g = inputs.flatten(0, 1), gradients.flatten(0, 1)
-    return a.mT @ a / len(inputs), g.mT @ g / len(g)
+    return gram(inputs) / len(inputs), gram(gradients) / gradients.shape[:2].numel()
 
 
 def damped_inverse_roots(a: Tensor, s: Tensor, damping: Tensor) -> tuple[Tensor, Tensor]:

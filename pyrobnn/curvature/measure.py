@@ -11,12 +11,10 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-import pyro
 import torch
 from pyro import poutine
 from torch import Tensor
 
-from pyrobnn.core import checks
 from pyrobnn.core.calls import Model
 from pyrobnn.core.data import map_arrays
 from pyrobnn.core.processes import Processes
@@ -29,6 +27,7 @@ from pyrobnn.target.enumeration import Enumerate
 from pyrobnn.target.feed import Batch
 from pyrobnn.target.minibatch import ScaleData
 from pyrobnn.target.potential import Potential
+from pyrobnn.target.runs import isolated
 
 _MOST_ROWS = 256
 _MOST_GRADIENTS = 2**24  # entries, of all the rows of a piece
@@ -151,15 +150,11 @@ class Measure:
 
     def run(self, batch: Batch, taps: Taps | None = None) -> dict[str, Site]:
         """The model's sites, with each row counted once."""
+        tracer, scale = poutine.trace(), ScaleData(self.potential.plate, 1.0)
+        summing = Enumerate(self.potential.structure.summed)
         with (
-            poutine.block(),
             torch.enable_grad(),
-            checks.skipped(),
-            pyro.validation_enabled(False),
-            poutine.trace() as tracer,
-            ScaleData(self.potential.plate, 1.0),
-            taps or self._taps((), self.free),
-            Enumerate(self.potential.structure.summed),
+            isolated(tracer, scale, taps or self._taps((), self.free), summing),
         ):
             self._feed.call(batch)(self._model)
         return dict(sites.sample_sites(tracer.trace))
@@ -191,7 +186,7 @@ class Measure:
             if weights is not None:
                 seen = seen * weights.sqrt().to(seen)[..., None]
             size = seen.shape[1] * self._feed.count
-            sums.add(("inputs", tap.site), _gram(seen) / size)
+            sums.add(("inputs", tap.site), layers.gram(seen) / size)
             mass = moved[tap].numel() if weights is None else weights.double().sum()
             sums.add(("mass", tap.site), seen.new_ones((), dtype=torch.float64) * mass / size)
         return sums
@@ -242,7 +237,7 @@ class Measure:
         if self.bases:
             slopes = slopes @ self.bases[tap.site][0]
         elif self.curvature == "kfac":
-            sums.add(("outputs", tap.site), _gram(slopes))
+            sums.add(("outputs", tap.site), layers.gram(slopes))
             return {}
         reduce = layers.per_example_gradients if self.curvature == "full" else layers.summed_squares
         named = tap.by_site(reduce(inputs, slopes))
@@ -261,14 +256,6 @@ class Measure:
             zeros = {n: like.new_zeros(len(like), *self.free[n].shape) for n in self.names}
             flat = self.potential.layout.only(self.names).flatten(zeros | dict(gradients)).double()
             sums.add(("full", ""), flat.mT @ flat)
-
-
-def _gram(values: Tensor) -> Tensor:
-    """Over rows and positions. With few channels, a product for each row saves a large copy."""
-    if values.shape[2] <= values.shape[1]:
-        return (values.mT @ values).sum(0)
-    flat = values.flatten(0, 1)
-    return flat.mT @ flat
 
 
 def _observations(site: Site) -> Tensor:

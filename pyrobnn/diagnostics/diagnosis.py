@@ -28,6 +28,8 @@ _WITHOUT_CHAINS = {
     "apply. They fit their training rows closely: judge them on held-out ones.",
     "swag": "SWAG's spread follows its learning rate, and chain diagnostics cannot say whether it "
     "is the posterior's. Judge it on held-out rows.",
+    "pbp": "PBP counts the rows again in each pass, so its weights are often too certain. Judge it "
+    "on held-out rows.",
     "point": "This is one network with no random weights. Judge it on held-out rows.",
 }
 

@@ -9,7 +9,6 @@ from torch import Tensor
 
 from pyrobnn.core import checks
 from pyrobnn.core.calls import ABSENT, Call, Model
-from pyrobnn.core.randomness import seeded
 from pyrobnn.engine.backends import Tensors
 from pyrobnn.engine.program import CompileMode, Program, Route
 from pyrobnn.ensembles.members import Members
@@ -58,8 +57,7 @@ class Training(Descent):
         return self.members.posterior(self.values(), "ensemble")
 
     def held_out_loss(self, validation: Sequence[Any]) -> float:
-        with seeded(0):
-            return held_out_loss(self.posterior(), validation, len(self.state.position))
+        return held_out_loss(self.posterior, validation, len(self.state.position))
 
 
 class MemberFitter(Fitter):

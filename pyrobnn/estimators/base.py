@@ -1,6 +1,7 @@
 """What the regressor and the classifier share: the table, the network, fitting and pickling."""
 
 import copy
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from typing import Any, Self
 
@@ -14,6 +15,7 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 from pyrobnn import models
 from pyrobnn.core import checks
 from pyrobnn.core.randomness import seeded
+from pyrobnn.engine.program import CompileMode, check_mode
 from pyrobnn.estimators import columns, networks, targets
 from pyrobnn.estimators.networks import Network
 from pyrobnn.estimators.recipes import SAMPLERS, Method, Recipe
@@ -25,13 +27,14 @@ Targets = list[tuple[str, pd.Series]]
 _ROWS_AT_ONCE = 4096
 
 
-class BNNEstimator(BaseEstimator):
+class BNNEstimator(BaseEstimator, ABC):
     network: Network
     prior: Any
     method: Method
     effort: float
     random_state: Any
     verbose: bool
+    compile: CompileMode = "auto"  # also of an estimator that was pickled without one
     posterior_: Posterior
 
     def fit(self, X: Any, y: Any) -> Self:
@@ -60,18 +63,20 @@ class BNNEstimator(BaseEstimator):
         self._encoder = columns.Encoder(table)
         self.column_kinds_ = dict(zip(table.columns, self._encoder.kinds, strict=True))
         inputs = self._encoder(table)
-        recipe = Recipe(len(inputs), inputs.shape[1], effort, self.verbose)
+        recipe = Recipe(
+            len(inputs), inputs.shape[1], effort, self.verbose, check_mode(self.compile)
+        )
         self._seed = int(check_random_state(self.random_state).randint(2**31 - 1))
         with seeded(self._seed), torch.enable_grad():
             self._infer(recipe, inputs, observed)
 
+    @abstractmethod
     def _learn_targets(self, found: Targets) -> np.ndarray:
         """What the model observes."""
-        raise TypeError
 
+    @abstractmethod
     def _infer(self, recipe: Recipe, inputs: np.ndarray, observed: np.ndarray) -> None:
         """Set `posterior_`."""
-        raise TypeError
 
     def _fitted(
         self, recipe: Recipe, likelihood: Likelihood, outputs: int, x: np.ndarray, y: np.ndarray

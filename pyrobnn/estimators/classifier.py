@@ -12,6 +12,7 @@ from torch.distributions import Distribution
 
 from pyrobnn import likelihoods
 from pyrobnn.core import checks
+from pyrobnn.engine.program import CompileMode
 from pyrobnn.estimators import targets
 from pyrobnn.estimators.base import BNNEstimator, Targets
 from pyrobnn.estimators.networks import Network
@@ -57,9 +58,11 @@ class BNNClassifier(ClassifierMixin, BNNEstimator):
         effort: float = 1.0,
         random_state: Any = None,
         verbose: bool = False,
+        compile: CompileMode = "auto",
     ) -> None:
         self.network, self.prior, self.method = network, prior, method
         self.effort, self.random_state, self.verbose = effort, random_state, verbose
+        self.compile = compile
 
     def predict(self, X: Any) -> np.ndarray:
         """The most probable label."""

@@ -9,6 +9,7 @@ import pyro
 from torch import Tensor
 
 from pyrobnn import guides, kernels
+from pyrobnn.engine.program import CompileMode
 from pyrobnn.ensembles import Ensemble
 from pyrobnn.kernels.adaptation import FEWEST_STEPS_TO_FIT
 from pyrobnn.laplace import Laplace
@@ -31,6 +32,7 @@ class Recipe:
     columns: int
     effort: float
     progress: bool
+    compile: CompileMode
 
     @property
     def hidden_widths(self) -> list[int]:
@@ -72,6 +74,7 @@ class Recipe:
             "batch_size": 256 if is_small else 128,
             "learning_rate": 0.02 if is_small else 0.01,
             "progress": self.progress,
+            "compile": self.compile,
         }
 
     def _sampled(self, kernel: Any, warmup: float, steps: float, x: Tensor, y: Tensor) -> Posterior:
@@ -84,8 +87,9 @@ class Recipe:
             thinning=self._steps(steps) // draws,
             init=self.ensemble(kernel.target, x, y),
             progress=self.progress,
+            compile=self.compile,
         )
-        return mcmc.run(x, y).posterior()
+        return mcmc.fit(x, y)
 
     def ensemble(self, model: BNN, x: Tensor, y: Tensor) -> Posterior:
         return Ensemble(model, self._chains).fit(x, y, **self._descent)
@@ -105,6 +109,8 @@ class Recipe:
     def mean_field(self, model: BNN, x: Tensor, y: Tensor) -> Posterior:
         guide, steps = guides.AutoMeanField(model, "local"), self._steps(max(6000, self.rows))
         optim = pyro.optim.ClippedAdam({"lr": 0.01, "lrd": 0.05 ** (1 / steps), "clip_norm": 1e9})
-        svi = SVI(model, guide, optim, ELBO(kl_weight=linear_warmup(steps // 2 + 1)))
+        svi = SVI(
+            model, guide, optim, ELBO(kl_weight=linear_warmup(steps // 2 + 1)), compile=self.compile
+        )
         svi.fit(x, y, batch_size=256, num_steps=steps, progress=self.progress)
         return guide.posterior()

@@ -8,6 +8,7 @@ from sklearn.base import RegressorMixin
 from torch import nn
 
 from pyrobnn.core import checks
+from pyrobnn.engine.program import CompileMode
 from pyrobnn.errors import warn
 from pyrobnn.estimators import networks, noise, targets
 from pyrobnn.estimators.base import BNNEstimator, Targets
@@ -32,6 +33,7 @@ class BNNRegressor(RegressorMixin, BNNEstimator):
         effort: A factor on the number of steps.
         random_state: As in scikit-learn.
         verbose: Whether to show progress bars.
+        compile: As in `SVI`, for every stage of the fit.
 
     Attributes:
         posterior_: The `Posterior`, from `encode(X)` to `(y - y_centre_) / y_spread_`.
@@ -49,9 +51,11 @@ class BNNRegressor(RegressorMixin, BNNEstimator):
         effort: float = 1.0,
         random_state: Any = None,
         verbose: bool = False,
+        compile: CompileMode = "auto",
     ) -> None:
         self.network, self.prior, self.method, self.noise = network, prior, method, noise
         self.effort, self.random_state, self.verbose = effort, random_state, verbose
+        self.compile = compile
 
     def predict(self, X: Any, return_std: bool = False) -> Any:
         """The predictive mean, and perhaps the standard deviation, which includes the noise."""

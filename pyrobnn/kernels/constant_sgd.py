@@ -8,7 +8,7 @@ N(mode, T H⁻¹) for a quadratic U and small steps. A diagonal Q = 2 T / diag V
 rate on the mean loss is N Q.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, Self
 
 import torch
@@ -16,6 +16,7 @@ from torch import Tensor
 
 from pyrobnn.core import checks
 from pyrobnn.core.calls import Call, Model
+from pyrobnn.curvature.gradient_noise import gradient_covariance
 from pyrobnn.errors import warn
 from pyrobnn.kernels.starts import Init
 from pyrobnn.kernels.stepping import Point, StepInputs
@@ -29,7 +30,6 @@ from pyrobnn.target.minibatch import Rows
 from pyrobnn.target.potential import Batching
 from pyrobnn.target.structure import prepare
 
-_GRADIENT_ELEMENTS = 2**22  # at once
 _STABLE = 1.5  # the step times the curvature; at 2 a chain diverges
 _PROBES = 4
 _DAMPING_RANGE, _BISECTIONS = 1e8, 7
@@ -117,7 +117,8 @@ class ConstantSGD(MinibatchKernel):
         self.move_to(find_mode(self.potential, self.position, self.compile))
         if not self.tunes:
             return
-        noise = self._noise_covariance() / (2 * self.temperature)
+        noise = gradient_covariance(self.potential, self.position, self.covariance == "full")
+        noise = noise / (2 * self.temperature)
         level = (noise.diagonal(0, 1, 2) if noise.dim() == 3 else noise).mean(-1)
         if not (level > 0).all():
             raise ValueError(
@@ -151,30 +152,6 @@ class ConstantSGD(MinibatchKernel):
         damping = torch.where(needs_none, 0.0, 2 * stable)
         self._solve(noise, level, damping)
         return damping
-
-    def _noise_covariance(self) -> Tensor:
-        """V, or its diagonal, from the gradient of every row."""
-        is_full, batches = self.covariance == "full", self.potential.feed
-        count, total, squares = 0, torch.tensor(0.0), torch.tensor(0.0)
-        for gradients in self._row_gradients():
-            count, total = count + gradients.shape[1], total + gradients.sum(1)
-            squares = squares + (gradients.mT @ gradients if is_full else gradients.square().sum(1))
-        mean = total / count
-        assert batches is not None
-        outer = mean[:, :, None] * mean[:, None] if is_full else mean.square()
-        return (squares / count - outer) / batches.size
-
-    def _row_gradients(self) -> Iterator[Tensor]:
-        position, batches = self.position, self.potential.feed
-        assert batches is not None
-        at_once = max(_GRADIENT_ELEMENTS // position.numel(), 1)
-        for piece in batches.one_pass():
-            for rows in zip(*(part.split(at_once) for part in piece), strict=True):
-                count = len(rows[0])
-                singles = (torch.cat([part[:, None]] * len(position)) for part in rows)
-                points = position.repeat_interleave(count, 0)
-                _, gradients = self.potential.value_and_gradient(points, *singles)
-                yield gradients.double().unflatten(0, (-1, count))
 
     def _solve(self, noise: Tensor, level: Tensor, damping: Tensor) -> None:
         """`step_sizes` holds the scalar step, and the metric the rest of Q."""

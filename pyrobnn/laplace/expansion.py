@@ -10,10 +10,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+import pyro.distributions as dist
 import torch
 from torch import Tensor
 
-from pyrobnn.curvature import information
+from pyrobnn.curvature import information, priors
 from pyrobnn.curvature.measure import Measure, Sums
 from pyrobnn.ensembles.fitter import Training
 from pyrobnn.laplace.precision import Priors
@@ -21,7 +22,6 @@ from pyrobnn.posterior.methods.laplace import LaplaceDraws
 from pyrobnn.posterior.storage import Contents
 from pyrobnn.primitives import sites
 from pyrobnn.primitives.sites import Site
-from pyrobnn.target import layout
 from pyrobnn.target.potential import Potential
 
 
@@ -44,11 +44,12 @@ def check_model(potential: Potential, names: Sequence[str], is_empirical: bool) 
             _check_independent(site, latents)
     for name in names:
         prior = sites.base_distribution(latents[name]["fn"])
-        is_plain = isinstance(prior, torch.distributions.Normal)
-        if not is_plain and (prior.event_shape or layout.is_real(prior.support)):
+        is_joint = prior.event_shape and priors.block_precisions(latents[name]) is None
+        if is_joint or isinstance(prior, torch.distributions.Laplace | dist.AsymmetricLaplace):
             raise ValueError(
-                f"Laplace needs independent Gaussian priors, and {name!r} has "
-                f"{type(prior).__name__}. Use priors.Normal, or leave it out with subset=."
+                f"Laplace needs a smooth prior, with independent entries or Gaussian blocks, and "
+                f"{name!r} has {type(prior).__name__}. Use one such as priors.Normal or "
+                "priors.StudentT, or leave it out with subset=."
             )
 
 
@@ -67,25 +68,27 @@ def _check_independent(site: Site, latents: dict[str, Site]) -> None:
         )
 
 
-def prior_terms(measure: Measure, names: Sequence[str]) -> tuple[Any, Priors]:
-    """The log prior of these sites at the mode, and each one's precision there."""
+def prior_terms(
+    measure: Measure, names: Sequence[str], floored: bool = False
+) -> tuple[float, Priors]:
+    """The log prior of these sites at the mode, and each one's precision there.
+
+    If `floored`, a heavy-tailed prior's precision is at least the square of its slope.
+    """
     total, precisions = 0.0, {}
     for name in names:
-        site, free = measure.sites[name], measure.free[name].detach().requires_grad_()
-        bijection = layout.bijection(site["fn"].support)
-        with torch.enable_grad():
-            value = bijection(free)
-            term = sites.log_density({**site, "value": value})
-            term = term + bijection.log_abs_det_jacobian(free, value).sum()
-            (slope,) = torch.autograd.grad(term + 0 * free.square().sum(), free, create_graph=True)
-            precision = -torch.autograd.grad(slope.sum(), free)[0].double()
+        site = measure.sites[name]
+        log_density, slope, precision = priors.expansion(site, measure.free[name])
         is_uniform = bool((precision == precision.flatten()[0]).all())
-        if not is_uniform and measure.curvature == "kfac" and name not in measure.others:
+        is_kronecker = measure.curvature == "kfac" and name not in measure.others
+        if priors.independent_precision(site) is not None and is_kronecker and not is_uniform:
             raise ValueError(
                 f"KFAC needs one prior scale for all of {name!r}. Use curvature='diagonal' or "
                 "'full'."
             )
-        total += float(term.detach())
+        if floored and (precision < 0).any():
+            precision, is_uniform = precision.maximum(slope.square()), False
+        total += log_density
         precisions[name] = precision.flatten()[0] if is_uniform else precision
     return total, precisions
 

@@ -96,6 +96,8 @@ class Laplace(MemberFitter):
         sums = measure.total(fit.processes)
         precision = Precision(measure, sums.tensors)
         log_prior, priors = expansion.prior_terms(measure, names)
+        if is_floored := not precision.is_safely_positive(priors):
+            _, priors = expansion.prior_terms(measure, names, floored=True)
         evidence = expansion.log_evidence(
             measure, sums.log_likelihood + log_prior, precision.log_determinant(priors)
         )
@@ -103,6 +105,7 @@ class Laplace(MemberFitter):
         constants = {name: value for name, value in mode.items() if name not in names}
         source = LaplaceDraws(precision.gaussian(priors), constants, self.linearised)
         settings = self._settings(members, float(evidence))
+        settings["prior_curvature"] = "floored" if is_floored else "exact"
         contents = expansion.contents(descent, source, sums, settings)
         self._result = LaplacePosterior(self.model, contents)
 

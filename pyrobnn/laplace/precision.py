@@ -1,6 +1,7 @@
 """The posterior precision H = gain × curvature + prior, block by block.
 
 Under KFAC a weight's curvature is S ⊗ A and its bias's is S, so H has the eigenvalues s a + δ.
+Where the prior's precision δ differs between entries, only its diagonal in that eigenbasis is kept.
 """
 
 from collections.abc import Mapping
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor
 
 from pyrobnn.curvature.measure import Key, Measure
+from pyrobnn.curvature.priors import block_precisions
 from pyrobnn.posterior.methods.laplace import KroneckerDraws
 from pyrobnn.posterior.sources import GaussianDraws, Parametric, Product
 
@@ -19,6 +21,7 @@ Priors = Mapping[str, Tensor]  # each site's prior precision: a number, or one f
 class Precision:
     def __init__(self, measure: Measure, sums: Mapping[Key, Tensor]) -> None:
         self._free, self._layout = measure.free, measure.potential.layout
+        self._sites = measure.sites
         for (_, name), value in sums.items():
             if not value.isfinite().all():
                 raise ValueError(
@@ -50,6 +53,16 @@ class Precision:
         terms = (self._eigenvalues(name, priors, gain).log().sum() for name in self._spectra)
         return torch.stack(list(terms)).sum()
 
+    def is_safely_positive(self, priors: Priors) -> bool:
+        """Whether H would be positive definite even if the prior's negative parts were doubled."""
+        if all((prior >= 0).all() for prior in priors.values()):
+            return True
+        try:
+            self.log_determinant({name: p + p.clamp(max=0) for name, p in priors.items()})
+        except _NotConcaveError:
+            return False
+        return True
+
     def gaussian(self, priors: Priors, gain: Any = 1.0) -> Product:
         scales = {name: self._eigenvalues(name, priors, gain).rsqrt() for name in self._spectra}
         parts: list[Parametric] = [
@@ -69,19 +82,26 @@ class Precision:
         return Product(parts)
 
     def _eigenvalues(self, name: str, priors: Priors, gain: Any) -> Tensor:
-        values: Tensor = gain * self._spectra[name] + priors[name]
+        prior = priors[name]
+        if prior.dim() and name in self._bases:
+            outputs, inputs = (basis.to(prior).square() for basis in self._bases[name])
+            prior = outputs.T @ prior.reshape(len(outputs), -1) @ inputs
+        values: Tensor = gain * self._spectra[name] + prior
         if not (values > 0).all():
-            raise _not_concave(name)
+            raise _NotConcaveError(name)
         return values
 
     def _cholesky(self, priors: Priors, gain: Any) -> Tensor:
         diagonal = {n: priors[n].expand(shape) for n, shape in self._rest.free_shapes.items()}
-        root, failed = torch.linalg.cholesky_ex(
-            gain * self._matrix + torch.diag(self._rest.flatten(diagonal))
-        )
+        matrix = gain * self._matrix + torch.diag(self._rest.flatten(diagonal))
+        for name in diagonal:
+            if (blocks := block_precisions(self._sites[name])) is not None:
+                at = self._rest.positions([name], matrix.device).reshape(len(blocks), -1, 1)
+                matrix[at, at.mT] += blocks - torch.diag_embed(blocks.diagonal(0, 1, 2))
+        root, failed = torch.linalg.cholesky_ex(matrix)
         if failed:
             places = self._rest.split(torch.arange(1, len(root) + 1))
-            raise _not_concave(next(n for n, at in places.items() if int(failed) in at))
+            raise _NotConcaveError(next(n for n, at in places.items() if int(failed) in at))
         return root
 
 
@@ -90,8 +110,9 @@ def _eigen(matrix: Tensor) -> tuple[Tensor, Tensor]:
     return values.clamp(min=0), vectors
 
 
-def _not_concave(name: str) -> ValueError:
-    return ValueError(
-        f"The posterior has no positive curvature at {name!r}, so no Gaussian fits there. Give it "
-        "a narrower prior, or use float64."
-    )
+class _NotConcaveError(ValueError):
+    def __init__(self, name: str) -> None:
+        super().__init__(
+            f"The posterior has no positive curvature at {name!r}, so no Gaussian fits there. Give "
+            "it a narrower prior, or use float64."
+        )

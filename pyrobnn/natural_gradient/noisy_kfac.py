@@ -19,6 +19,7 @@ from pyrobnn.core.calls import Call, Model
 from pyrobnn.core.randomness import forked_random_state
 from pyrobnn.curvature.information import input_weights
 from pyrobnn.curvature.layers import damped_inverse_roots, kronecker_factors
+from pyrobnn.curvature.priors import independent_precision
 from pyrobnn.curvature.taps import Tap, Taps, refuse_views, tapped_run
 from pyrobnn.distributions.covariances import Full
 from pyrobnn.distributions.matrix_normal import LayerGaussian
@@ -149,14 +150,14 @@ class NoisyKFAC(NaturalGradient):
 
 
 def _prior_precision(site: Site) -> Tensor:
-    prior = sites.base_distribution(site["fn"])
-    if not isinstance(prior, torch.distributions.Normal):
+    if (precision := independent_precision(site)) is None:
+        prior = sites.base_distribution(site["fn"])
         raise ValueError(
             f"NoisyKFAC needs a Gaussian prior with independent entries at {site['name']!r}, which "
             f"has {type(prior).__name__}. Use IVON, SVI with AutoMatrixNormal, or "
             "FromPosterior(..., approximate=True)."
         )
-    return prior.scale.expand(site["value"].shape) ** -2
+    return precision
 
 
 class _KroneckerGuide(FactorisedGuide):

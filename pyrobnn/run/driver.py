@@ -10,11 +10,13 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from pyrobnn.core.processes import Processes
-from pyrobnn.core.randomness import forked_random_state
+from pyrobnn.core.randomness import forked_random_state, seeded
 from pyrobnn.posterior import Posterior
 from pyrobnn.run import guard
 from pyrobnn.run.method import Block, Method
 from pyrobnn.run.options import History, Options
+
+VALIDATION_DRAWS = 32
 
 
 class Driver:
@@ -134,9 +136,12 @@ class Driver:
         return bool(patience and len(self.history.epoch_losses) - (best or 0) > patience)
 
 
-def held_out_loss(posterior: Posterior, validation: Sequence[Any], draws: int | None) -> float:
-    """Minus the mean log predictive density of a row."""
-    by_site = posterior.log_likelihood(*validation, num_samples=draws)
+def held_out_loss(
+    posterior: Callable[[], Posterior], validation: Sequence[Any], draws: int = VALIDATION_DRAWS
+) -> float:
+    """Minus the mean log predictive density of a row, always from the same random numbers."""
+    with seeded(0):
+        by_site = posterior().log_likelihood(*validation, num_samples=draws)
     densities = [terms.logsumexp(0).mean() - math.log(len(terms)) for terms in by_site.values()]
     return -float(sum(densities))
 

@@ -18,6 +18,7 @@ from torch import Tensor
 from pyrobnn import likelihoods, priors
 from pyrobnn.core import checks
 from pyrobnn.core.calls import keyword_parameters
+from pyrobnn.curvature.priors import independent_precision
 from pyrobnn.engine.program import CompileMode
 from pyrobnn.ensembles.fitter import Training
 from pyrobnn.ensembles.members import Members
@@ -107,7 +108,7 @@ def learn_prior(
 
 
 class _Scaled(priors.Prior):
-    """A Gaussian prior, `factor` times as wide. Laplace refuses any other by name."""
+    """A Gaussian prior, `factor` times as wide. Any other is left for the fit to refuse."""
 
     def __init__(self, prior: priors.Prior, factor: Any) -> None:
         self.prior, self.factor = prior, factor
@@ -150,6 +151,11 @@ class _Learner(Laplace):
     @torch.enable_grad()
     def _train(self, fit: Fit, members: Members, steps: int, rate: float) -> None:
         names = [name for name in self._random_sites(members.potential) if name != self._noise_site]
+        for name in set(names) & self._factors.keys():
+            if independent_precision(members.potential.structure.latents[name]) is None:
+                raise ValueError(
+                    f"learn_prior needs independent Gaussian priors; {name!r} has another."
+                )
         descent = self._descent(fit, members, names, steps, rate)
         self._hold_noise(descent)
         widths = getattr(self.model.likelihood, "half_widths", None)

@@ -14,12 +14,12 @@ from torch.utils.data import DataLoader
 
 from pyrobnn.core.calls import Call, Model
 from pyrobnn.core.processes import checksum
-from pyrobnn.core.randomness import RandomState, forked_random_state, seeded
+from pyrobnn.core.randomness import RandomState, forked_random_state
 from pyrobnn.errors import warn
 from pyrobnn.posterior import Posterior
 from pyrobnn.posterior.methods.from_guides import held_out_rows
 from pyrobnn.primitives import sites
-from pyrobnn.run.driver import held_out_loss
+from pyrobnn.run.driver import VALIDATION_DRAWS, held_out_loss
 from pyrobnn.run.method import Block, Method
 from pyrobnn.run.options import Options
 from pyrobnn.svi.stepper import Stepper
@@ -29,8 +29,6 @@ from pyrobnn.target.minibatch import Rows, ScaleData, check_declared_rows
 from pyrobnn.target.potential import Batching
 from pyrobnn.target.structure import Structure, inspect_model
 from pyrobnn.target.trial_runs import check_data
-
-_VALIDATION_DRAWS = 32
 
 ScaledCall = tuple[Call, ScaleData | None]
 
@@ -92,17 +90,13 @@ class Epochs(Method):
         raise ValueError(loaders.NO_BATCHES)
 
     def held_out_loss(self, validation: Sequence[Any]) -> float:
-        model, guide = self._svi.model, self._svi.guide
-        outline, training = getattr(guide, "outline", None), self.arrays
-        make = partial(Posterior.from_guide, model, guide, num_samples=_VALIDATION_DRAWS)
-        # The same noise every time, so that epochs differ by their parameters alone.
-        with seeded(0):
-            if training and outline and outline.shared_discrete:  # the training rows tell of these
-                posterior = make(*training.args, **training.kwargs)
-            else:
-                with held_out_rows():
-                    posterior = make(*validation)
-            return held_out_loss(posterior, validation, _VALIDATION_DRAWS)
+        svi, training = self._svi, self.arrays
+        outline = getattr(svi.guide, "outline", None)
+        make = partial(Posterior.from_guide, svi.model, svi.guide, num_samples=VALIDATION_DRAWS)
+        if training and outline and outline.shared_discrete:  # the training rows tell of these
+            return held_out_loss(partial(make, *training.args, **training.kwargs), validation)
+        with held_out_rows():
+            return held_out_loss(partial(make, *validation), validation)
 
     def learned(self) -> Mapping[str, Tensor]:
         svi = self._svi

@@ -4,14 +4,12 @@ import copy
 import math
 import sys
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-import pyro
 import torch
-from pyro import poutine
 from pyro.distributions.util import sum_rightmost
 from pyro.poutine.condition_messenger import ConditionMessenger
 from pyro.poutine.do_messenger import DoMessenger
@@ -33,6 +31,7 @@ from pyrobnn.target.feed import ArrayFeed, Batch, Feed, LoaderFeed
 from pyrobnn.target.frozen import FrozenModel, ModelState
 from pyrobnn.target.loaders import holds_loader
 from pyrobnn.target.minibatch import Rows, ScaleData, check_declared_rows
+from pyrobnn.target.runs import isolated
 from pyrobnn.target.structure import data_format, inspect_model, prepare
 from pyrobnn.target.trial_runs import check_data, check_enumeration
 
@@ -55,7 +54,7 @@ class Batching:
         return replace(self, size=self.size or size, even_if_whole=True)
 
 
-class _AtValues(Messenger):
+class _FixedSites(Messenger):
     def __init__(self, values: Mapping[str, Tensor]) -> None:
         super().__init__()
         self._values = values
@@ -193,19 +192,12 @@ class Potential:
     ) -> dict[str, Tensor]:
         """Each site's log density at one point, its Jacobian included; `model` is a variant."""
         values = self._all_sites.constrain(free)
-        call = self.call
-        scale: AbstractContextManager[Any] = nullcontext()
+        call, scale = self.call, None
         if self.feed:
             call = self.feed.call(batch)
             scale = ScaleData(self.plate, self.feed.count / len(batch[0]))
-        with (
-            poutine.block(),
-            checks.skipped(),
-            pyro.validation_enabled(False),
-            _AtValues(values) as run,
-            scale,
-            Enumerate(self.structure.summed) as enumeration,
-        ):
+        run, enumeration = _FixedSites(values), Enumerate(self.structure.summed)
+        with isolated(run, scale, enumeration):
             call(model or self.frozen)
             if absent := values.keys() - run.sites.keys():
                 raise ValueError(

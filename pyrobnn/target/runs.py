@@ -1,8 +1,8 @@
 """Running a model at one draw."""
 
 import copy
-from collections.abc import Callable, Mapping
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import pyro
@@ -86,6 +86,15 @@ def fits(value: Tensor, shape: Any) -> bool:
     return [n for n in value.shape if n != 1] == [n for n in shape if n != 1]
 
 
+@contextmanager
+def isolated(*handlers: Any) -> Iterator[None]:
+    """For a run of a model that has been checked, under these handlers and no others."""
+    with poutine.block(), checks.skipped(), pyro.validation_enabled(False), ExitStack() as stack:
+        for handler in filter(None, handlers):
+            stack.enter_context(handler)
+        yield
+
+
 def run_at(
     model: FrozenModel, call: Call, values: Mapping[str, Tensor] | AtValues, *handlers: Any
 ) -> tuple[Sites, dict[str, Tensor]]:
@@ -97,14 +106,6 @@ def run_at(
     conditioned = values if isinstance(values, AtValues) else AtValues(values)
     own = {name: value for name, value in conditioned.values.items() if is_state(name)}
     interventions = map(copy.copy, sites.enclosing_handlers(ConditionMessenger, DoMessenger))
-    with (
-        poutine.block(),
-        checks.skipped(),
-        pyro.validation_enabled(False),
-        sites.recorded_outputs() as outputs,
-        ExitStack() as stack,
-    ):
-        for handler in filter(None, (conditioned, *handlers, *interventions)):
-            stack.enter_context(handler)
+    with isolated(conditioned, *handlers, *interventions), sites.recorded_outputs() as outputs:
         call(model.with_own(own))
     return conditioned.sites, outputs
