@@ -1,6 +1,7 @@
 """Autoguides. Each is a Pyro `AutoGuide` with a `posterior()`. See docs/guides.md."""
 
 from pyrobnn.guides.attention import AutoAttention
+from pyrobnn.guides.custom import Guide
 from pyrobnn.guides.dropout import AutoDropConnect, AutoDropout
 from pyrobnn.guides.global_inducing import AutoGlobalInducing
 from pyrobnn.guides.het_sngp import AutoHetSNGP
@@ -21,4 +22,5 @@ __all__ = [
     "AutoMeanField",
     "AutoMixture",
     "AutoVariationalDropout",
+    "Guide",
 ]

@@ -1,11 +1,23 @@
 """Layer rules that give each row its own noise, for less noisy gradients of a mean-field guide."""
 
 from dataclasses import dataclass
+from typing import Any
 
+import pyro.distributions as dist
 import torch
 from torch import Tensor
 
+from pyrobnn.guides.factorised import takes_rule
 from pyrobnn.primitives.layer_rules import Layer, LayerRule
+from pyrobnn.primitives.sites import Site
+
+# Exact classes, because a subclass may sample something else. Their entries are independent.
+NORMAL = (dist.Normal, torch.distributions.Normal)
+SYMMETRIC = (
+    *NORMAL,
+    *(dist.StudentT, dist.Laplace, dist.Cauchy, dist.Logistic, dist.SoftLaplace),
+    *(torch.distributions.StudentT, torch.distributions.Laplace, torch.distributions.Cauchy),
+)
 
 
 @dataclass(frozen=True)
@@ -38,6 +50,24 @@ class Flipout(_GaussianRule):
         flipped = _flip(layer, layer.input)
         shift = _flip(layer, layer(flipped, layer.weight - self.loc, bias_shift))
         return layer(layer.input, self.loc, bias_mean) + shift
+
+
+def rule_for(estimator: str, site: Site, q: Any) -> LayerRule | None:
+    """The rule of a site with the distribution `q`, unless it would change the objective."""
+    if estimator == "weights" or not takes_rule(site):
+        return None
+    if type(q) not in (NORMAL if estimator == "local" else SYMMETRIC):
+        needs = {
+            "local": "Gaussian: a Normal",
+            "flipout": "symmetric: a Normal, StudentT, Laplace, Cauchy, Logistic or SoftLaplace",
+        }
+        raise ValueError(
+            f"estimator={estimator!r} needs entries that are independent and {needs[estimator]}, "
+            f"and no subclass. {site['name']!r} has a {type(q).__name__}. Use "
+            f"estimator={'flipout' if type(q) in SYMMETRIC else 'weights'!r}."
+        )
+    rule, shape = LocalReparameterisation if estimator == "local" else Flipout, site["value"].shape
+    return rule(q.loc.reshape(shape), q.scale.reshape(shape))
 
 
 def _flip(layer: Layer, activations: Tensor) -> Tensor:

@@ -9,6 +9,7 @@ from pyro import poutine
 from torch import nn
 
 from pyrobnn import BayesianNet, guides, models, priors
+from tests.guides.own_guides import LowRank, SharedScale, Student
 
 GUIDES = {
     "mean-field": guides.AutoMeanField,
@@ -28,6 +29,9 @@ GUIDES = {
     "mixture": partial(guides.AutoMixture, size=2),
     "mixture, mean-field": partial(guides.AutoMixture, component=guides.AutoMeanField, size=2),
     "sngp": guides.AutoHetSNGP,
+    "own, shared scale": partial(SharedScale, estimator="local"),
+    "own, student": partial(Student, estimator="flipout"),
+    "own, low rank": LowRank,
 }
 
 

@@ -19,7 +19,8 @@ every_guide = pytest.mark.parametrize("name", GUIDES)
 def test_every_guide_is_in_the_catalogue():
     classes = {getattr(make, "func", make) for make in GUIDES.values()}
     classes.add(guides.AutoAttention)  # it needs a transformer; see test_attention.py
-    assert {kind.__name__ for kind in classes} == set(guides.__all__)
+    exported = {guides.Guide if issubclass(kind, guides.Guide) else kind for kind in classes}
+    assert {kind.__name__ for kind in exported} == set(guides.__all__)
     assert all(issubclass(kind, autoguide.AutoGuide) for kind in classes)
 
 
@@ -60,9 +61,10 @@ def test_predictive_draws_the_weights_that_the_posterior_describes(name):
         for site, mean in posterior.mean.items():
             centred = draws[site].reshape(3000, *mean.shape) - mean
             spread = posterior.stddev[site]
-            # The moments of a noisy pseudo-data layer are themselves averages over 1,000 draws.
-            has_pseudo_data = "inducing" in name or name == "mixture"
-            slack = 4 * spread.numpy() / 1000**0.5 if has_pseudo_data else 0.0
+            # The moments of a noisy pseudo-data layer are themselves averages over 1,000 draws,
+            # as are those of a user's distribution that is no Normal.
+            is_sampled = "inducing" in name or name in ("mixture", "own, student", "own, low rank")
+            slack = 4 * spread.numpy() / 1000**0.5 if is_sampled else 0.0
             assert_mean(centred, 0.0, slack=slack)
             assert_mean(centred.square(), spread.square(), slack=slack * spread.numpy())
 
@@ -101,7 +103,7 @@ def test_a_guide_is_one_part_of_a_list(name):
     SVI(model, guide).fit(x, y, num_steps=2, progress=False)
     posterior = part.posterior(x, y, num_samples=20)
     assert posterior.stddev["noise"] > 0
-    if "mixture" in name or "global" in name:  # their draws are stored
+    if "mixture" in name or "global" in name or "own" in name:  # their draws are stored
         assert (posterior.mean["offset"] - part.median()["offset"]).abs() < 0.2
     else:
         torch.testing.assert_close(posterior.mean["offset"], part.median()["offset"])
