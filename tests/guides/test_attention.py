@@ -192,3 +192,42 @@ def test_the_sampled_kl_of_peaked_weights_is_the_exact_one():
     own, prior = scores.posterior(torch.tensor([0.1])), scores.prior(1.0)
     draws = own.sample((4000,))
     assert_mean(own.log_prob(draws) - prior.log_prob(draws), kl_divergence(own, prior))
+
+
+@pytest.mark.parametrize(
+    ("kind", "prior", "share"), [("dirichlet", 10.0, 1.0), ("gaussian", 0.4, 1.6)]
+)
+def test_the_fit_has_the_mean_and_the_spread_of_a_brute_force_posterior(kind, prior, share):
+    """One row of two positions, each with a target that has three times the prior's precision.
+
+    Dirichlet weights can then be nearly exact. Two Gaussian scores share their σ with their sum,
+    which the softmax ignores, so they keep (1 + 3) / (1 + 3 / 2) times the exact variance. The
+    prior has 4 times.
+    """
+    torch.manual_seed(5)  # a network whose two outputs vary about equally
+    sizes = {"num_features": 2, "width": 4, "num_heads": 1, "num_layers": 1, "max_length": 2}
+    net = Transformer(1, pool=False, attention=kind, attention_prior=prior, **sizes)
+    net.requires_grad_(False)
+    x = torch.tensor([[[2.0, -1.0], [-1.0, 2.0]]])
+
+    # Importance sampling from the prior. Each copy of the row draws attention of its own.
+    trace = poutine.trace(BNN(net, None, likelihoods.Gaussian(1.0), only=[])).get_trace
+    from_prior = trace(x.expand(100_000, 2, 2)).nodes["y"]["fn"].mean.reshape(-1, 2)
+    noise, y = float(from_prior.std(0).mean()) / 3**0.5, from_prior.mean(0) + from_prior.std(0)
+    weights = dist.Normal(from_prior, noise).log_prob(y).sum(1).softmax(0)
+    mean = weights @ from_prior
+    variance = weights @ (from_prior - mean) ** 2
+
+    # Queries and keys only place the guide. Learning any other weight would change the posterior.
+    model = BNN(net, None, likelihoods.Gaussian(noise), only=[])
+    project = model.net.module.blocks[0].project.weight.requires_grad_()
+    project.register_hook(lambda gradient: gradient * (torch.arange(12) < 8)[:, None])
+    guide = AutoAttention(model)
+    for rate in (0.05, 0.005):
+        svi = SVI(model, guide, pyro.optim.Adam({"lr": rate}), compile=False)
+        for _ in range(120):
+            svi.step(x.expand(300, 2, 2), y[:, None].expand(300, 2, 1))
+    found = guide.posterior().predict(x.expand(10_000, 2, 2), num_samples=1).means.reshape(-1, 2)
+    # Sampling errs by 1% to 2% here. The rest allows for a posterior that is not quite Gaussian.
+    assert ((found.mean(0) - mean).abs() < 0.15 * variance.sqrt()).all()
+    assert (found.var(0) / variance).tolist() == pytest.approx([share] * 2, rel=0.12)
