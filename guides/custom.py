@@ -69,6 +69,9 @@ class Guide(FactorisedGuide):
         raise NotImplementedError
 
     def make_parts(self) -> list[Part]:
+        # Pyro would share these between guides by name, or never train them. Ours have a slash.
+        if strays := [n for n, p in self.named_parameters() if "/" not in n and p.requires_grad]:
+            raise ValueError(f"Return {strays} from initial_parameters; do not make attributes.")
         if self.estimator != "weights":
             self.warn_of_sites_without_rules(self.estimator)
         parts: list[Part] = []

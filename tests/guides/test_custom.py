@@ -210,9 +210,16 @@ def test_a_scalar_site_keeps_its_shape(kind):
     assert guide.median()["mean"].shape == guide.posterior().mean["mean"].shape == ()
 
 
+class WithAttribute(SharedScale):
+    def __init__(self, model):
+        super().__init__(model)
+        self.width = nn.Parameter(torch.zeros(()))
+
+
 @pytest.mark.parametrize(
     ("kind", "error", "message"),
     [
+        (WithAttribute, ValueError, r"Return \['width'\] from initial_parameters"),
         (guides.Guide, TypeError, "subclass that defines initial_parameters"),
         (
             type("Half", (guides.Guide,), {"initial_parameters": starting_at(0.0)}),
