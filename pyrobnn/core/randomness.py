@@ -10,10 +10,52 @@ from torch import Tensor
 from pyrobnn.core import checks
 
 
-def forked_random_state() -> Any:
+class _OfAccelerator:
+    """A device's default generator, which not every kind of device hands out."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._module = device, torch.get_device_module(device)
+
+    def get_state(self) -> Any:
+        return self._module.get_rng_state(self._device)
+
+    def set_state(self, state: Tensor) -> None:
+        self._module.set_rng_state(state, self._device)
+
+    def manual_seed(self, seed: int) -> None:
+        self.set_state(torch.Generator(self._device).manual_seed(seed).get_state())
+
+
+def _global_generators() -> dict[str, Any]:
+    found: dict[str, Any] = {"global": torch.default_generator}
+    if kind := torch.accelerator.current_accelerator():
+        module = torch.get_device_module(kind)
+        # Asking for its state would start a GPU that nobody uses. MPS needs no start.
+        if getattr(module, "is_initialized", module.is_available)():
+            for index in range(module.device_count()):
+                found[f"{kind.type} {index}"] = _OfAccelerator(torch.device(kind.type, index))
+    return found
+
+
+def global_states() -> dict[str, Tensor]:
+    """Of the CPU's generator and the accelerator's, for `restore`."""
+    return {name: generator.get_state() for name, generator in _global_generators().items()}
+
+
+def restore(states: Mapping[str, Tensor], generators: Mapping[str, Any] | None = None) -> None:
+    for name, generator in (generators or _global_generators()).items():
+        if name in states:
+            generator.set_state(states[name])
+
+
+@contextmanager
+def forked_random_state() -> Iterator[None]:
     """A context after which torch's generators are as they were before."""
-    devices = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
-    return torch.random.fork_rng(devices=devices)
+    before = global_states()
+    try:
+        yield
+    finally:
+        restore(before)
 
 
 @contextmanager
@@ -23,9 +65,8 @@ def seeded(seed: int | None) -> Iterator[None]:
         yield
         return
     with forked_random_state():
-        torch.default_generator.manual_seed(checks.count("seed", seed, minimum=0))
-        if torch.cuda.is_initialized():
-            torch.cuda.manual_seed_all(seed)
+        for generator in _global_generators().values():
+            generator.manual_seed(checks.count("seed", seed, minimum=0))
         yield
 
 
@@ -38,12 +79,8 @@ class RandomState:
     """A private state of torch's global generators, seeded from them, and of other `generators`."""
 
     def __init__(self, seed: int | None = None, generators: Sequence[torch.Generator] = ()) -> None:
-        on_gpus = torch.cuda.default_generators if torch.cuda.is_initialized() else ()
-        self._generators = {
-            "global": torch.default_generator,
-            **{f"cuda {index}": generator for index, generator in enumerate(on_gpus)},
-            **{f"given {index}": generator for index, generator in enumerate(generators)},
-        }
+        given = {f"given {index}": generator for index, generator in enumerate(generators)}
+        self._generators = _global_generators() | given
         with seeded(int(torch.randint(2**62, ())) if seed is None else seed):
             self.states = self.present()
 
@@ -62,5 +99,4 @@ class RandomState:
             self.switch_to(outside)
 
     def switch_to(self, states: Mapping[str, Tensor]) -> None:
-        for name in states.keys() & self._generators.keys():
-            self._generators[name].set_state(states[name])
+        restore(states, self._generators)
