@@ -7,6 +7,7 @@ from torch import Tensor
 
 from pyrobnn.core import data
 from pyrobnn.core.calls import Call
+from pyrobnn.core.devices import widened
 from pyrobnn.guides.factorised import Read
 from pyrobnn.target.minibatch import Rows
 
@@ -33,7 +34,7 @@ class PseudoInputs:
             if rows.lengths.get(path) != rows.count:
                 continue
             if not value.is_floating_point():
-                self.starts[f"pseudo_inputs.{path}"] = value.double()
+                self.starts[f"pseudo_inputs.{path}"] = widened(value)
                 continue
             low, high = _extent(whole[path])
             start = torch.where(value.isfinite(), value.detach(), low)

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.func import functional_call
 
 from pyrobnn.core import checks, data
+from pyrobnn.core.devices import allowing_gradients
 from pyrobnn.core.randomness import forked_random_state
 from pyrobnn.engine.batching import Mapper
 from pyrobnn.errors import warn
@@ -244,7 +245,7 @@ class BayesianNet(PyroModule):
         forward = ForwardPass(self.module, weights, ending)
         computed = computed_weights(self.module)
         try:
-            with rules, forward:
+            with allowing_gradients(self.module.modules()), rules, forward:
                 output = functional_call(self.module, weights, inputs, keywords)
         finally:
             for table, key, value in computed:

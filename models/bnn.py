@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from pyrobnn import likelihoods
 from pyrobnn.core import checks, data
+from pyrobnn.core.devices import moved
 from pyrobnn.likelihoods.augmented import of_one_view
 from pyrobnn.likelihoods.base import Likelihood, as_likelihood
 from pyrobnn.likelihoods.heteroscedastic import Heteroscedastic
@@ -261,7 +262,8 @@ class BNN(ReadsOutput, PyroModule):
                 if name in starts
                 else {}
             )
-            value, _ = sites.sample_global(f"likelihood.{name}", _per_output(prior, shape), infer)
+            prior = _per_output(moved(prior, output.device, output.dtype), shape)
+            value, _ = sites.sample_global(f"likelihood.{name}", prior, infer)
             draws = sites.draw_shape(value, len(shape))
             latents[name] = value.reshape(*draws, *[1] * (data_dims - 1), outputs).to(output)
             draw_dims = max(draw_dims, len(draws))

@@ -18,6 +18,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils import checkpoint
 
 from pyrobnn.core.data import NARROW, flattened
+from pyrobnn.core.devices import autocasting
 from pyrobnn.models.ending import Ending
 
 _REENTRANT = checkpoint.CheckpointFunction.forward.__code__
@@ -31,7 +32,7 @@ class ForwardPass(TorchFunctionMode):
         super().__init__()
         self._net, self._own, self._ending = net, dict(net.named_parameters()), ending
         self._names = {id(v): name for name, v in weights.items() if v is not self._own[name]}
-        self._needs_gradient, self._may_narrow = torch.is_grad_enabled(), bool(_autocast_device())
+        self._needs_gradient, self._may_narrow = torch.is_grad_enabled(), bool(autocasting())
         self._undo, self._saving = ExitStack(), ExitStack()
         self._has_checkpoint = False
         self._padding_row: Tensor | None = None  # of the running layer, if its weight is computed
@@ -66,7 +67,7 @@ class ForwardPass(TorchFunctionMode):
             args = self._as_rewritten(name, args)
         if self._needs_gradient:
             self._follow_gradient(name, args, kwargs)
-        device = None if self._may_narrow else _autocast_device()
+        device = None if self._may_narrow else autocasting()
         with torch.autocast(device, enabled=False) if device else nullcontext():
             is_lookup = func in (F.embedding, F.embedding_bag)
             result = self._lookup(func, *args, **kwargs) if is_lookup else func(*args, **kwargs)
@@ -134,12 +135,6 @@ class ForwardPass(TorchFunctionMode):
         if padding is not None and fixed is not None:
             found = torch.where((input == padding % len(weight))[..., None], fixed, found)
         return bounded(found)
-
-
-def _autocast_device() -> str | None:
-    if torch.is_autocast_enabled("cuda"):
-        return "cuda"
-    return "cpu" if torch.is_autocast_enabled("cpu") else None
 
 
 def _callers() -> list[Any]:

@@ -25,7 +25,7 @@ def linearised(
         return getattr(found, "logits", found)
 
     steps = {name: weights[name] - centre for name, centre in centres.items()}
-    is_recurrent = any(isinstance(layer, nn.LSTM) for layer in net.modules())
+    is_recurrent = any(isinstance(layer, nn.RNNBase) for layer in net.modules())
     with differentiable_kernels(is_recurrent), _PlainBags():
         try:
             parts = torch.func.jvp(output, (centres,), (steps,))

@@ -19,7 +19,7 @@ def is_ignored(y: Tensor, ignore: float) -> Tensor:
 
 
 def checked_class_weights(given: Any) -> Tensor:
-    weights = data.as_tensor(given, "class_weights").detach().to("cpu", torch.float64, copy=True)
+    weights = data.as_tensor(given, "class_weights").detach().cpu().double().clone()
     if weights.dim() != 1 or not (weights.isfinite() & (weights >= 0)).all() or not weights.any():
         raise ValueError(
             f"class_weights needs a number for each class, none negative; got {weights.tolist()}."

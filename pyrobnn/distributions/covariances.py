@@ -7,6 +7,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from pyrobnn.core.devices import widened
+
 
 class Covariance(ABC):
     """diag(scale²) + factor factorᵀ, where either part may be absent."""
@@ -104,7 +106,7 @@ class LowRank(Covariance):
         return noise[..., : self.size] * self.scale + noise[..., self.size :] @ self.factor.mT
 
     def _capacitance_root(self) -> Tensor:
-        whitened = (self.factor / self.scale[:, None]).double()
+        whitened = widened(self.factor / self.scale[:, None])
         identity = torch.eye(whitened.shape[1], dtype=whitened.dtype, device=whitened.device)
         root: Tensor = torch.linalg.cholesky(identity + whitened.mT @ whitened)
         return root.to(self.scale)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from pyrobnn.core.devices import widened
 from pyrobnn.distributions.matrix_normal import LayerGaussian, Noise
 
 # The pseudo outputs count as observed with this share of the outputs' covariance as noise.
@@ -36,7 +37,7 @@ class Conditioned:
     def __init__(self, layer: LayerGaussian, inputs: Tensor, outputs: Tensor) -> None:
         self._layer, self._inputs, self._outputs = layer, inputs, outputs
         self.cross = layer.inputs.times(inputs)
-        kernel = self.cross.double() @ inputs.double().mT
+        kernel = widened(self.cross) @ widened(inputs).mT
         identity = torch.eye(kernel.shape[-1], dtype=kernel.dtype, device=kernel.device)
         root = torch.linalg.cholesky(kernel.detach() + JITTER * identity)
         half = torch.linalg.solve_triangular(root, identity, upper=False)
@@ -46,7 +47,7 @@ class Conditioned:
 
     def solve(self, x: Tensor) -> Tensor:
         """x K⁻¹."""
-        solved: Tensor = x.double() @ self._inverse
+        solved: Tensor = widened(x) @ self._inverse
         return solved
 
     def misfit(self) -> Tensor:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.linalg import cholesky, solve_triangular
 
+from pyrobnn.core.devices import widened
 from pyrobnn.distributions.matrix_normal import noise_like
 
 _HALF_LOG_TWO_PI = math.log(2 * math.pi) / 2
@@ -26,8 +27,8 @@ def draw_each_unit(
     (units, inputs). All positions of a point, such as the patches of an image, share a precision.
     """
     like, size = rows, rows.shape[-1]
-    rows, targets = rows.double(), targets.double()
-    precision, scale = log_precision.double().exp(), log_scale.double().exp()
+    rows, targets = widened(rows), widened(targets)
+    precision, scale = widened(log_precision).exp(), widened(log_scale).exp()
     # A product of single rows is far slower as a batch of matrices.
     products = rows.mT * rows if rows.shape[1] == 1 else rows.mT @ rows
     information = (precision @ products.flatten(1)).unflatten(1, (size, size))
@@ -51,9 +52,9 @@ def draw_all_units(
     """
     like, root = rows, (log_precision / 2).exp()[:, None]
     outputs, inputs = log_outputs.exp(), log_inputs.exp()
-    rows, targets = (root * rows * inputs).double(), (root * targets / outputs).double()
+    rows, targets = widened(root * rows * inputs), widened(root * targets / outputs)
     factor = cholesky(rows @ rows.mT + torch.eye(len(rows), dtype=rows.dtype, device=rows.device))
-    free, error = (noise_like(like)((len(v), len(outputs))).double() for v in (inputs, rows))
+    free, error = (widened(noise_like(like)((len(v), len(outputs)))) for v in (inputs, rows))
     misfit = solve_triangular(factor, targets - rows @ free - error, upper=False)
     weights = solve_triangular(factor.mT, misfit, upper=True)
     draw = free + rows.mT @ weights

@@ -40,6 +40,6 @@ class Family:
         if self.name == "student_t":
             from scipy.special import stdtrit
 
-            return torch.as_tensor(stdtrit(self.df, level.double().cpu().numpy())).to(level)
+            return torch.as_tensor(stdtrit(self.df, level.cpu().double().numpy())).to(level)
         quantile: Tensor = self(level.new_zeros(()), level.new_ones(())).icdf(level)
         return quantile

@@ -11,6 +11,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
 from pyrobnn.core import data
+from pyrobnn.core.devices import switched_off
 
 
 class Mapper:
@@ -65,14 +66,10 @@ def select(batch: Any, index: Any) -> Any:
 
 @contextmanager
 def differentiable_kernels(is_recurrent: bool) -> Iterator[None]:
-    """Fused attention and oneDNN's LSTM have no forward derivative."""
-    fused = torch.backends.mkldnn.enabled
-    torch.backends.mkldnn.enabled = fused and not is_recurrent  # type: ignore[assignment]
-    try:
-        with _vmap_conditions(), sdpa_kernel(SDPBackend.MATH):
-            yield
-    finally:
-        torch.backends.mkldnn.enabled = fused
+    """Fused attention and the recurrent layers of oneDNN and cuDNN have no forward derivative."""
+    fused = (torch.backends.mkldnn, torch.backends.cudnn) if is_recurrent else ()
+    with switched_off(*fused), _vmap_conditions(), sdpa_kernel(SDPBackend.MATH):
+        yield
 
 
 @contextmanager

@@ -3,7 +3,7 @@
 import copy
 import warnings
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from operator import attrgetter, call
 from typing import Any, cast
@@ -12,6 +12,7 @@ import pyro
 import torch
 from torch import Tensor, fx, nn
 
+from pyrobnn.core.devices import precise
 from pyrobnn.core.randomness import forked_random_state
 from pyrobnn.engine import index_checks, torch_private
 from pyrobnn.engine.recorder import Example, Function, Recording
@@ -88,19 +89,20 @@ class Graph:
 
     def interpreted(self, arguments: Sequence[Tensor]) -> Code:
         """The graph run by TorchScript's interpreter, which needs no compiler."""
-        with self.dry_run(arguments), warnings.catch_warnings(), torch.no_grad():
-            warnings.simplefilter("ignore")
-            try:
-                inputs = tuple(self.inputs(arguments))
-                script = torch.jit.trace(self.module, inputs, check_trace=False)
-            except (RuntimeError, AttributeError):
-                return self.plain
 
         def run(inputs: list[Tensor]) -> Any:
             with torch.jit.optimized_execution(False):
                 return script(*inputs)
 
-        return run if self.agree(self.bind(self.plain), self.bind(run), arguments) else self.plain
+        # TorchScript is deprecated, and may fail in any way from Python 3.14 on.
+        with suppress(Exception), warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            with self.dry_run(arguments), torch.no_grad():
+                inputs = tuple(self.inputs(arguments))
+                script = torch.jit.trace(self.module, inputs, check_trace=False)
+            if self.agree(self.bind(self.plain), self.bind(run), arguments):
+                return run
+        return self.plain
 
     def compiled(self, arguments: Sequence[Tensor], native_wrapper: bool) -> list[Code]:
         with self.dry_run(arguments):
@@ -125,7 +127,7 @@ class Graph:
             with self.dry_run(arguments), pyro.validation_enabled(False):
                 outputs = [*function(*arguments)][compared]
                 outputs.append(1e3 * torch.rand(()))  # the state of the generator
-                results.append([o.detach().double().nan_to_num(0, 0, 0) for o in outputs])
+                results.append([precise(o.detach()).nan_to_num(0, 0, 0) for o in outputs])
         return len(results[0]) == len(results[1]) and all(
             a.shape == b.shape and (a - b).norm() <= tolerance * (a.norm() + 1)
             for a, b in zip(*results, strict=True)

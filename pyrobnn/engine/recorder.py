@@ -14,6 +14,7 @@ from torch import Tensor, fx
 from torch.overrides import TorchFunctionMode
 
 from pyrobnn.core import checks
+from pyrobnn.core.devices import switched_off
 from pyrobnn.core.randomness import forked_random_state
 from pyrobnn.engine import torch_private
 
@@ -85,13 +86,8 @@ def _no_python_randomness() -> Iterator[None]:
 @contextmanager
 def _recording_conditions() -> Iterator[None]:
     # oneDNN's LSTM keeps a workspace that a replayed graph does not have.
-    backend: Any = torch.backends.mkldnn
-    enabled, backend.enabled = backend.enabled, False
-    try:
-        with pyro.validation_enabled(False):
-            yield
-    finally:
-        backend.enabled = enabled
+    with switched_off(torch.backends.mkldnn), pyro.validation_enabled(False):
+        yield
 
 
 class _RefuseValueReads(TorchFunctionMode):

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from pyrobnn.core import checks
 from pyrobnn.core.data import as_tensor, split_targets
+from pyrobnn.core.devices import precise
 from pyrobnn.errors import warn
 from pyrobnn.evaluation import terms
 from pyrobnn.posterior import Posterior, Prediction
@@ -43,19 +44,19 @@ def tallies(prediction: Prediction, y: Any, bins: int) -> Tensor:
     """What each row adds to each point: (rows, [stated, observed, count], bins)."""
     checks.count("bins", bins)
     if prediction.is_classification:
-        confidence, best = prediction.probs.double().max(-1)
+        confidence, best = precise(prediction.probs).max(-1)
         index = (confidence * bins).ceil().long().clamp(1, bins) - 1
         counted = torch.nn.functional.one_hot(index, bins).double()
         stated, observed = (
             confidence[..., None],
-            (best == terms.labels_of(prediction, y))[..., None],
+            (best == terms.labels_of(prediction, y).to(best))[..., None],
         )
     else:
-        upper = prediction.cdf(y).double()[..., None]
+        upper = precise(prediction.cdf(y))[..., None]
         stated = torch.arange(1, bins + 1).to(upper) / (bins + 1)
         observed = upper <= stated
         if prediction.is_discrete:
-            lower = prediction.cdf(as_tensor(y, "y").double() - 1).double()[..., None]
+            lower = precise(prediction.cdf(precise(as_tensor(y, "y")) - 1))[..., None]
             observed = ((stated - lower) / (upper - lower).clamp(min=1e-300)).clamp(0, 1)
         counted = upper.new_ones(observed.shape)
     parts = torch.stack([counted * stated, counted * observed, counted], -2)
@@ -81,7 +82,7 @@ def temperature_scaled(posterior: Posterior, *data: Any, **kwargs: Any) -> Poste
 
     def loss(log_temperature: float) -> float:
         densities = prediction.tempered(math.exp(log_temperature)).log_prob(y)
-        return -float(densities.double().mean())
+        return -float(precise(densities).mean())
 
     # A mixture's loss may have several minima, so a grid comes first.
     losses = [loss(value) for value in _LOG_TEMPERATURES]

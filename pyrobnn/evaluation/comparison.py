@@ -9,6 +9,7 @@ from torch import Tensor
 
 from pyrobnn.core import checks
 from pyrobnn.core.data import split_targets
+from pyrobnn.core.devices import precise
 from pyrobnn.core.randomness import seeded
 from pyrobnn.evaluation import calibration, selective, terms
 from pyrobnn.models.parameters import table
@@ -87,7 +88,7 @@ def compare(
             prediction = given
             if isinstance(given, Posterior):
                 prediction = given.predict(*inputs, seed=seed, **kwargs)
-            densities[name] = prediction.log_prob(y).double()
+            densities[name] = precise(prediction.log_prob(y))
             rows[name] = _other_scores(prediction, y, mass)
         except (ValueError, NotImplementedError) as error:
             error.args = (f"While scoring {name!r}: {error}",)

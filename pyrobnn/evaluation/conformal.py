@@ -15,6 +15,7 @@ from torch import Tensor
 
 from pyrobnn.core import checks
 from pyrobnn.core.data import split_targets
+from pyrobnn.core.devices import precise
 from pyrobnn.evaluation import calibration, terms
 from pyrobnn.posterior import Posterior, Prediction
 
@@ -57,10 +58,11 @@ class Conformal:
         self.score = checks.one_of("score", score or known[0], known)
         if prediction.is_classification:
             labels = terms.labels_of(prediction, y)[..., None]
-            scores = self._class_scores(prediction).gather(-1, labels).squeeze(-1)
+            scores = self._class_scores(prediction)
+            scores = scores.gather(-1, labels.to(scores.device)).squeeze(-1)
         else:
             lower, upper, unit = self._band(prediction)
-            target = prediction.aligned(y).double()
+            target = precise(prediction.aligned(y))
             scores = torch.maximum(lower - target, target - upper) / unit
         share = Fraction(self.mass).limit_denominator(10**9)  # 0.9 × 10 must not exceed 9
         rank = math.ceil((len(scores) + 1) * share)
@@ -77,12 +79,12 @@ class Conformal:
             raise ValueError("Classes have no intervals; use sets.")
         prediction = self.posterior.predict(*inputs, **self._options, **kwargs)
         lower, upper, unit = self._band(prediction)
-        dtype, margin = prediction._format.dtype, self.threshold * unit
+        (dtype, device), margin = prediction._format, self.threshold * unit
         # A row that ties with the threshold stays inside, however its batch was rounded.
         margin = margin + _ROUNDINGS * torch.finfo(dtype).eps * (
             lower.abs() + upper.abs() + margin.abs()
         )
-        return (lower - margin).to(dtype), (upper + margin).to(dtype)
+        return (lower - margin).to(device, dtype), (upper + margin).to(device, dtype)
 
     def sets(self, *inputs: Any, **kwargs: Any) -> Tensor:
         """For each row and class, whether the class is in the row's set. A set may be empty."""
@@ -90,15 +92,16 @@ class Conformal:
             raise ValueError("Numeric targets have no sets of classes; use interval.")
         prediction = self.posterior.predict(*inputs, **self._options, **kwargs)
         slack = _ROUNDINGS * torch.finfo(prediction.probs.dtype).eps * self.threshold.abs()
-        return self._class_scores(prediction) <= (self.threshold + slack)[..., None]
+        is_inside = self._class_scores(prediction) <= (self.threshold + slack)[..., None]
+        return is_inside.to(prediction._format.device)
 
     def _band(self, prediction: Prediction) -> tuple[Tensor, Tensor, Tensor | float]:
         """Two ends, and the unit of a distance beyond them."""
         if self.score == "quantile":
             lower, upper = prediction.interval(self.mass)
-            return lower.double(), upper.double(), 1.0
-        mean = prediction.mean.double()
-        unit = prediction.stddev.double() if self.score == "scaled" else torch.ones_like(mean)
+            return precise(lower), precise(upper), 1.0
+        mean = precise(prediction.mean)
+        unit = precise(prediction.stddev) if self.score == "scaled" else torch.ones_like(mean)
         if not (mean.isfinite() & unit.isfinite() & (unit > 0)).all():
             raise ValueError(
                 f'score="{self.score}" needs a finite mean, and "scaled" a finite and positive '
@@ -107,7 +110,7 @@ class Conformal:
         return mean, mean, unit
 
     def _class_scores(self, prediction: Prediction) -> Tensor:
-        probs = prediction.probs.double()
+        probs = precise(prediction.probs)
         if self.score == "probability":
             return -probs  # 1 - p would round the small ones together
         ordered, order = probs.sort(descending=True, stable=True)

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from pyrobnn.core import checks, data
+from pyrobnn.core.devices import precise
 from pyrobnn.core.randomness import seeded
 from pyrobnn.engine.batching import Mapper
 from pyrobnn.posterior import Posterior
@@ -110,7 +111,7 @@ def local_product_matrix(
     placeholders, mapper = posterior._evaluator.plan(call).placeholders, Mapper()
     with seeded(seed):
         blocks = [mapper(jacobian, block) for block in posterior._source.blocks(count)]
-    draws = torch.cat(blocks).detach().double()
+    draws = precise(torch.cat(blocks).detach())
     _check_size(draws[0].numel())
     covariance = draws.flatten(1).T.cov().reshape(*draws.shape[1:], *draws.shape[1:])
     return ProductMatrix(draws.mean(0), covariance)
@@ -121,7 +122,7 @@ def _checked_layers(means: Sequence[Any], stddevs: Sequence[Any]) -> list[tuple[
         raise ValueError(f"There are {len(means)} means and {len(stddevs)} standard deviations.")
     layers: list[tuple[Tensor, Tensor]] = []
     for index, pair in enumerate(zip(means, stddevs, strict=True)):
-        loc, scale = (data.as_tensor(value, f"layer {index}").detach().double() for value in pair)
+        loc, scale = (precise(data.as_tensor(value, f"layer {index}").detach()) for value in pair)
         data.check_values((loc, scale), f"layer {index}")
         follows = loc.dim() == 2 and (not layers or loc.shape[1] == len(layers[-1][0]))
         if not follows or scale.shape != loc.shape:

@@ -4,6 +4,7 @@ from typing import Any, Literal
 
 import torch
 
+from pyrobnn.core.devices import precise
 from pyrobnn.evaluation import calibration, terms
 from pyrobnn.posterior import Prediction
 
@@ -11,7 +12,7 @@ from pyrobnn.posterior import Prediction
 @terms.of_prediction
 def log_likelihood(prediction: Prediction, y: Any) -> float:
     """The mean over rows of the log predictive density. Higher is better."""
-    return float(prediction.log_prob(y).double().mean())
+    return float(precise(prediction.log_prob(y)).mean())
 
 
 @terms.of_prediction
@@ -54,7 +55,7 @@ def interval_coverage(prediction: Prediction, y: Any, mass: float = 0.9) -> floa
 def interval_width(prediction: Prediction, mass: float = 0.9) -> float:
     """The mean length of the central intervals of `mass`. It needs no targets."""
     lower, upper = prediction.interval(mass)
-    return float((upper - lower).double().mean())
+    return float(precise(upper - lower).mean())
 
 
 @terms.of_prediction

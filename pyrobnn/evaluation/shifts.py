@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from pyrobnn.core import checks, data
+from pyrobnn.core.devices import precise
 from pyrobnn.evaluation import calibration, terms
 from pyrobnn.models.parameters import table
 from pyrobnn.posterior import Posterior
@@ -76,7 +77,7 @@ def shift_response(
         "translation": torch.linspace(0, images.shape[-1], 15),
         "scaling": 2 ** (torch.arange(-6, 7) / 3),
     }[checks.one_of("shift", shift, list(UNCHANGED))]
-    amounts = data.as_tensor(usual if amounts is None else amounts, "amounts").double().flatten()
+    amounts = precise(data.as_tensor(usual if amounts is None else amounts, "amounts")).flatten()
     data.check_values(amounts, "amounts")
     found = []
     for amount in amounts.tolist():

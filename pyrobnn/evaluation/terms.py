@@ -7,8 +7,10 @@ from typing import Any, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
+from torch.nn.functional import one_hot
 
 from pyrobnn.core import checks
+from pyrobnn.core.devices import precise
 from pyrobnn.posterior import Posterior, Prediction
 
 _MOST_EXACT_DRAWS = 512  # the exact CRPS takes every pair of them
@@ -28,7 +30,7 @@ def of_prediction(score: Callable[_Arguments, _Result]) -> Callable[_Arguments, 
 
 
 def by_row(values: Tensor) -> Tensor:
-    return values.double().reshape(len(values), -1).mean(1)
+    return precise(values).reshape(len(values), -1).mean(1)
 
 
 def labels_of(prediction: Prediction, y: Any, score: str = "accuracy") -> Tensor:
@@ -43,7 +45,7 @@ def _numbers(prediction: Prediction, y: Any, score: str) -> Tensor:
         raise ValueError(
             f"{score} is for numeric targets; for classes use accuracy or brier_score."
         )
-    return prediction.aligned(y).double()
+    return precise(prediction.aligned(y))
 
 
 def hits(prediction: Prediction, y: Any) -> Tensor:
@@ -51,13 +53,13 @@ def hits(prediction: Prediction, y: Any) -> Tensor:
 
 
 def squared_errors(prediction: Prediction, y: Any) -> Tensor:
-    return by_row((_numbers(prediction, y, "rmse") - prediction.mean).square())
+    return by_row((_numbers(prediction, y, "rmse") - precise(prediction.mean)).square())
 
 
 def brier(prediction: Prediction, y: Any) -> Tensor:
-    labels, probs = labels_of(prediction, y, "brier_score"), prediction.probs.double()
+    labels, probs = labels_of(prediction, y, "brier_score"), precise(prediction.probs)
     classes = probs.shape[-1]
-    squares = (probs - torch.nn.functional.one_hot(labels, classes)).square().sum(-1)
+    squares = (probs - one_hot(labels.to(probs.device), classes)).square().sum(-1)
     return by_row(squares / 2 if classes == 2 else squares)
 
 
@@ -78,11 +80,11 @@ def crps(prediction: Prediction, y: Any) -> Tensor:
     target = _numbers(prediction, y, "crps")
     gaussians = prediction._gaussians() if prediction.num_samples <= _MOST_EXACT_DRAWS else None
     if gaussians is None:
-        samples = prediction._tidy(prediction._samples).double().sort(0).values
+        samples = precise(prediction._tidy(prediction._samples)).sort(0).values
         count = len(samples)
         ranks = torch.arange(1 - count, count, 2).to(samples) / count**2
         return by_row((samples - target).abs().mean(0) - torch.tensordot(ranks, samples, 1))
-    loc, variance = (part.double() for part in gaussians)
+    loc, variance = (precise(part) for part in gaussians)
     weights = prediction.weights.to(loc)
     total = torch.tensordot(weights, _mean_distance(loc - target, variance), 1)
     for draw, weight in enumerate(weights):

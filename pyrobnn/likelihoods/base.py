@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.distributions import Distribution
 
 from pyrobnn.core import checks, data
+from pyrobnn.core.devices import precise, widest
 
 Setting = float | Sequence[float] | Tensor | Distribution | None
 
@@ -21,6 +22,16 @@ class Likelihood(nn.Module):
 
     takes_logits = False  # so that a network's own final softmax or sigmoid would be a second one
     takes_infinite_targets = False
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        """Fixed settings are in float64, so they stay behind on a move to a device without it."""
+
+        def if_possible(tensor: Tensor) -> Tensor:
+            is_setting = tensor.dtype is torch.float64 and not isinstance(tensor, nn.Parameter)
+            is_held = not is_setting or widest(fn(torch.zeros(())).device) is torch.float64
+            return fn(tensor) if is_held else tensor
+
+        return super()._apply(if_possible, recurse)
 
     def latents(self, like: Tensor) -> dict[str, Distribution]:
         """The priors of this likelihood's unknowns, which have one entry per output.
@@ -81,7 +92,7 @@ class WithPositiveSettings(Likelihood):
                     checks.positive_support(name, setting)
                 self.priors[name] = setting
                 continue
-            fixed = data.as_tensor(setting, name).detach().to(torch.float64, copy=True)
+            fixed = precise(data.as_tensor(setting, name).detach()).clone()
             if fixed.dim() > 1 or not (fixed.isfinite() & (fixed > 0)).all():
                 raise ValueError(
                     f"{name} must be a positive number, or one for each output; got {setting!r}."

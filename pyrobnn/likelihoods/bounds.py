@@ -10,6 +10,7 @@ from torch import Tensor
 from torch import distributions as td
 
 from pyrobnn.core import checks
+from pyrobnn.core.devices import widened, widest
 from pyrobnn.primitives import masking, sites
 
 
@@ -53,7 +54,8 @@ class Bounds(dist.TorchDistribution, sites.Indirect):
 
     def _tails(self, value: Tensor) -> tuple[Tensor, Tensor]:
         """log P(Y <= value) and log P(Y > value)."""
-        base = self.base_dist
+        base, limits = self.base_dist, torch.finfo(widest(value.device))
+        least = max(limits.tiny, 1e-300)
         if isinstance(base, td.Normal | td.LogNormal):
             score = (
                 (value if isinstance(base, td.Normal) else value.log()) - base.loc
@@ -64,12 +66,12 @@ class Bounds(dist.TorchDistribution, sites.Indirect):
         elif isinstance(base, td.Exponential):
             hazard = value * base.rate
         elif isinstance(base, td.Gamma):
-            shape, scaled = base.concentration.double(), (value * base.rate).double()
+            shape, scaled = widened(base.concentration), widened(value * base.rate)
             tails = torch.special.gammainc(shape, scaled), torch.special.gammaincc(shape, scaled)
-            below, above = (tail.clamp(min=1e-300).log().to(value.dtype) for tail in tails)
+            below, above = (tail.clamp(min=least).log().to(value.dtype) for tail in tails)
             return below, above
         else:
-            below = base.cdf(value.double()).clamp(1e-300, 1 - 2**-53)
+            below = base.cdf(widened(value)).clamp(least, 1 - limits.eps / 2)
             return below.log().to(value.dtype), (-below).log1p().to(value.dtype)
         return _log1mexp(-hazard), -hazard
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.distributions import Distribution
 
 from pyrobnn.core import data
+from pyrobnn.core.devices import widened
 from pyrobnn.likelihoods.base import Likelihood, Wrapping
 from pyrobnn.likelihoods.bounds import Bounds
 from pyrobnn.likelihoods.continuous import Gaussian
@@ -45,7 +46,7 @@ class Censored(Wrapping):
             right: True where it is at least the recorded one.
         """
         recorded = data.as_tensor(values, "values")
-        recorded = recorded if recorded.is_floating_point() else recorded.double()
+        recorded = recorded if recorded.is_floating_point() else widened(recorded)
         ends = []
         for name, given, end in (("left", left, -math.inf), ("right", right, math.inf)):
             flags = data.as_tensor(given, name).to(recorded.device)

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.distributions import Distribution
 
 from pyrobnn.core import checks, data
+from pyrobnn.core.devices import precise
 from pyrobnn.likelihoods.base import Likelihood
 
 _PRIOR_SCALE = 3.0
@@ -36,7 +37,7 @@ class Ordinal(Likelihood):
         self.is_inferred = cutpoints is None or isinstance(cutpoints, Distribution)
         self.prior = cutpoints if self.is_inferred else None
         if not self.is_inferred:
-            fixed = data.as_tensor(cutpoints, "cutpoints").detach().to(torch.float64, copy=True)
+            fixed = precise(data.as_tensor(cutpoints, "cutpoints").detach()).clone()
             if fixed.shape != (num_classes - 1,) or not (
                 fixed.isfinite().all() and (fixed.diff() > 0).all()
             ):

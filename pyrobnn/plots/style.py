@@ -49,4 +49,4 @@ def legend(ax: Any, wanted: bool = True, **options: Any) -> None:
 
 
 def numbers(value: Any, name: str = "data") -> np.ndarray:
-    return as_tensor(value, name).detach().double().cpu().numpy()
+    return as_tensor(value, name).detach().cpu().double().numpy()

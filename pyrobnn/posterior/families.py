@@ -137,7 +137,7 @@ def _special(name: str) -> Callable[..., Tensor]:
     from scipy import special
 
     def call(*tensors: Tensor) -> Tensor:
-        result = getattr(special, name)(*(t.detach().double().cpu().numpy() for t in tensors))
+        result = getattr(special, name)(*(t.detach().cpu().double().numpy() for t in tensors))
         return torch.as_tensor(result, device=tensors[0].device)
 
     return call

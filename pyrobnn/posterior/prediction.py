@@ -12,6 +12,7 @@ from torch import Tensor
 from torch import distributions as td
 
 from pyrobnn.core import checks, data
+from pyrobnn.core.devices import moved, precise, with_float64
 from pyrobnn.core.randomness import seeded
 from pyrobnn.distributions.family import Family
 from pyrobnn.posterior import families, quantiles, shares
@@ -200,10 +201,10 @@ class Prediction:
         checks.fraction("level", level)
         self._require_ordered()
         if self._has_cdf:
-            dtype, guesses = self._format.dtype, self._some_sample
+            (dtype, device), guesses = self._format, self._some_sample
             eps = torch.finfo(dtype).eps
             found = quantiles.from_cdf(self._cdf, level, guesses, self.is_discrete, eps)
-            quantile = found.to(dtype)
+            quantile = found.to(device, dtype)
         else:
             quantile = self._samples.kthvalue(math.ceil(level * len(self._samples)), dim=0).values
         return self._tidy(quantile[None])[0]
@@ -212,8 +213,8 @@ class Prediction:
         """P(Y <= y) under the mixture, for each row and output; exact where `quantile` is."""
         self._require_ordered()
         value = self._as_numbers(y)
-        below = self._cdf(value) if self._has_cdf else (self._samples <= value).double().mean(0)
-        return self._tidy(below[None])[0].to(value.dtype)
+        below = self._cdf(value) if self._has_cdf else precise(self._samples <= value).mean(0)
+        return self._tidy(below[None])[0].to(value)
 
     def rescale(self, loc: Any, scale: Any) -> "Prediction":
         """The prediction of `loc + scale * y`, which undoes a standardisation of the targets."""
@@ -342,7 +343,9 @@ class Prediction:
         return True
 
     def _cdf(self, value: Tensor) -> Tensor:
-        return self._average(self._map(lambda draw: families.cdf(draw, value)).double())
+        device = with_float64(self._format.device)
+        below = self._map(lambda draw: families.cdf(moved(draw, device), value.to(device)))
+        return self._average(below.double())
 
     def _moment(self, name: str, read: Callable[[Any], Tensor]) -> Tensor:
         try:

@@ -5,6 +5,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from pyrobnn.core.devices import precise
+
 _MOST_BISECTIONS = 200
 _FINEST = 1e-13  # relative; beyond it a CDF is rounding
 
@@ -13,7 +15,7 @@ def from_cdf(
     cdf: Callable[[Tensor], Tensor], level: float, samples: Tensor, is_discrete: bool, eps: float
 ) -> Tensor:
     """The least value at which `cdf` reaches `level`. A few `samples` say where to look."""
-    lower, upper = samples.double().aminmax(dim=0)
+    lower, upper = precise(samples).aminmax(dim=0)
     width = (upper - lower).clamp(min=1.0 if is_discrete else 1e-12)
     for _ in range(_MOST_BISECTIONS):
         too_high, too_low = cdf(lower) >= level, cdf(upper) < level

@@ -12,7 +12,7 @@ def normalised(weights: Any, count: int) -> Tensor:
     """`count` shares that sum to one; `None` makes them equal."""
     if weights is None:
         weights = torch.ones(count)
-    shares = data.as_tensor(weights, "weights").detach().to("cpu", torch.float64)
+    shares = data.as_tensor(weights, "weights").detach().cpu().double()
     if shares.shape != (count,) or not (shares.isfinite() & (shares >= 0)).all() or not any(shares):
         raise ValueError(
             f"weights needs {count} numbers, one for each part, none negative and not all zero; "

@@ -15,7 +15,7 @@ _NEGLIGIBLE_ROWS = 0.01
 
 def best_weights(log_densities: Sequence[Tensor]) -> Tensor:
     """Maximise the mean of log Σ w p by expectation-maximisation. The problem is concave."""
-    terms = torch.stack([part.to("cpu", torch.float64) for part in log_densities])
+    terms = torch.stack([part.cpu().double() for part in log_densities])
     best = terms.amax(0)
     if not best.isfinite().all():
         row = int((~best.isfinite()).nonzero()[0])
@@ -48,7 +48,7 @@ def by_row(by_site: Mapping[str, Tensor]) -> Tensor:
 
 def leave_one_out(terms: Tensor, weights: Tensor, index: int) -> Tensor:
     """Each training row's log density without it, by Pareto-smoothed importance sampling."""
-    terms = terms.double().cpu()
+    terms = terms.cpu().double()
     varies = torch.from_numpy(diagnostics.has_a_tail(terms.numpy()))
     is_weighted = len(weights.unique()) > 1
     if len(terms) < diagnostics.FEWEST_DRAWS or is_weighted or not varies.any():

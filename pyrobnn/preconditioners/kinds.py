@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from pyrobnn.core import checks, data
+from pyrobnn.core.devices import precise
 from pyrobnn.engine.batching import Mapper
 from pyrobnn.preconditioners import metrics
 from pyrobnn.target.potential import Potential
@@ -122,7 +123,7 @@ class Fixed(Preconditioner):
     matrix: Any
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "matrix", data.as_tensor(self.matrix, "matrix").detach().double())
+        object.__setattr__(self, "matrix", precise(data.as_tensor(self.matrix, "matrix").detach()))
         data.check_values(self.matrix, "matrix")
 
     def metric(self, potential: Potential, start: Tensor) -> metrics.Metric:

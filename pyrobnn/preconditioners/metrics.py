@@ -13,6 +13,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from pyrobnn.core.devices import precise
 from pyrobnn.core.snapshot import Names, Resumable
 from pyrobnn.target.layout import Layout
 from pyrobnn.target.potential import Potential
@@ -72,13 +73,14 @@ class DiagonalMetric(Metric):
         return self._decorrelate(self.scale * gradient)
 
     def fit(self, gradients: Tensor, floor: Tensor | float = 0.0) -> None:
-        gradients = gradients.double().nan_to_num(0, 0, 0)
+        gradients = precise(gradients).nan_to_num(0, 0, 0)
         own = gradients.square().mean(1).sqrt()
         spread = own.clamp(min=floor)
         # A short window can miss a coordinate's gradient by chance, and a flat one has none.
-        change = -(spread * self.scale).clamp(min=1e-300).log()
+        scale = precise(self.scale)
+        change = -(spread * scale).clamp(min=1e-300).log()
         change = (change - change.median(-1, keepdim=True).values).exp()
-        log_scale = (self.scale * change.clamp(1 / _LARGEST_CHANGE, _LARGEST_CHANGE)).log()
+        log_scale = (scale * change.clamp(1 / _LARGEST_CHANGE, _LARGEST_CHANGE)).log()
         self.scale.copy_((log_scale - log_scale.mean(-1, keepdim=True)).exp())
         self._fit_correlations(gradients / own.clamp(min=1e-150)[:, None], spread)
 
@@ -145,7 +147,7 @@ class BlockMetric(DiagonalMetric):
         return vectors.index_copy(1, self._index, block)
 
     def _fit_correlations(self, standardised: Tensor, spread: Tensor) -> None:
-        self.whitener.copy_(_whitener(standardised[..., self._index]))
+        self.whitener.copy_(_whitener(standardised[..., self._index.cpu()]))
 
 
 class KroneckerMetric(DiagonalMetric):
@@ -206,7 +208,8 @@ class GradientMetric(PositionMetric):
         return (1 + (self._sensitivity * gradient).square()).rsqrt().sqrt()
 
     def _fit_correlations(self, standardised: Tensor, spread: Tensor) -> None:
-        typical = (spread * self.scale).median(-1, keepdim=True).values / self.scale
+        scale = precise(self.scale)
+        typical = (spread * scale).median(-1, keepdim=True).values / scale
         self._sensitivity.copy_(spread.maximum(typical).reciprocal().nan_to_num(0, 0, 0))
 
 

@@ -10,6 +10,7 @@ import pyro.distributions as dist
 from torch.distributions import Distribution
 
 from pyrobnn.core import checks
+from pyrobnn.core.devices import moved
 from pyrobnn.priors.base import Parameter, Prior
 from pyrobnn.priors.independent import Normal
 
@@ -120,4 +121,5 @@ def site_distribution(prior: Prior, parameter: Parameter) -> Any:
             f"broadcast to the parameter's shape {tuple(shape)}."
         )
     draws = batch[: max(len(batch) - len(free), 0)]
+    distribution = moved(distribution, parameter.value.device, parameter.value.dtype)
     return distribution.expand(draws + free).to_event(len(free))

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution
 
+from pyrobnn.core.devices import moved
 from pyrobnn.primitives import sites
 
 Kind = Literal["weight", "bias", "gain", "embedding", "coefficient"]
@@ -60,6 +61,7 @@ class Parameter:
         many draws at once. The site leaves out axes of length one. Inference starts at `start`.
         """
         site_shape = tuple(size for size in shape if size != 1)
+        distribution = moved(distribution, self.value.device, self.value.dtype)
         expanded = distribution.expand(site_shape).to_event(len(site_shape))
         infer = {} if start is None else {sites.START: self.constant(start).expand(site_shape)}
         value, _ = sites.sample_global(f"{self.site}_{suffix}", expanded, infer)

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from pyrobnn import likelihoods, priors
 from pyrobnn.core import checks, data
+from pyrobnn.core.devices import precise
 from pyrobnn.core.randomness import seeded
 from pyrobnn.models import BNN, MLP
 from pyrobnn.selection.learning import learn_prior
@@ -52,7 +53,7 @@ def probe(
     targets = data.as_tensor(y, "y")
     outputs, likelihood = _head(targets, task)
     if isinstance(likelihood, likelihoods.Gaussian):
-        spread, mean = torch.std_mean(targets.double(), 0)
+        spread, mean = torch.std_mean(precise(targets), 0)
         targets = (targets - mean) / spread.where(spread > 0, 1.0)
     tables = {name: _features(name, given, len(targets)) for name, given in representations.items()}
     fits = {}
@@ -68,7 +69,7 @@ def probe(
 
 def _head(targets: Tensor, task: str | None) -> tuple[int, likelihoods.Likelihood]:
     data.check_values(targets, "y")
-    is_whole = bool((targets.double() % 1 == 0).all())
+    is_whole = bool((precise(targets) % 1 == 0).all())
     has_gaps = 2 * len(targets.unique()) < targets.max() + 1
     if task is None and is_whole and (targets.is_floating_point() or has_gaps):
         raise ValueError(

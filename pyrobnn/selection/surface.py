@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from pyrobnn.core.devices import precise
 from pyrobnn.curvature.measure import Measure
 from pyrobnn.laplace import expansion
 from pyrobnn.laplace.precision import Precision, Priors
@@ -93,4 +94,4 @@ class Surface:
 def _standardised(site: sites.Site) -> Tensor:
     normal = sites.base_distribution(site["fn"])
     gaps: Tensor = (site["value"] - normal.loc) / normal.scale
-    return gaps.detach().double()
+    return precise(gaps.detach())

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from pyrobnn.core import checks
 from pyrobnn.core.calls import Model
 from pyrobnn.core.data import copies
+from pyrobnn.core.devices import allowing_gradients
 from pyrobnn.engine.reachable import reachable_modules
 from pyrobnn.primitives import ownership, sites
 from pyrobnn.primitives.sites import Site
@@ -25,18 +26,19 @@ _STATE = "state:"
 @contextmanager
 def evaluating(modules: Iterable[nn.Module], spared: Collection[nn.Module] = ()) -> Iterator[None]:
     """Dropout off and running statistics fixed, so that a row's output is its own."""
+    layers = [layer for module in modules for layer in module.modules()]
     training = [
         layer
-        for module in modules
-        for layer in module.modules()
-        # cuDNN differentiates a recurrent layer only in training mode.
+        for layer in layers
+        # A recurrent layer that can stay in training mode keeps the speed of cuDNN.
         if layer.training and not (isinstance(layer, nn.RNNBase) and layer.dropout == 0)
         if layer not in spared
     ]
     for layer in training:
         layer.training = False
     try:
-        yield
+        with allowing_gradients(layers):
+            yield
     finally:
         for layer in training:
             layer.training = True
