@@ -25,7 +25,8 @@ class Processes:
     def __init__(self, split: str | None = None, options: Sequence[str] = ()) -> None:
         is_split = checks.one_of("split", split, (None, *options)) is not None
         if is_split and not distributed.is_initialized() and "WORLD_SIZE" in os.environ:
-            backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
+            has_nccl = torch.cuda.is_available() and distributed.is_nccl_available()
+            backend = "cpu:gloo,cuda:nccl" if has_nccl else "gloo"
             distributed.init_process_group(backend, timeout=_PATIENCE)
             atexit.register(_leave)
         in_job = is_split and distributed.is_initialized()

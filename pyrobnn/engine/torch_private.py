@@ -6,7 +6,6 @@ running the Pyro program, which needs none of it.
 
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from operator import attrgetter
 from typing import Any
 
 import torch
@@ -61,7 +60,14 @@ def is_mapped(tensor: Tensor) -> bool:
 
 
 is_all_true: Any = getattr(torch, "_is_all_true", None)
-gradient_hooks = attrgetter("_backward_hooks", "_post_accumulate_grad_hooks")
+
+
+def gradient_hooks(tensor: Tensor) -> tuple[Any, ...]:
+    """Its tables of hooks. Torch has no public way to ask, so unknown counts as not empty."""
+    try:
+        return tensor._backward_hooks, tensor._post_accumulate_grad_hooks
+    except AttributeError:
+        return (True,)
 
 
 def checks_factorisation(operator: Any) -> bool:
