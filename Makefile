@@ -2,10 +2,10 @@ PYTHON ?= python3
 PYTHON312 ?= python3.12
 BIN := .venv/bin
 
-.PHONY: test test-slow test-manual test-programs test-native test-sklearn test-pretrained lint docs demo test-arviz1 bench clean
+.PHONY: test test-slow test-manual test-programs test-native test-devices test-sklearn test-pretrained lint docs demo test-arviz1 bench clean
 
 test: .venv/.installed
-	$(BIN)/python -m pytest -q -n 2 --dist worksteal -m "not (slow or manual or programs or native or sklearn or pretrained)"
+	$(BIN)/python -m pytest -q -n 2 --dist worksteal -m "not (slow or manual or programs or native or devices or sklearn or pretrained)"
 
 test-slow: .venv/.installed
 	$(BIN)/python -m pytest -q -n 2 --dist worksteal -m slow
@@ -19,6 +19,10 @@ test-programs: .venv/.installed
 # These wait for a C++ compiler, some twenty seconds each.
 test-native: .venv/.installed
 	$(BIN)/python -m pytest -q -n 2 --dist worksteal -m native
+
+# These build a stand-in for an accelerator, with g++.
+test-devices: .venv/.installed
+	$(BIN)/python -m pytest -q -n 2 --dist worksteal -m devices
 
 test-sklearn: .venv/.installed
 	$(BIN)/python -m pytest -q -n 2 --dist worksteal -m sklearn

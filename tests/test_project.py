@@ -139,11 +139,12 @@ def test_no_private_name_of_pyro_or_arviz_is_imported():
 @pytest.mark.parametrize(
     ("package", "tested", "untested"),
     [
+        ("torch", ["2.13.0", "2.13.1"], ["2.12.1", "2.14.0"]),
         ("pyro-ppl", ["1.9.1", "1.9.2"], ["1.9.0", "1.9.3"]),
         ("arviz", ["0.23.4", "1.3.0"], ["0.23.3", "1.4"]),
     ],
 )
-def test_only_tested_ranges_of_pyro_and_arviz_are_declared(package, tested, untested):
+def test_only_tested_ranges_of_torch_pyro_and_arviz_are_declared(package, tested, untested):
     listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
     (allowed,) = [r.specifier for r in map(Requirement, listed) if r.name == package]
     assert list(allowed.filter(tested + untested)) == tested
