@@ -36,7 +36,6 @@ from pyrobnn.target import loaders
 from pyrobnn.target.potential import Batching, Potential
 
 _SHAPE = _RATE = 6.0  # of the paper's Gamma priors
-_WIDE: Any = {"device": "cpu", "dtype": torch.float64}  # a Gamma's update cancels many digits
 
 
 class PBP(Fitter):
@@ -250,11 +249,11 @@ class _Propagation(PureMethod[Beliefs]):
                 )
             layer, ones = (
                 name.removesuffix("weight").removesuffix("bias"),
-                torch.ones(self._layout.shapes[name], **_WIDE),
+                _on_cpu(torch.ones(self._layout.shapes[name])),
             )
             widths[name] = ones * (latents[f"{layer}weight"]["value"].shape[1] + 1)
             locs[name], units[name] = (
-                ones * t.detach().to(**_WIDE) for t in (prior.loc, prior.scale)
+                ones * _on_cpu(t) for t in (prior.loc, prior.scale)
             )
             units[name] = widths[name].rsqrt() if self._model._has_default_prior else units[name]
         return locs, units, widths
@@ -264,7 +263,7 @@ class _Propagation(PureMethod[Beliefs]):
         ones, priors = torch.ones_like(self._y[0]), cast(Gaussian, self._model.likelihood).priors
         if not priors:
             scale = base_distribution(self._potential.structure.observed["y"]["fn"]).scale[0]
-            return ones * scale.detach().to(**_WIDE).square(), _SHAPE * ones, _RATE * ones
+            return ones * _on_cpu(scale).square(), _SHAPE * ones, _RATE * ones
         if priors == {"scale": None}:
             return None, _SHAPE * ones, _RATE * ones
         prior = priors.get("precision")
@@ -273,7 +272,7 @@ class _Propagation(PureMethod[Beliefs]):
                 "PBP needs the default noise, a fixed one, or Gaussian(precision=Gamma(a, b)) with "
                 "a above 1."
             )
-        return None, ones * prior.concentration.to(**_WIDE), ones * prior.rate.to(**_WIDE)
+        return None, ones * _on_cpu(prior.concentration), ones * _on_cpu(prior.rate)
 
 
 def relu_moments(mean: Tensor, variance: Tensor) -> tuple[Tensor, Tensor]:
@@ -294,6 +293,11 @@ def matched_gamma(shape: Any, rate: Any, residual: Any, variance: Any) -> tuple[
     mean = z1_by_z0 * shape / rate
     new_rate = 1 / (z2_by_z1 * (shape + 1) / rate - mean)
     return mean * new_rate, new_rate
+
+
+def _on_cpu(tensor: Tensor) -> Tensor:
+    """One row at a time gains nothing from an accelerator, and a Gamma's update needs float64."""
+    return tensor.detach().cpu().double()
 
 
 def _layers_of(module: nn.Module, prefix: str = "") -> Iterator[str | None]:
@@ -321,5 +325,5 @@ def _rows(potential: Potential) -> tuple[Tensor, Tensor]:
     is_plain = parts[0].get("sample_weight") is None and potential.frozen.model.ignore is None  # type: ignore[attr-defined]
     if not is_plain or getattr(parts[0]["x"], "ndim", 0) != 2:
         raise ValueError("PBP needs x of shape (rows, inputs), and no weighted or ignored targets.")
-    x, y = (torch.cat([part[name].to(**_WIDE) for part in parts]) for name in "xy")
+    x, y = (torch.cat(_on_cpu([part[name]) for part in parts]) for name in "xy")
     return x, y.reshape(len(y), -1)

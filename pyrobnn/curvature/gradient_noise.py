@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from pyrobnn.core.devices import widened
 from pyrobnn.target.potential import Potential
 
 _GRADIENT_ELEMENTS = 2**22  # at once
@@ -18,7 +19,7 @@ def gradient_covariance(potential: Potential, position: Tensor, is_full: bool) -
             singles = (torch.cat([part[:, None]] * len(position)) for part in rows)
             points = position.repeat_interleave(len(rows[0]), 0)
             flat = potential.value_and_gradient(points, *singles)[1]
-            gradients = flat.double().unflatten(0, (len(position), -1))
+            gradients = widened(flat).unflatten(0, (len(position), -1))
             count, total = count + gradients.shape[1], total + gradients.sum(1)
             squares = squares + (gradients.mT @ gradients if is_full else gradients.square().sum(1))
     mean = total / count

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from pyrobnn.core.calls import Call, Model
+from pyrobnn.core.devices import precise
 from pyrobnn.curvature.information import expected_loss, input_weights
 from pyrobnn.curvature.priors import block_precisions, independent_precision
 from pyrobnn.curvature.taps import Tap, Taps, tapped_run
@@ -43,8 +44,8 @@ def head_precisions(
                 features = tap.inputs().flatten(0, 1)
                 weights = _row_weights(tap, slope, observed) if shared else _curvature(tap, slope)
                 for total, weight in zip(totals[tap.site], weights, strict=True):
-                    weighted = features.double() * weight[:, None]
-                    total.addmm_(weighted.mT, features.double())
+                    weighted = precise(features) * precise(weight[:, None])
+                    total.addmm_(weighted.mT, precise(features))
     if not totals:
         raise ValueError(NO_BATCHES)
     return totals
@@ -73,7 +74,7 @@ def _curvature(tap: Tap, slope: Tensor) -> Tensor:
 
 def _prior_precision(site: Site, shared: bool) -> Tensor:
     entries = independent_precision(site)
-    precision = block_precisions(site) if entries is None else torch.diag_embed(entries.double())
+    precision = block_precisions(site) if entries is None else torch.diag_embed(precise(entries))
     if precision is None:
         kind = type(sites.base_distribution(site["fn"])).__name__
         raise ValueError(f"The head {site['name']!r} needs a Gaussian prior; it has {kind}.")

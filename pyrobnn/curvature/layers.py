@@ -6,6 +6,7 @@ Both have the shape (rows, positions, channels). Matrices have a row for each ou
 import torch
 from torch import Tensor
 
+from pyrobnn.core.devices import widened
 from pyrobnn.distributions.covariances import inverse_of
 
 _TINY = 1e-30
@@ -37,7 +38,7 @@ def kronecker_factors(inputs: Tensor, gradients: Tensor) -> tuple[Tensor, Tensor
 
 def damped_inverse_roots(a: Tensor, s: Tensor, damping: Tensor) -> tuple[Tensor, Tensor]:
     """Cholesky factors of (A + π √γ I)⁻¹ and (S + √γ / π I)⁻¹ (Martens and Grosse 2015)."""
-    a, s = a.double(), s.double()
+    a, s = widened(a), widened(s)
     balance = ((a.diagonal().mean() + _TINY) / (s.diagonal().mean() + _TINY)).sqrt()
     roots = []
     for factor, share in ((a, balance), (s, 1 / balance)):

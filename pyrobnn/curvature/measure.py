@@ -17,6 +17,7 @@ from torch import Tensor
 
 from pyrobnn.core.calls import Model
 from pyrobnn.core.data import map_arrays
+from pyrobnn.core.devices import precise, with_float64
 from pyrobnn.core.processes import Processes
 from pyrobnn.curvature import information, layers
 from pyrobnn.curvature.taps import Tap, Taps, has_views
@@ -50,13 +51,13 @@ class Sums:
         self.tensors[key] = self.tensors[key] + value if key in self.tensors else value
 
     def merge(self, other: "Sums") -> None:
-        self.log_likelihood += torch.as_tensor(other.log_likelihood).detach().double()
+        self.log_likelihood += precise(torch.as_tensor(other.log_likelihood).detach())
         self.target_fingerprint += other.target_fingerprint
         for key, value in other.tensors.items():
             if key in self.tensors:
-                self.tensors[key] += value
+                self.tensors[key] += precise(value)
             else:
-                self.tensors[key] = value.double()
+                self.tensors[key] = precise(value)
 
 
 class Measure:
@@ -145,7 +146,9 @@ class Measure:
             return total
         parts, total = processes.gathered(vars(total)), Sums()
         for part in parts:
-            total.merge(Sums(**map_arrays(lambda t, _: t.to(self.potential.device), part, "")))
+            total.merge(
+                Sums(**map_arrays(lambda t, _: t.to(with_float64(self.potential.device)), part, ""))
+            )
         return total
 
     def run(self, batch: Batch, taps: Taps | None = None) -> dict[str, Site]:
@@ -187,8 +190,8 @@ class Measure:
                 seen = seen * weights.sqrt().to(seen)[..., None]
             size = seen.shape[1] * self._feed.count
             sums.add(("inputs", tap.site), layers.gram(seen) / size)
-            mass = moved[tap].numel() if weights is None else weights.double().sum()
-            sums.add(("mass", tap.site), seen.new_ones((), dtype=torch.float64) * mass / size)
+            mass = moved[tap].numel() if weights is None else precise(weights).sum()
+            sums.add(("mass", tap.site), precise(seen.new_ones(())) * mass / size)
         return sums
 
     def _inputs(self, tap: Tap, rows: int) -> Tensor:
@@ -254,13 +257,13 @@ class Measure:
         elif gradients:
             like = next(iter(gradients.values()))
             zeros = {n: like.new_zeros(len(like), *self.free[n].shape) for n in self.names}
-            flat = self.potential.layout.only(self.names).flatten(zeros | dict(gradients)).double()
+            flat = precise(self.potential.layout.only(self.names).flatten(zeros | dict(gradients)))
             sums.add(("full", ""), flat.mT @ flat)
 
 
 def _observations(site: Site) -> Tensor:
     found = sites.entries(site)
-    return found.value.detach().double().nan_to_num(0, 0, 0).flatten()
+    return precise(found.value.detach()).nan_to_num(0, 0, 0).flatten()
 
 
 def _log_likelihood(observed: Sequence[Site]) -> Tensor:

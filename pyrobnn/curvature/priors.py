@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch import distributions as td
 
+from pyrobnn.core.devices import precise
 from pyrobnn.distributions import CorrelatedFilterNormal
 from pyrobnn.primitives import sites
 from pyrobnn.primitives.sites import Site
@@ -23,7 +24,7 @@ def block_precisions(site: Site) -> Tensor | None:
     prior = sites.base_distribution(site["fn"])
     if not isinstance(prior, td.MultivariateNormal | CorrelatedFilterNormal):
         return None
-    root = prior.scale_tril.detach().double()
+    root = precise(prior.scale_tril.detach())
     size, batch = root.shape[-1], site["value"].shape[:-1]
     blocks = torch.cholesky_inverse(root)
     blocks = blocks if blocks.dim() == 2 else blocks.expand(*batch, size, size).flatten(0, -3)
@@ -45,7 +46,7 @@ def expansion(site: Site, free: Tensor) -> Expansion:
     term = term + bijection.log_abs_det_jacobian(free, value).sum()
     (slope,) = torch.autograd.grad(term + 0 * free.square().sum(), free, create_graph=True)
     if (blocks := block_precisions(site)) is None:
-        precision = -torch.autograd.grad(slope.sum(), free)[0].double()
+        precision = -precise(torch.autograd.grad(slope.sum(), free)[0])
     else:
         precision = blocks.diagonal(0, 1, 2).reshape(free.shape)
-    return Expansion(float(term.detach()), slope.detach().double(), precision)
+    return Expansion(float(term.detach()), precise(slope.detach()), precision)

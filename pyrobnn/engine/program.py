@@ -14,6 +14,7 @@ from pyro.poutine.runtime import am_i_wrapped
 from torch import Tensor
 
 from pyrobnn.core import checks
+from pyrobnn.core.devices import autocasting
 from pyrobnn.core.snapshot import Names, Resumable
 from pyrobnn.engine.backends import Backend, native_code
 from pyrobnn.engine.graph import ALL_OUTPUTS, Graph
@@ -227,7 +228,7 @@ class Program(Resumable):
     def _is_intercepted(self) -> bool:
         """Handlers and autocasting around the call change what the function does."""
         is_handled = am_i_wrapped() and not self._blocks_handlers
-        return is_handled or torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda")
+        return is_handled or autocasting() is not None
 
     def _add_variant(self, signature: Hashable) -> _Variant:
         if len(self._variants) >= _MOST_SIGNATURES:

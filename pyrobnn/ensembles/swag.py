@@ -16,6 +16,7 @@ from torch import Tensor
 from pyrobnn.core import checks
 from pyrobnn.core.calls import Model
 from pyrobnn.core.data import as_tensor
+from pyrobnn.core.devices import precise
 from pyrobnn.core.moments import RunningMoments
 from pyrobnn.core.randomness import seeded, spawn_generator
 from pyrobnn.core.snapshot import Names
@@ -201,13 +202,13 @@ class _Moments(RunningMoments):
     saved: Names = ("_deviations",)
 
     def __init__(self, like: Tensor, rank: int) -> None:
-        super().__init__(like.double())
+        super().__init__(precise(like))
         self._deviations = like.new_zeros(rank, len(like))  # the last ones, in a ring
 
     def add(self, value: Tensor) -> None:
-        super().add(value.to(self.mean))
+        super().add(precise(value))
         if rank := len(self._deviations):
-            self._deviations[(self.count - 1) % rank] = value - self.mean
+            self._deviations[(self.count - 1) % rank] = (precise(value) - self.mean).to(value.dtype)
 
     def gaussian(self) -> tuple[Tensor, Tensor, Tensor]:
         """The mean, the diagonal's root, and the factor."""
@@ -236,7 +237,7 @@ def _measured_rate(descent: Training, momentum: float) -> float:
         return descent.gradient(at, descent.state.buffers, batch)[:2]
 
     slopes = (evaluate(position, *potential.draw_batches((1,)))[1] for _ in range(_NOISE_BATCHES))
-    noise = torch.cat(list(slopes)).double().var(0).sum()
+    noise = precise(torch.cat(list(slopes))).var(0).sum()
     directions = min(members.layout.size, max(rows / _ROWS_PER_DIRECTION, 1))
     curvature = StiffnessProbe(potential, evaluate, position)(position, Metric(), None).curvature
     return rows * min(

@@ -16,6 +16,7 @@ from torch import distributions as dist
 
 from pyrobnn.core import checks
 from pyrobnn.core.calls import Call, Model
+from pyrobnn.core.devices import widened
 from pyrobnn.core.randomness import seeded
 from pyrobnn.core.snapshot import Names
 from pyrobnn.errors import warn
@@ -156,17 +157,17 @@ class Gibbs(Kernel):
 
     def _conditional(self, block: ConjugateBlock, position: Tensor) -> Any:
         def gradients(points: Tensor) -> Tensor:
-            return self.call(block.gradients, position, points, key=tuple(block.names))[0].double()
+            return widened(self.call(block.gradients, position, points, key=tuple(block.names))[0])
 
         return block.conditional(gradients, position)
 
     def _is_conjugate(self, block: ConjugateBlock, position: Tensor) -> bool:
         conditional = self._conditional(block, position)
         draws = [conditional.draw(self.temperature) for _ in range(_TRIAL_DRAWS)]
-        points = torch.stack([*draws, position[:, block.index].double()], 1).to(position)
+        points = torch.stack([*draws, widened(position[:, block.index])], 1).to(position)
         misfit = self._misfit(block, conditional, position, points).abs()
         # The start may be far out, so there the fit need only be right in proportion.
-        rise = conditional.potential(points[:, -1].double()) - conditional.potential(draws[0])
+        rise = conditional.potential(widened(points[:, -1])) - conditional.potential(draws[0])
         misfit[:, -1] -= _RELATIVE_MISFIT * rise.abs() / self.temperature
         return bool((misfit < _LARGEST_MISFIT).all())
 
@@ -176,7 +177,7 @@ class Gibbs(Kernel):
         """How much less likely each later point is, beside the first, than the conditional says."""
         (values,) = self.call(block.values, position, points, key=tuple(block.names))
         fitted = torch.stack(
-            [conditional.potential(point) for point in points.double().unbind(1)], 1
+            [conditional.potential(point) for point in widened(points).unbind(1)], 1
         )
         misfit = (values - fitted)[:, 1:] - (values - fitted)[:, :1]
         rounding = 2 * torch.finfo(values.dtype).eps * values[:, :1].abs()

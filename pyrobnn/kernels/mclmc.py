@@ -20,6 +20,7 @@ from torch.nn.functional import normalize
 
 from pyrobnn.core import checks
 from pyrobnn.core.calls import Model
+from pyrobnn.core.devices import widened
 from pyrobnn.core.snapshot import Names
 from pyrobnn.kernels.adaptation import FEWEST_STEPS_TO_FIT
 from pyrobnn.kernels.draws import DIVERGENCE
@@ -58,8 +59,8 @@ def kick(velocity: Tensor, force: Tensor, length: Tensor) -> tuple[Tensor, Tenso
     freedom = velocity.shape[-1] - 1
     norm = force.square().sum(-1, keepdim=True).sqrt()
     downhill = -force / norm.clamp(min=1e-30)
-    cosine = (velocity * downhill).sum(-1, keepdim=True).double().clamp(-1, 1)
-    rapidity = (length * norm).double() / freedom
+    cosine = widened((velocity * downhill).sum(-1, keepdim=True)).clamp(-1, 1)
+    rapidity = widened(length * norm) / freedom
     decay = (-rapidity).exp()
     along = (1 - decay) * (1 + decay + cosine * (1 - decay))
     turned = along.to(force) * downhill + 2 * decay.to(force) * velocity
@@ -122,9 +123,9 @@ class MCLMC(SelfTuningKernel):
             divergences=torch.zeros_like(value),
             step_size=self._step_sizes.clone(),
             length=torch.full_like(value, self.decoherence_length or 1.0),
-            error_sum=torch.zeros_like(value.double()),
-            weight_sum=torch.zeros_like(value.double()),
-            largest_step=torch.full_like(value.double(), math.inf),
+            error_sum=torch.zeros_like(widened(value)),
+            weight_sum=torch.zeros_like(widened(value)),
+            largest_step=torch.full_like(widened(value), math.inf),
         )
 
     def guess(self, langevin_step: Tensor) -> Tensor:
@@ -135,7 +136,7 @@ class MCLMC(SelfTuningKernel):
     ) -> tuple[MCLMCState, Tensor]:
         """One step without noise, and its energy error."""
         point, velocity = Point(state.position, state.value, state.gradient), state.velocity
-        error = -point.value.double() / temperature
+        error = -widened(point.value) / temperature
         for index, share in enumerate((_OUTER_KICK, 1 - 2 * _OUTER_KICK, _OUTER_KICK)):
             if index:
                 position = point.position + self.metric.move(step_size / 2 * velocity)
@@ -143,7 +144,7 @@ class MCLMC(SelfTuningKernel):
             force = self.metric.force(point.gradient) / temperature
             velocity, gained = kick(velocity, force, share * step_size)
             error = error + gained
-        error = error + point.value.double() / temperature
+        error = error + widened(point.value) / temperature
         moved = state._replace(
             velocity=velocity, energy_error=error.to(velocity), **point._asdict()
         )
@@ -153,7 +154,7 @@ class MCLMC(SelfTuningKernel):
         step_size, noise = (state.step_size * inputs.step_factor)[:, None], inputs.noise
         moved, error = self.integrate(state, step_size, inputs.temperature)
         # An error below the rounding of U says nothing about ε.
-        rounding = 2 * torch.finfo(noise.dtype).eps * state.value.double() / inputs.temperature
+        rounding = 2 * torch.finfo(noise.dtype).eps * widened(state.value) / inputs.temperature
         is_tuning, dimension = inputs.adaptation > 0, noise.shape[-1]
         variance = torch.where(is_tuning, inputs.adaptation, self.energy_variance[1])
         expected = dimension * variance + rounding.square()
@@ -202,7 +203,7 @@ class MCLMC(SelfTuningKernel):
         if step == self._phases[1]:
             length = (positions.var(0).mean(-1) * self.potential.layout.size).sqrt()
         elif step == self.plan.warmup:
-            ess = effective_sample_size(positions.double()[None]).clamp(1, len(positions))
+            ess = effective_sample_size(widened(positions)[None]).clamp(1, len(positions))
             length = 0.4 * state.step_size * (len(positions) / ess).nanmean(-1).to(positions)
         else:
             return
@@ -225,10 +226,10 @@ def _adapted(state: MCLMCState, excess: Tensor, is_tuning: Tensor) -> MCLMCState
     excess = (excess + 1e-8).clamp(max=1e30)
     weight = (-0.5 * (excess.log() / 9).square()).exp()
     estimate = torch.where(is_finite, weight * excess / step_size**6, 0.0)
-    error_sum = _MEMORY * state.error_sum + estimate
+    error_sum = (_MEMORY * state.error_sum + estimate).nan_to_num()  # in float32 it can overflow
     weight_sum = _MEMORY * state.weight_sum + torch.where(is_finite, weight, 0.0)
     largest = torch.where(is_finite, state.largest_step, 0.8 * step_size)
-    wanted = torch.where(is_finite, (error_sum / weight_sum) ** (-1 / 6), step_size)
+    wanted = torch.where(is_finite, (error_sum / weight_sum).nan_to_num() ** (-1 / 6), step_size)
     wanted = wanted.minimum(_LARGEST_GROWTH * step_size).minimum(largest)
     step_size = torch.where(is_tuning, wanted, step_size).to(state.step_size)
     return state._replace(

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from pyrobnn.core import checks
 from pyrobnn.core.calls import Model
+from pyrobnn.core.devices import precise
 from pyrobnn.core.snapshot import Names
 from pyrobnn.engine.backends import Tensors
 from pyrobnn.errors import NonFiniteError
@@ -271,10 +272,11 @@ def _least_spread(potential: Potential, gradients: Tensor) -> Tensor:
     An inactive ReLU has no gradient, so the preconditioner would give it a huge step, and the chain
     would diverge when the unit became active.
     """
-    floor = gradients.new_zeros(gradients[:, 0].shape, dtype=torch.float64)
+    gradients = precise(gradients)
+    floor = torch.zeros_like(gradients[:, 0])
     for name in potential.layout.shapes:
         if name in potential.structure.weights:
             index = potential.layout.positions([name], floor.device)
-            typical = gradients[..., index].double().square().mean((1, 2)).sqrt()
+            typical = gradients[..., index].square().mean((1, 2)).sqrt()
             floor[:, index] = _LEAST_SPREAD * typical[:, None]
     return floor

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from pyrobnn.core.devices import precise, widest
 from pyrobnn.core.randomness import forked_random_state, spawn_generator
 from pyrobnn.core.snapshot import Names, Resumable
 from pyrobnn.preconditioners.metrics import Frame
@@ -53,8 +54,9 @@ class StiffnessProbe(Resumable):
         count = _NOISE_BATCHES if potential.is_noisy else 1
         batches = [potential.draw_batches((chains,), self.generator) for _ in range(count)]
         forces = torch.stack([frame.force(self._evaluate(position, *b)[1]) for b in batches], 1)
-        centred = (forces - forces.mean(1, keepdim=True)).double().nan_to_num(0, 0, 0)
+        centred = precise(forces - forces.mean(1, keepdim=True)).nan_to_num(0, 0, 0)
         noise = torch.linalg.eigvalsh(centred @ centred.mT)[:, -1] / max(count - 1, 1)
+        noise = noise.to(position.device, widest(position.device))
         curvature = self._curvature(position, frame, batches[0], probe_length).clamp(min=1e-7)
         mean_noise = centred.square().sum(1).mean(-1).to(position) / max(count - 1, 1)
         slope, force = frame.move(forces[:, 0]).abs().amax(-1), forces.norm(dim=(1, 2)) / count**0.5

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pyrobnn.core.devices import precise
 from pyrobnn.curvature.measure import Key, Measure
 from pyrobnn.curvature.priors import block_precisions
 from pyrobnn.posterior.methods.laplace import KroneckerDraws
@@ -44,7 +45,7 @@ class Precision:
                 self._spectra[name], self._bases[name] = spectrum, (outputs, side)
         self._rest = self._layout.only([n for n in measure.names if n not in self._bases])
         for name in self._rest.shapes if self._matrix is None else ():
-            zeros = torch.zeros_like(self._free[name], dtype=torch.float64)
+            zeros = precise(torch.zeros_like(self._free[name]))
             self._spectra[name] = sums.get(("diagonal", name), zeros)
 
     def log_determinant(self, priors: Priors, gain: Any = 1.0) -> Tensor:

@@ -221,7 +221,7 @@ class MCMC:
         """
         report: dict[str, Any] = {}
         for name, draws in self.get_samples(group_by_chain=True).items():
-            ess, rhat = ess_and_rhat(draws.double().cpu().numpy())
+            ess, rhat = ess_and_rhat(draws.cpu().double().numpy())
             report[name] = {"n_eff": torch.tensor(ess), "r_hat": torch.tensor(rhat)}
         stats = self.sample_stats()
         for chain in range(len(self._started().position)):

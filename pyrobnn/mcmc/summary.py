@@ -22,7 +22,7 @@ def summary(
     """Tensors have shape (chains, draws, ...). The statistics are Pyro's own."""
     prob = checks.fraction("prob", prob)
     limit = None if max_rows is None else checks.count("max_rows", max_rows)
-    draws = {name: v.double().cpu() for name, v in {**predictions, **samples}.items() if v.numel()}
+    draws = {name: v.cpu().double() for name, v in {**predictions, **samples}.items() if v.numel()}
     if (length := next(iter(samples.values())).shape[1]) < _FEWEST_DRAWS:
         raise ValueError(f"A summary needs {_FEWEST_DRAWS} draws in each chain; got {length}.")
     statistics = util.summary(draws, prob)

@@ -86,13 +86,13 @@ def temperature_sweep(
 
 def _scores(run: MCMC, posterior: Posterior, validation: Sequence[Any]) -> dict[str, float]:
     prediction = posterior.predict(*validation[:-1], seed=run.seed)
-    terms = prediction.log_prob(validation[-1]).double()
+    terms = prediction.log_prob(validation[-1]).cpu().double()
     found = evaluation.scores(prediction, validation[-1])
     found["log_likelihood_error"] = float(terms.std()) / math.sqrt(terms.numel())
     for name, values in run.sample_stats().items():
         if name.endswith("_temperature") and "." not in name:
             found[name] = float(values.mean())
-    means = prediction.means.double().cpu().flatten(1)[:, :_WATCHED_PREDICTIONS]
+    means = prediction.means.cpu().double().flatten(1)[:, :_WATCHED_PREDICTIONS]
     found["ess"] = float(
         np.median(ess_and_rhat(means.unflatten(0, (run.num_chains, -1)).numpy())[0])
     )

@@ -18,6 +18,7 @@ from torch import Tensor
 
 from pyrobnn.core import checks, data
 from pyrobnn.core.calls import Call
+from pyrobnn.core.devices import widened
 from pyrobnn.core.randomness import seeded
 from pyrobnn.engine.batching import Mapper
 from pyrobnn.engine.program import CompileMode, Route, check_mode
@@ -219,7 +220,7 @@ def _padded(calls: Sequence[Call], beta: float | None) -> list[Tensor]:
     padded = []
     for call in calls:
         count = len(call.args[1])
-        weights = (rows < count).double() * (beta or count) / count
+        weights = widened(rows < count) * (beta or count) / count
         padded.append([weights, *(tensor[rows % count] for tensor in call.flatten().tensors)])
     stacked: list[Tensor] = data.join(torch.stack, padded)
     return stacked

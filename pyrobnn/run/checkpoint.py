@@ -56,6 +56,17 @@ def require_same_run(path: PathLike, stored: Mapping[str, Any], present: Mapping
             raise another_run(path, f"{name} was {old!r} there and is {new!r} here")
 
 
+def require_same_ranks(is_here: list[bool], processes: Processes) -> None:
+    """`is_here` tells, for each rank that saves, whether this process can see its checkpoint."""
+    seen = processes.gathered(is_here)
+    for rank in range(len(is_here)):
+        if not seen[rank][rank] and any(others[rank] for others in seen):
+            raise ValueError(
+                f"The checkpoint of process {rank} is on another machine's disk. Launch each "
+                "machine with the --node-rank that it had, or use a folder that all of them share."
+            )
+
+
 def another_run(path: PathLike, difference: str) -> ValueError:
     return ValueError(
         f"{path} holds another run: {difference}. Repeat that run's arguments to resume it, or "
@@ -82,17 +93,24 @@ class Checkpoint:
     @classmethod
     def of(cls, folder: PathLike | None, processes: Processes) -> "Checkpoint | None":
         """Each process has a folder for its own chains or members; the first saves shared ones."""
+        whole = None if folder is None else cls(folder)
+        count = 1 if processes.split == "data" else processes.count
+        parts = [whole and cls(whole.folder / f"process-{r}-of-{count}") for r in range(count)]
+        parts = parts if count > 1 else [whole]
+        require_same_ranks([bool(part and part._state_path.exists()) for part in parts], processes)
         with processes.together():
-            if folder is None or (processes.split == "data" and not processes.is_first):
+            if not whole or processes.rank >= count:
                 return None
-            whole, count = cls(folder), 1 if processes.split == "data" else processes.count
             if whole.folder.is_file():
                 raise ValueError(f"checkpoint must name a folder, but {folder} is a file.")
-            parts = whole.folder.glob("process-*-of-*[0-9]")
-            earlier = {int(part.name.rpartition("-")[2]) for part in parts}
+            found = whole.folder.glob("process-*-of-*[0-9]")
+            earlier = {int(part.name.rpartition("-")[2]) for part in found}
             if others := (earlier | ({1} if whole._state_path.exists() else set())) - {count}:
-                raise another_run(folder, f"it ran in {others.pop()} process(es), not {count}")
-            own = cls(whole.folder / f"process-{processes.rank}-of-{count}") if count > 1 else whole
+                raise another_run(
+                    whole.folder, f"it ran in {others.pop()} process(es), not {count}"
+                )
+            own = parts[processes.rank]
+            assert own is not None
             own.folder.mkdir(parents=True, exist_ok=True)
             return own
 

@@ -11,7 +11,7 @@ from pyrobnn.core.processes import checksum
 from pyrobnn.core.randomness import RandomState, seeded
 from pyrobnn.diagnostics.losses import LossCourse
 from pyrobnn.run import guard, trees, version_1
-from pyrobnn.run.checkpoint import another_run, locked, require_same_run
+from pyrobnn.run.checkpoint import another_run, locked, require_same_ranks, require_same_run
 from pyrobnn.run.driver import Driver
 from pyrobnn.run.options import Options, PathLike
 from pyrobnn.svi.epochs import Epochs, ScaledCall
@@ -126,6 +126,7 @@ def resumed(svi: Stepper, epochs: Epochs, options: Options, path: Path) -> Itera
     with processes.together():
         if processes.is_first and (path.is_dir() or not path.parent.is_dir()):
             raise ValueError(f"checkpoint must name a file in an existing folder; got {path}.")
+    require_same_ranks([path.is_file()], processes)
     with locked(path if processes.is_first else None, processes):
         if processes.of_first(path.exists()):
             tree = read(svi, path)

@@ -75,7 +75,7 @@ class CompiledStep:
         """Take the step, or change nothing and return `None`, so that it runs in Python."""
         stepper, program = self._stepper, self._stepper.program
         if any(map(any, map(gradient_hooks, self._parameters))):
-            program.warn_while("a parameter has a gradient hook")
+            program.warn_while("a parameter has a gradient hook, or torch hides whether it has")
             return None
         if any(map(is_not, map(_gradient, self._parameters), repeat(None))):
             return None  # the caller has left a gradient of its own for this step to add to

@@ -16,7 +16,7 @@ from pyro.infer.autoguide import AutoGuide
 from pyro.infer.util import torch_item
 from torch import Tensor
 
-from pyrobnn.core import checks
+from pyrobnn.core import checks, randomness
 from pyrobnn.core.calls import Call, Model, positional_parameters, unwrap
 from pyrobnn.core.data import TensorFormat
 from pyrobnn.core.processes import Processes
@@ -118,7 +118,7 @@ class Stepper(pyro.infer.SVI):
         step = self.step_number
         if isinstance(self.objective, ELBO):
             return self.loss_and_grads(self.model, self.guide, *call.args, **call.kwargs), {}
-        random_state = torch.get_rng_state()
+        random_state = randomness.global_states()
         try:
             with CheckObservations():
                 loss = self.loss_and_grads(self.model, self.guide, *call.args, **call.kwargs)
@@ -314,9 +314,9 @@ class Stepper(pyro.infer.SVI):
                 check_data(self.model, call)
             raise
 
-    def _blame(self, call: Call, random_state: Tensor, error: Exception) -> NoReturn:
+    def _blame(self, call: Call, random_state: Mapping[str, Tensor], error: Exception) -> NoReturn:
         """Run the failed particle again, to raise an error that names its site."""
-        torch.set_rng_state(random_state)
+        randomness.restore(random_state)
         try:
             with torch.no_grad(), pyro.validation_enabled(False), checks.skipped():
                 terms = site_terms(*run_particle(self.model, self.guide, call), uses_kl=False)

@@ -13,7 +13,7 @@ from pyro.poutine.guide import GuideMessenger
 from torch import Tensor
 from torch.distributions import kl_divergence
 
-from pyrobnn.core import checks
+from pyrobnn.core import checks, randomness
 from pyrobnn.core.calls import Call, Model, unwrap
 from pyrobnn.distributions.matrix_normal import MatrixNormal
 from pyrobnn.models import BNN
@@ -92,7 +92,7 @@ class Particles:
         known = next(known for known in self._known if known.pair == pair)
         if not checks.are_immediate() or isinstance(guide, GuideMessenger):
             return _run(model, guide, call, known)
-        random_state = torch.get_rng_state()
+        random_state = randomness.global_states()
         particle = _run(model, guide, call, known)
         if not (missing := _missing(particle.model_sites, particle.guide_sites)):
             return particle
@@ -106,7 +106,7 @@ class Particles:
             return particle
         check_enumeration(model, call, summed)
         known.summed = summed
-        torch.set_rng_state(random_state)
+        randomness.restore(random_state)
         return _run(model, guide, call, known)
 
 
