@@ -36,7 +36,7 @@ VALIDATED: dict[tuple[str, str], dict[str, Any]] = {
     ("wine", "VMG"): {"steps": 5000, "max_noise": 0.05},
 }
 SCORES = ("rmse", "log_likelihood")
-METHODS = ("mean-field", "dropout", "VMG")
+METHODS = ("mean-field", "PBP", "dropout", "VMG")
 
 
 def settings(name: str, method: str, rows: int) -> dict[str, Any]:
@@ -58,6 +58,12 @@ def build(method: str, inputs: int, rows: int, max_noise: float) -> Any:
     counts = {"0.weight": min(inputs, 10), "2.weight": 10}
     model = pyrobnn.BNN(net, priors.MatrixNormal())
     return guides.AutoInducingPoint(model, counts, max_noise=max_noise)
+
+
+def propagated(x: torch.Tensor, y: torch.Tensor) -> pyrobnn.Posterior:
+    """At its defaults. All splits share one piece of native code."""
+    net = models.MLP(x.shape[1], 100 if len(x) > LARGEST else 50, 1)
+    return pyrobnn.PBP(pyrobnn.BNN(net), compile=True).fit(x, y, progress=False)
 
 
 class Splits:
@@ -88,11 +94,15 @@ def measure(
     splits = Splits(name, validate)
     count, rows, inputs = splits.x[:first].shape
     torch.manual_seed(0)
-    schedule = settings(name, method, rows)
-    max_noise = schedule.pop("max_noise")
-    fitted = [build(method, inputs, rows, max_noise) for _ in range(count)]
-    fit_together(fitted, splits.x[:first], splits.y[:first], **schedule)
-    found = [splits.scores(split, guide.posterior()) for split, guide in enumerate(fitted)]
+    if method == "PBP":
+        posteriors = [propagated(splits.x[split], splits.y[split]) for split in range(count)]
+    else:
+        schedule = settings(name, method, rows)
+        max_noise = schedule.pop("max_noise")
+        fitted = [build(method, inputs, rows, max_noise) for _ in range(count)]
+        fit_together(fitted, splits.x[:first], splits.y[:first], **schedule)
+        posteriors = [guide.posterior() for guide in fitted]
+    found = [splits.scores(split, posterior) for split, posterior in enumerate(posteriors)]
     return {score: [scores[score] for scores in found] for score in SCORES}
 
 

@@ -240,9 +240,12 @@ class _Propagation(PureMethod[Beliefs]):
     def _prior(self) -> tuple[dict[str, Tensor], ...]:
         """Each weight's prior mean and unit, and the number of its layer's inputs, a bias's too."""
         latents, locs, units, widths = self._potential.structure.latents, {}, {}, {}
-        for name in dict(self._model.net.module.named_parameters(remove_duplicate=False)):
+        has_hyperprior = any(
+            n not in self._layout.shapes and "likelihood." not in n for n in latents
+        )
+        for name, _ in self._model.net.module.named_parameters(remove_duplicate=False):
             prior = base_distribution(latents[name]["fn"]) if name in latents else None
-            if not isinstance(prior, dist.Normal) or len(latents) > len(self._layout.shapes) + 1:
+            if not isinstance(prior, dist.Normal) or has_hyperprior:
                 raise ValueError(
                     f"PBP needs an independent Gaussian prior of its own for {name!r}: leave out "
                     "only=, tied weights and hierarchical priors."
@@ -252,9 +255,7 @@ class _Propagation(PureMethod[Beliefs]):
                 _on_cpu(torch.ones(self._layout.shapes[name])),
             )
             widths[name] = ones * (latents[f"{layer}weight"]["value"].shape[1] + 1)
-            locs[name], units[name] = (
-                ones * _on_cpu(t) for t in (prior.loc, prior.scale)
-            )
+            locs[name], units[name] = (ones * _on_cpu(t) for t in (prior.loc, prior.scale))
             units[name] = widths[name].rsqrt() if self._model._has_default_prior else units[name]
         return locs, units, widths
 
@@ -325,5 +326,5 @@ def _rows(potential: Potential) -> tuple[Tensor, Tensor]:
     is_plain = parts[0].get("sample_weight") is None and potential.frozen.model.ignore is None  # type: ignore[attr-defined]
     if not is_plain or getattr(parts[0]["x"], "ndim", 0) != 2:
         raise ValueError("PBP needs x of shape (rows, inputs), and no weighted or ignored targets.")
-    x, y = (torch.cat(_on_cpu([part[name]) for part in parts]) for name in "xy")
+    x, y = (torch.cat([_on_cpu(part[name]) for part in parts]) for name in "xy")
     return x, y.reshape(len(y), -1)

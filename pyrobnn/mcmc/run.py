@@ -40,7 +40,7 @@ class Sampling(Method):
         self.record = FileRecord(start, checkpoint.draws_path) if checkpoint else Record(start)
         self.kernel = started(self.record.keep)
         self.program, self._random, self.checkpoint = self.kernel.program, random, checkpoint
-        self._is_whole, self.processes = True, processes
+        self._is_whole, self.processes, self.chains = True, processes, len(start)
         self._joined: tuple[Record, Tensor] | None = None
         self._course: dict[str, Any] | None = None  # the driver's, from a checkpoint
         self._driver = Driver(self, options, processes, self.save if checkpoint else None)
@@ -95,13 +95,13 @@ class Sampling(Method):
                 "Call run to resume from a checkpoint, or start anew with init=mcmc.last_state."
             )
         self.record.reserve(num_samples)
-        self._is_whole = False
+        self._is_whole = self._driver.history.stopped_early = False
         with self._random.in_use():
             if self._course:  # only now, since a callback may ask for the draws
                 self._driver.resume(self._course)
                 self._course = None
             self._driver.run(self.steps_for(num_samples))
-        self._is_whole, self._driver.history.stopped_early = True, False  # so that it can go on
+        self._is_whole = True
         kept = self.record.positions()
         if kept.shape[1] >= _DRAWS_TO_CALL_STUCK and (kept[:, 0] == kept[:, -1]).all(1).any():
             name = self.kernel.name

@@ -61,7 +61,11 @@ class Descent(PureMethod[DescentState]):
         self.name, self.program, self.layout = name, program, layout
         self.gradient, self.batches, self.epoch_length = gradient, batches, batches.epoch_length
         position = start[0].clone(memory_format=torch.contiguous_format)
-        zeros = [torch.zeros_like(like) for like in (position[:, 0], position, position)]
+        zeros = [
+            position.new_zeros(len(position)),
+            torch.zeros_like(position),
+            torch.zeros_like(position),
+        ]
         self.state = self.named([position, *zeros, *start[1]])
         self.rates, self.losses = _adam_rates(steps, rate).to(position), position[:, :0].T
 

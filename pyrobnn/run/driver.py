@@ -46,8 +46,13 @@ class Driver:
         """Until the method has taken `steps` steps or `epochs` epochs, or is stopped."""
         method, history, saved_at = self.method, self.history, time.monotonic()
         goal, seconds = sys.maxsize if steps is None else steps, self.options.checkpoint_seconds
-        start, is_hidden = min(method.steps_taken, goal), not self._shows_progress
-        bar = tqdm(desc=method.name, total=steps, initial=start, unit="step", disable=is_hidden)
+        bar = tqdm(
+            desc=method.name,
+            total=steps and steps * method.chains,
+            initial=min(method.steps_taken, goal) * method.chains,
+            unit="step",
+            disable=not self._shows_progress,
+        )
         with bar, method.program.audited():
             while not history.stopped_early and method.steps_taken < goal:
                 if epochs is not None and len(history.epoch_losses) >= epochs:
@@ -57,7 +62,7 @@ class Driver:
                     if self._shows_progress:
                         bar.set_description(method.name, refresh=False)
                         bar.set_postfix_str(_status(history), refresh=False)
-                        bar.update(method.steps_taken - bar.n)
+                        bar.update(method.steps_taken * method.chains - bar.n)
                     is_due = time.monotonic() - saved_at >= seconds
                     if self._saves and self._processes.of_first(is_due) and self._save:
                         self._save()

@@ -38,6 +38,7 @@ class Method(Resumable, ABC):
     name: str  # in messages and progress bars
     program: Program
     steps_taken: int
+    chains = 1  # the progress bar counts the steps of each
     epoch_length: int | None = None  # counted in losses; without one, a `Block` ends an epoch
 
     @abstractmethod

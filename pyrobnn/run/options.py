@@ -63,7 +63,9 @@ class Options:
         if not isinstance(self.validation, tuple | list | None):
             raise TypeError("validation must be a tuple of the model's arguments, such as (x, y).")
         if not isinstance(self.checkpoint, str | os.PathLike | None):
-            raise TypeError(f"checkpoint must be a path; got {self.checkpoint!r}.")
+            raise TypeError(
+                f"checkpoint must be the path of a folder or a file; got {self.checkpoint!r}."
+            )
         if self.patience is not None:
             checks.count("patience", self.patience)
         checks.positive("checkpoint_seconds", self.checkpoint_seconds, or_zero=True)

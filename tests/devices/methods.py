@@ -153,6 +153,10 @@ def from_loader(model, x, y):
     return pyrobnn.Ensemble(model, 2).fit(batches(x, y), num_steps=4, **QUIET)
 
 
+def propagated(model, x, y):
+    return pyrobnn.PBP(model).fit(x, y, epochs=1, **QUIET)
+
+
 def mixed(model, x, y):
     parts = [pyrobnn.Ensemble(model, 2).fit(x, y, num_steps=steps, **QUIET) for steps in (2, 4)]
     return pyrobnn.Mixture(parts, [0.3, 0.7])
@@ -235,6 +239,8 @@ METHODS = {
     "Laplace, LSTM": fitted(pyrobnn.Laplace, RECURRENT, curvature="diagonal"),
     "learn_prior": method(learned_prior),
     "learn_prior, invariance": method(learned_prior, IMAGES),
+    "PBP": method(propagated, problem(lambda: models.MLP(3, 3, 1))),
+    "Laplace, Student-t": fitted(pyrobnn.Laplace, problem(prior=priors.StudentT())),
     "PACOH": method(pacoh),
 }
 

@@ -77,7 +77,7 @@ def exact_loss(count):
 def test_the_rows_of_a_pass_are_the_data(name):
     loader = LOADERS[name]
     assert mean_loss_at_one(loader) == pytest.approx(exact_loss(12), rel=1e-5)
-    potential = kernels.SGLD(CHOSEN.model()).potential((loader,), {})
+    potential = kernels.SGLD(CHOSEN.model()).potential_on((loader,), {})
     gradients = potential.value_and_gradient(torch.ones(3, 1), *potential.draw_batches((3,)))[1]
     torch.testing.assert_close(gradients.mean(0), CHOSEN.precision @ (1 - CHOSEN.mean))
 
@@ -91,7 +91,7 @@ def test_laplace_finds_the_posterior_of_the_chosen_rows(name):
 def test_a_sampler_of_other_rows_in_each_pass_stands_for_all_and_says_so():
     loader = DataLoader(ROWS, 4, sampler=Shuffled(40, 8))
     with pytest.warns(PyrobnnWarning, match="all 40 items"):
-        assert kernels.SGLD(CHOSEN.model()).potential((loader,), {}).batches.count == 40
+        assert kernels.SGLD(CHOSEN.model()).potential_on((loader,), {}).feed.count == 40
     endless = DataLoader(ROWS, 4, sampler=Endless(40, 40))
     assert mean_loss_at_one(endless, num_steps=10) == pytest.approx(exact_loss(40), rel=1e-5)
 

@@ -41,12 +41,12 @@ class Stream(torch_data.IterableDataset):
     ids=["a short last batch", "drop_last", "a subset", "a stream of dicts"],
 )
 def test_batches_are_full_and_scaled_to_all_the_rows(loader, count):
-    potential = SGLD(model).potential((loader,), {})
+    potential = SGLD(model).potential_on((loader,), {})
     batches, point = potential.draw_batches((60,)), torch.zeros(60, 3)
     assert [part.shape for part in batches] == [(60, 7, 3), (60, 7)]
     if not loader.drop_last:  # these are whole epochs, so their mean is exact
         exact_gradient = (
-            SGLD(model).potential((X[:count], Y[:count]), {}).value_and_gradient(point)[1]
+            SGLD(model).potential_on((X[:count], Y[:count]), {}).value_and_gradient(point)[1]
         )
         gradients = potential.value_and_gradient(point, *batches)[1]
         torch.testing.assert_close(gradients.mean(0), exact_gradient[0], atol=1e-4, rtol=1e-4)
@@ -55,7 +55,7 @@ def test_batches_are_full_and_scaled_to_all_the_rows(loader, count):
 
 def test_each_chain_sees_every_row_of_a_loader_that_does_not_shuffle():
     with pytest.warns(PyrobnnWarning, match="does not shuffle"):
-        potential = SGLD(model).potential((DataLoader(ROWS, 30),), {})
+        potential = SGLD(model).potential_on((DataLoader(ROWS, 30),), {})
     seen = Counter(potential.draw_batches((200, 2))[1][:, 0, 0].tolist())
     assert sorted(seen) == sorted(Y[[0, 30]].tolist())
     assert min(seen.values()) > 100 - 4 * 50**0.5

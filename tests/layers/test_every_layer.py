@@ -71,7 +71,7 @@ def flat(named):
 
 def check_kernels(problem, folder):
     model, draws = problem.model(), problem.draws(2)
-    potential = kernels.NUTS(model).potential((problem.x, problem.y), {})
+    potential = kernels.NUTS(model).potential_on((problem.x, problem.y), {})
     twins = [problem.twin(member(draws, chain)) for chain in range(2)]
     values, slopes = potential.value_and_gradient(potential.layout.flatten(draws))
     losses = [problem.loss(twin) for twin in twins]

@@ -58,7 +58,7 @@ def test_the_potential_and_its_gradient_equal_the_plain_network(name):
     net, x = NETWORKS[name]()
     y, draws = torch.randn_like(run(copy.deepcopy(net), x)), random_weights(net, 2)
     model = BNN(net, priors.Normal(1.0), likelihoods.Gaussian(1.0))
-    potential = kernels.NUTS(model).potential((x, y), {})
+    potential = kernels.NUTS(model).potential_on((x, y), {})
     values, gradients = potential.value_and_gradient(potential.layout.flatten(draws))
     for chain in range(2):
         twin = with_weights(net, {k: v[chain] for k, v in draws.items()})

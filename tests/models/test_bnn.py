@@ -15,7 +15,7 @@ from tests.problems import ONE_WEIGHT, mlp, regression_data, sites_of
 def test_the_gradient_reaches_the_weights_through_the_likelihood():
     model = ONE_WEIGHT.model()
     _, potential, *_ = pyro.infer.mcmc.util.initialize_model(model, ONE_WEIGHT.data)
-    ours = kernels.NUTS(model).potential(ONE_WEIGHT.data, {})
+    ours = kernels.NUTS(model).potential_on(ONE_WEIGHT.data, {})
     for w in (0.0, 2.0):
         weight = torch.tensor([[w]], requires_grad=True)
         potential({"weight": weight}).backward()

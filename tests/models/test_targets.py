@@ -72,7 +72,7 @@ def test_the_likelihood_is_torchs_cross_entropy(name, is_soft, tmp_path):
 
     model, weighted = build(), row_weights * by_row(WEIGHTS)
     torch.testing.assert_close(log_likelihood(model, x, y, row_weights), weighted.detach())
-    potential = kernels.NUTS(model).potential((x, y), {"sample_weight": row_weights.numpy()})
+    potential = kernels.NUTS(model).potential_on((x, y), {"sample_weight": row_weights.numpy()})
     position = potential.layout.flatten(at_own_weights(model))
     slopes = torch.autograd.grad(-weighted.sum(), [*net.parameters()])
     found = potential.value_and_gradient(position.expand(2, -1))[1][0] - position
@@ -209,7 +209,13 @@ def test_a_weighted_row_counts_as_so_many_rows_and_a_missing_cell_as_none():
 
 def test_per_example_gradients_count_a_weight_once(monkeypatch):
     (model, (x, y, weights), _, _), seen = weighted_line(), {}
-    monkeypatch.setattr(diagonal, "diagonal_updates", lambda *given: seen.update(given[2]) or [])
+    monkeypatch.setattr(
+        diagonal,
+        "diagonal_updates",
+        lambda *given: (
+            seen.update({n: v for (kind, n), v in given[1].items() if kind == "squares"}) or []
+        ),
+    )
     pyrobnn.VOGN(model, init_scale=1e-9).step(x, y, weights)
     slopes = (model.net.module(x) - y) * x
     torch.testing.assert_close(seen["weight"][:, 0], (weights[:, None] * slopes.square()).nansum(0))

@@ -17,7 +17,7 @@ FITTED = [Diagonal(), LowRank(3), Kronecker(), LastLayer(), Riemannian()]
 
 
 def metric_of(preconditioner, net, chains=1):
-    potential = SGLD(BNN(net, likelihood=likelihoods.Gaussian(1.0))).potential(
+    potential = SGLD(BNN(net, likelihood=likelihoods.Gaussian(1.0))).potential_on(
         regression_data(), {}
     )
     return preconditioner.metric(potential, torch.randn(chains, potential.layout.size))

@@ -2,6 +2,7 @@
 
 import os
 import sys
+from functools import partial
 from pathlib import Path
 
 import pyro
@@ -9,7 +10,22 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
-from pyrobnn import BNN, MCMC, SVI, Ensemble, guides, kernels, likelihoods, priors
+from pyrobnn import (
+    BNN,
+    IVON,
+    MCMC,
+    SVI,
+    SWAG,
+    VOGN,
+    Ensemble,
+    Laplace,
+    NoisyKFAC,
+    guides,
+    kernels,
+    likelihoods,
+    meta,
+    priors,
+)
 from pyrobnn.core.data import map_arrays
 from tests.problems import LinearGaussian, mlp, settled
 
@@ -130,11 +146,63 @@ def spread_members(folder):
     return posterior.sample(5)["weight"][:, 0], ensemble.resamples
 
 
+def natural_gradients(folder):
+    found = []
+    # Drawn labels would follow a process's own rows, so one process would see other ones.
+    for kind in (IVON, VOGN, partial(NoisyKFAC, fisher="empirical")):
+        torch.manual_seed(0)
+        stepper = kind(
+            BNN(mlp(2, 3, 1), only=["*.weight", "0.bias"]), compile="graph", split="data"
+        )
+        stepper.guide(X, Y)
+        stepper.fit(X, Y, batch_size=5, num_steps=24, seed=0, **QUIET)
+        assert stepper.route == "graph"
+        found.append(stepper.tensors())
+    return found
+
+
+def shared_descents(folder):
+    model, found = BNN(mlp(2, 3, 1)), []
+    for fitter in (
+        Ensemble(model, 3, bootstrap=True, split="data"),
+        Ensemble(model, 3, repulsion="svgd", split="data"),
+        SWAG(model, 2, num_iterates=5, collect_every=3, split="data"),
+        Laplace(model, "full", split="data"),
+    ):
+        options = {"batch_size": 5, "num_steps": 110, "validation": (X, Y), "seed": 0, **QUIET}
+        found += [fitter.fit(X, Y, **options).sample(3, seed=0), fitter.losses[:110]]
+        assert fitter.route == "graph" or isinstance(fitter, SWAG)
+    return found
+
+
+def shared_curvature(folder):
+    x = torch.randn(700, 2)
+    posterior = Laplace(BNN(mlp(2, 3, 1)), split="data").fit(x, x[:, 0], num_steps=0, **QUIET)
+    return torch.tensor(posterior.log_evidence)
+
+
+def shared_tasks(folder):
+    torch.manual_seed(RANK)
+    tasks = [(X, Y), (X[2:], -Y[2:]), (-X, Y), (X[:4], Y[:4])]
+    pacoh = meta.PACOH(BNN(mlp(2, 3, 1)), 2, split="data")
+    return pacoh.fit(tasks, num_steps=10, **QUIET).locs
+
+
+def shared_members_loader(folder):
+    torch.manual_seed(RANK)
+    ensemble = Ensemble(PROBLEM.model(), 8, split="data")
+    return ensemble.fit(loader(4), num_steps=600, learning_rate=0.05, **QUIET).sample(8)["weight"]
+
+
 def mistakes(folder):
     own, model = slice(RANK, None, COUNT), PROBLEM.model()
     other_prior = BNN(nn.Linear(2, 1), priors.Normal(1.0 + RANK), likelihoods.Gaussian(1.0))
     batched = mean_field(PROBLEM.model(num_data=len(X)))
     shard = DataLoader(TensorDataset(X[own], Y[own]), 2, shuffle=True)
+    disk = folder / f"disk {RANK}"  # with what the other process had saved
+    (other := disk / "chains" / f"process-{1 - RANK}-of-2").mkdir(parents=True)
+    for path in (other / "state.safetensors", *[disk / "svi"] * RANK):
+        path.touch()
     calls = {
         "own rows in fit": lambda: mean_field(model).fit(X[own], Y[own]),
         "own rows in run": lambda: MCMC(kernels.SGLD(model), 5, split="data").run(X[own], Y[own]),
@@ -148,6 +216,10 @@ def mistakes(folder):
         "no num_data": lambda: mean_field(model).step(X[own], Y[own]),
         "other priors": lambda: Ensemble(other_prior, 2, split="members").fit(X, Y),
         "idle": lambda: MCMC(kernels.NUTS(model), 5, split="chains").run(X, Y),
+        "swapped chains": lambda: MCMC(
+            kernels.NUTS(model), 5, num_chains=2, split="chains", checkpoint=disk / "chains"
+        ).run(X, Y),
+        "swapped file": lambda: mean_field(model).fit(X, Y, checkpoint=disk / "svi"),
         "a good step": lambda: batched.step(X[own], Y[own]),
         "one has NaN": lambda: batched.step(X[own], Y[own] / (1 - RANK)),
         "the next step": lambda: batched.step(X[own], Y[own]),
@@ -168,8 +240,19 @@ AS_ALONE = [
     svi_resumed,
     shared_chains,
     shared_chains_resumed,
+    natural_gradients,
+    shared_descents,
+    shared_curvature,
 ]
-OTHERS = [svi_seeded_apart, svi_loader, shared_chains_loader, spread_chains, spread_members]
+OTHERS = [
+    svi_seeded_apart,
+    svi_loader,
+    shared_chains_loader,
+    spread_chains,
+    spread_members,
+    shared_tasks,
+    shared_members_loader,
+]
 
 
 def result_of(work, folder):

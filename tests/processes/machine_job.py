@@ -15,7 +15,7 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from pyrobnn import BNN, MCMC, SVI, guides, kernels
+from pyrobnn import BNN, IVON, MCMC, SVI, SWAG, Ensemble, Laplace, guides, kernels
 
 GENERATOR = torch.Generator().manual_seed(0)
 X, Y = torch.randn(15, 2, generator=GENERATOR), torch.randn(15, generator=GENERATOR)
@@ -32,21 +32,29 @@ def svi(callbacks, **options):
     return guide.posterior()
 
 
-def mcmc(kernel, split, draws, callbacks, **options):
-    """MCMC has no callbacks, so it is watched through its network, which a graph would not call."""
-    bnn = model()
-    bnn.net.module[0].register_forward_hook(lambda *_: callbacks[0](None))
-    chains = MCMC(
-        kernel(bnn), draws, draws // 2, num_chains=2, compile=False, split=split, **options
-    )
-    return chains.run(X, Y).posterior()
+def ivon(**options):
+    stepper = IVON(model(), compile="graph", split="data")
+    stepper.fit(X, Y, batch_size=6, epochs=6, **options)
+    return stepper.posterior()
+
+
+def mcmc(kernel, split, draws, **options):
+    return MCMC(kernel(model()), draws, draws // 2, num_chains=2, split=split).fit(X, Y, **options)
+
+
+def descended(kind, split, **options):
+    return kind(model(), split=split).fit(X, Y, batch_size=5, epochs=6, **options)
 
 
 # Each takes the keywords that `finished` gives it, and returns a `Posterior`.
 WORKS = {
     "SVI": svi,
-    "SGLD": partial(mcmc, partial(kernels.SGLD, step_size=1e-3, batch_size=6), "data", 60),
+    "IVON": ivon,
+    "SGLD": partial(mcmc, partial(kernels.SGLD, step_size=1e-3, batch_size=6), "data", 30),
     "NUTS": partial(mcmc, partial(kernels.NUTS, max_tree_depth=2), "chains", 30),
+    "members": partial(descended, partial(Ensemble, size=4), "members"),
+    "SWAG": partial(descended, partial(SWAG, rank=2, num_iterates=4, collect_every=2), "data"),
+    "Laplace": partial(descended, Laplace, "data"),
 }
 
 

@@ -48,6 +48,8 @@ def test_two_processes_reach_the_posterior_of_one(tmp_path, subtests):
         assert_moments(
             first["shared_chains_loader"], PROBLEM.mean, PROBLEM.covariance, chained=True
         )
+    with subtests.test("members that share a loader count the prior once"):
+        assert (first["shared_members_loader"][:, 0] - PROBLEM.mean).abs().max() < 0.1
     with subtests.test("spread chains are distinct, and exact"):
         draws = first["spread_chains"]
         assert len(draws[:, -1, 0].unique()) == 3
@@ -79,6 +81,8 @@ CAUSES = {
     "no num_data": "num_data=",
     "other priors": "densities differ",
     "idle": "num_chains=1 leaves",
+    "swapped chains": "another machine's disk",
+    "swapped file": "another machine's disk",
     "one has NaN": "non-finite",
 }
 

@@ -175,7 +175,7 @@ def test_the_loss_and_the_potential_equal_pyros(model, length):
         point = poutine.condition(marked, guide.median())
         losses.append(elbo.loss(point, lambda y: None, y))
     assert losses[0] == pytest.approx(losses[1], rel=1e-5)
-    ours = kernels.NUTS(model).potential((y,), {})
+    ours = kernels.NUTS(model).potential_on((y,), {})
     free = torch.randn(2, ours.layout.size)
     theirs = initialize_model(model, (y,))[1]
     # Pyro's sampler gives a masked site of two values the mass 2.

@@ -447,7 +447,7 @@ def test_an_intervention_applies_around_the_model_and_around_the_prediction(tmp_
         with handler(data=fixed):
             assert posterior.predict(x).mean.tolist() == [5, 5]
     with pytest.warns(PyrobnnWarning, match="Wrap the model instead"), poutine.do(data=fixed):
-        kernels.NUTS(line).potential((x, x), {})
+        kernels.NUTS(line).potential_on((x, x), {})
     # The data say nothing of a site whose value is overridden.
     assert_posterior(nuts(poutine.do(line, fixed), x, 5 * x).get_samples(True)["w"], 0.0, 1.0)
 

@@ -155,7 +155,7 @@ def test_density_pointwise_terms_and_recorded_step_equal_pyros(seed):
     program = Program(seed)
     model, args = program.build(program.batch), (program.x, program.data(False))
 
-    potential = kernels.NUTS(program.build(None)).potential(args, {})
+    potential = kernels.NUTS(program.build(None)).potential_on(args, {})
     free = 0.5 * torch.randn(3, potential.layout.size)
     parts = potential.layout.split(free)
     draws = potential.layout.constrain(parts)

@@ -182,7 +182,7 @@ def test_missing_values_of_a_transformed_distribution_are_summed_out():
         with pyro.plate("data", len(x)):
             pyro.sample("y", dist.LogNormal(w * x, 1.0), obs=y, obs_mask=seen)
 
-    potential = kernels.NUTS(model).potential((X, X.exp(), X > 0), {})
+    potential = kernels.NUTS(model).potential_on((X, X.exp(), X > 0), {})
     expected = dist.LogNormal(X, 1.0).log_prob(X.exp())[X > 0].sum()
     expected += dist.Normal(0.0, 2.0).log_prob(torch.tensor(1.0))
     torch.testing.assert_close(potential.value_and_gradient(torch.ones(2, 1))[0][0], -expected)
