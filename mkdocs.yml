@@ -55,6 +55,7 @@ nav:
       - selection.md
       - meta_learning.md
   - Fit:
+      - fitting.md
       - svi.md
       - guides.md
       - natural_gradient.md
@@ -63,6 +64,7 @@ nav:
       - temperature.md
       - ensembles.md
       - laplace.md
+      - pbp.md
       - pretrained.md
       - distributed.md
   - Use:
@@ -76,3 +78,4 @@ nav:
       - performance.md
       - limits.md
       - architecture.md
+      - internals.md

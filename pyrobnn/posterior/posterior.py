@@ -290,7 +290,7 @@ class Posterior:
         return set(self._contents.temperatures.values()) or {1.0}
 
     def _tempered(self, temperature: float, inputs: Any, kwargs: dict[str, Any]) -> "Posterior":
-        """With the site tempered that `predict(*inputs, **kwargs)` gives."""
+        """A copy with temperature scaling at the site that `predict` returns for these arguments."""
         own = {name: value for name, value in kwargs.items() if name not in _OF_PREDICT}
         (resample,), own = yielding(self.model, own, resample=kwargs.get("resample", ABSENT))
         plan = self._evaluator.plan(self._call(inputs, own), Redraw(_patterns(resample)))
