@@ -22,7 +22,7 @@ from pyrobnn.run.fitter import Fit, Fitter
 from pyrobnn.run.options import Callback, PathLike, separated
 from pyrobnn.run.sharing import SharedRows
 from pyrobnn.target.feed import Batch, Stream
-from pyrobnn.target.frozen import ModelState
+from pyrobnn.target.frozen import ModelState, depends_on_mode
 from pyrobnn.target.potential import Batching
 
 _DEFAULT_STEPS = 2000
@@ -45,7 +45,9 @@ class Training(Descent):
         self.members, compile, potential = members, fit.options.compile, members.potential
         program = self.compiled = Program(name, potential.roots, compile, blocks_handlers=True)
         if fit.processes.split == "data":
-            shared = SharedRows(name, potential, fit.processes, compile, True)
+            may_drop = any(layer.training and depends_on_mode(layer) for layer in members.layers)
+            draws_noise = may_drop or potential.is_random
+            shared = SharedRows(name, potential, fit.processes, compile, draws_noise)
             gradient, self.compiled = _shared(gradient, shared), shared.program
             program = Program(name, [], False)
         super().__init__(name, program, members.layout, gradient, batches, start, steps, rate)

@@ -166,7 +166,7 @@ def shared_descents(folder):
     for fitter in (
         Ensemble(model, 3, bootstrap=True, split="data"),
         Ensemble(model, 3, repulsion="svgd", split="data"),
-        SWAG(model, 2, num_iterates=5, collect_every=3, split="data"),
+        SWAG(model, 2, sgd_rate=1e-4, num_iterates=5, collect_every=3, split="data"),
         Laplace(model, "full", split="data"),
     ):
         options = {"batch_size": 5, "num_steps": 110, "validation": (X, Y), "seed": 0, **QUIET}
