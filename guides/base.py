@@ -61,6 +61,9 @@ class Guide(AutoGuide):
             vars(parameter).pop("unconstrained", None)  # the param store's weak reference
         return state
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state | {"_model": state.get("_model") or (None,)})
+
     def __reduce_ex__(self, protocol: Any) -> Any:
         """A model that cannot be pickled, such as a local function, is left behind."""
         make, arguments, state, *rest = super().__reduce_ex__(protocol)

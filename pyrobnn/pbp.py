@@ -10,6 +10,7 @@ Each pass counts the rows again, so the variances keep shrinking. It is no exact
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple, cast
 
 import torch
@@ -17,7 +18,7 @@ from torch import Tensor, nn
 from torch import distributions as dist
 
 from pyrobnn.core import checks
-from pyrobnn.core.calls import Call
+from pyrobnn.core.calls import ABSENT, Call
 from pyrobnn.core.snapshot import Names
 from pyrobnn.engine.backends import Tensors
 from pyrobnn.engine.program import CompileMode, Program
@@ -71,22 +72,17 @@ class PBP(Fitter):
         seed: int | None = None,
         checkpoint: PathLike | None = None,
         checkpoint_seconds: float = 30.0,
-        compile: CompileMode | None = None,
+        compile: CompileMode = ABSENT,
         **kwargs: Any,
     ) -> Posterior:
         """Make `epochs` shuffled passes over x and y, or over the rows of one `DataLoader`.
 
         The other arguments are those of `Ensemble.fit`. The `History` has one loss for each pass.
         """
-        _, kwargs = separated(self, self.model, kwargs)
-        options = {"validation": validation, "patience": patience, "callbacks": callbacks}
-        saving = {"checkpoint": checkpoint, "checkpoint_seconds": checkpoint_seconds}
-        running = {
-            "seed": seed,
-            "progress": progress,
-            "compile": self.compile if compile is None else compile,
-        }
-        with self._fitting(options | saving | running) as fit:
+        options, kwargs = separated(self, self.model, kwargs, compile=compile)
+        options.update(validation=validation, patience=patience, callbacks=callbacks, seed=seed)
+        options.update(checkpoint=checkpoint, checkpoint_seconds=checkpoint_seconds)
+        with self._fitting(options | {"progress": progress}) as fit:
             call, batching = Call.of(self.model, data, kwargs), Batching(None).always()
             potential = Potential(self.model, call, "PBP", batching, fit.model_state)
             start = potential.layout.unconstrain(potential.structure.starts())
@@ -112,7 +108,7 @@ class Beliefs(NamedTuple):
 
 class _Propagation(PureMethod[Beliefs]):
     saved: Names = ("_order", "_factors", "_prior_gamma")
-    name, epoch_length = "PBP", 1
+    name = "PBP"
 
     def __init__(
         self,
@@ -197,7 +193,9 @@ class _Propagation(PureMethod[Beliefs]):
         for belief, factor in zip(beliefs, factors, strict=True):
             (m, v), a, b = belief, shape - factor[1], rate - factor[2]
             precision = 1 / v - factor[0]  # this, a and b are those of the cavity
-            if precision > 1e-6 and a > 1 and b > 0:
+            if precision <= 1e-6 or a <= 1 or b <= 0:
+                continue
+            with suppress(ArithmeticError):  # a weight so far out that its density underflows
                 shape, rate = matched_gamma(a, b, m / v / precision, 1 / precision)
                 factor[:] = (a - 1) / b, shape - a, rate - b
                 belief[:] = m / v / (precision + factor[0]), 1 / (precision + factor[0])
@@ -303,6 +301,8 @@ def _on_cpu(tensor: Tensor) -> Tensor:
 
 def _layers_of(module: nn.Module, prefix: str = "") -> Iterator[str | None]:
     """The prefix of each linear layer's sites, and `None` for each ReLU."""
+    if module._forward_hooks or module._forward_pre_hooks:
+        raise ValueError(f"PBP cannot follow the hooks of a {type(module).__name__}.")
     if type(module).forward is nn.Sequential.forward:
         for name, child in module._modules.items():
             yield from () if child is None else _layers_of(child, f"{prefix}{name}.")

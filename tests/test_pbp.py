@@ -154,6 +154,7 @@ def test_at_its_defaults_it_fits_two_curves_and_their_noises_and_saves(tmp_path)
             "tied",
         ),
         (lambda: BNN(nn.Linear(3, 1), None, likelihoods.Gaussian(dist.HalfNormal(2.0))), "Gamma"),
+        (lambda: BNN(nn.utils.spectral_norm(nn.Linear(3, 1))), "hooks"),
         (lambda: BNN(nn.Linear(3, 1), ignore=-1), "ignored"),
     ],
 )

@@ -15,3 +15,5 @@ def register() -> None:
     for earlier, present, names in _MOVES:
         for name in names.split():
             sys.modules[f"{earlier}.{name}"] = import_module(f"{present}.{name}")
+    rules = vars(sys.modules["pyrobnn.layer_rules"])
+    rules["Reach"] = rules["RuleCoverage"]

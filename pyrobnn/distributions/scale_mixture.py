@@ -41,7 +41,10 @@ class NormalScaleMixture(TorchDistribution):
     def log_prob(self, value: Tensor) -> Tensor:
         first = (self.weight / self.scale1).log() - 0.5 * (value / self.scale1).square()
         second = ((1 - self.weight) / self.scale2).log() - 0.5 * (value / self.scale2).square()
-        return torch.logaddexp(first, second) - 0.5 * math.log(2 * math.pi)
+        # The second derivative of logaddexp is NaN where the two are far apart.
+        return torch.stack(torch.broadcast_tensors(first, second)).logsumexp(0) - 0.5 * math.log(
+            2 * math.pi
+        )
 
     @property
     def mean(self) -> Tensor:

@@ -103,6 +103,14 @@ class Program(Resumable):
         self._resumed: dict[str, Any] = {}
         _live.add(self)
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy records anew: a graph holds the tensors of the original."""
+        return vars(self) | {"_variants": {}, "_latest": None, "_resumed": self.history}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _latest=_Variant(compiles_at_once=False))
+        _live.add(self)
+
     @property
     def history(self) -> dict[str, Any]:
         """Routes round differently, so a resumed run must change them where it would have."""

@@ -12,7 +12,7 @@ from pyrobnn.core.calls import ABSENT, Call, Model
 from pyrobnn.engine.backends import Tensors
 from pyrobnn.engine.program import CompileMode, Program, Route
 from pyrobnn.ensembles.members import Members
-from pyrobnn.kernels.starts import Init, learned_state
+from pyrobnn.kernels.starts import Init, described, learned_state
 from pyrobnn.posterior import Posterior
 from pyrobnn.posterior.sources import Draws
 from pyrobnn.primitives import sites
@@ -111,14 +111,14 @@ class MemberFitter(Fitter):
         batching.check(data)
         rate = checks.positive("learning_rate", learning_rate)
         settings = {"epochs": epochs, "num_steps": num_steps, "learning_rate": rate}
-        with self._fitting(options | {"seed": seed, "progress": progress}, **settings) as fit:
+        options |= {"seed": seed, "progress": progress}
+        with self._fitting(options, init=described(self.init), **settings) as fit:
             with fit.processes.together():
                 members = self._members(data, kwargs, batching, fit.model_state)
             steps = _DEFAULT_STEPS if num_steps is None else num_steps
             if epochs is not None:
-                feed = members.potential.feed
-                rows, size = (feed.count, feed.size) if feed else (1, 1)
-                steps = -(-checks.count("epochs", epochs, minimum=0) * rows // size)
+                feed, steps = members.potential.feed, checks.count("epochs", epochs, minimum=0)
+                steps = feed.steps_in(steps) if feed else steps
             self._train(fit, members, checks.count("num_steps", steps, minimum=0), rate)
         return self.posterior()
 

@@ -130,6 +130,11 @@ class Custom(MinibatchKernel):
         own = self.transition
         return [own.function] if isinstance(own, _OfFunction) else [own, own.step]
 
+    def own_settings(self) -> dict[str, Any]:
+        own = vars(self.transition).items()
+        numbers = {n: v for n, v in own if isinstance(v, int | float | str) and n[0] != "_"}
+        return {"the transition": type(self.transition).__name__, "its attributes": numbers}
+
     def first_state(self, point: Point) -> Any:
         state = self.transition.init(*_scaled(point, 1 / self._temperature))
         is_named = {*Point._fields} <= {*getattr(state, "_fields", ())}

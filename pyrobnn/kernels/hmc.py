@@ -53,6 +53,9 @@ class HMC(MetropolisKernel):
         self.num_steps = checks.count("num_steps", num_steps)
         self.refuse_riemannian()
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_leapfrog"}
+
     def first_state(self, point: Point) -> HMCState:
         momentum = self.temperature**0.5 * torch.randn_like(point.position)
         acceptance, divergences = torch.ones_like(point.value), torch.zeros_like(point.value)

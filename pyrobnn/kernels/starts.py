@@ -46,6 +46,11 @@ def learned_state(model: Model, init: Init) -> ModelState | None:
     return init._state_for(model) if isinstance(init, Posterior) else None
 
 
+def described(init: Init) -> str | Optimised | None:
+    """As far as a checkpoint compares it."""
+    return init if isinstance(init, str | Optimised | None) else "given values"
+
+
 def check_kind(init: Init) -> None:
     if isinstance(checks.instance("init", init), str):
         checks.one_of("init", init, (None, "network", "fresh", "prior", "map", "optimised"))

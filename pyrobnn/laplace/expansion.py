@@ -79,6 +79,8 @@ def prior_terms(
     for name in names:
         site = measure.sites[name]
         log_density, slope, precision = priors.expansion(site, measure.free[name])
+        if not precision.isfinite().all():
+            raise ValueError(f"The prior of {name!r} has no finite curvature at these weights.")
         is_uniform = bool((precision == precision.flatten()[0]).all())
         is_kronecker = measure.curvature == "kfac" and name not in measure.others
         if priors.independent_precision(site) is not None and is_kronecker and not is_uniform:

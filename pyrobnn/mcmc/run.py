@@ -26,7 +26,6 @@ class Sampling(Method):
     """A started kernel and the record of its draws. For callbacks, each draw is an epoch."""
 
     saved: Names = ("kernel", "record")
-    epoch_length = 1
 
     def __init__(
         self,

@@ -14,10 +14,10 @@ from pyrobnn.core.processes import Processes
 from pyrobnn.core.randomness import RandomState, seeded
 from pyrobnn.diagnostics import ess_and_rhat
 from pyrobnn.engine.program import CompileMode, Route
-from pyrobnn.errors import NotFittedError
+from pyrobnn.errors import NotFittedError, warn
 from pyrobnn.kernels.base import Kernel
 from pyrobnn.kernels.in_pyro import summarise
-from pyrobnn.kernels.starts import Init, Optimised, learned_state, starting_points
+from pyrobnn.kernels.starts import Init, described, learned_state, starting_points
 from pyrobnn.kernels.unadjusted import MinibatchKernel
 from pyrobnn.mcmc.run import Sampling
 from pyrobnn.mcmc.split_data import SplitPotential
@@ -115,8 +115,10 @@ class MCMC:
 
     def run(self, *args: Any, **kwargs: Any) -> Self:
         """As `fit`, but it returns this object. After an error, the draws so far are kept."""
-        _, takes_any = keyword_parameters(self.kernel.target)
+        names, takes_any = keyword_parameters(self.kernel.target)
         given = {name: kwargs.pop(name) for name in _OPTIONS if name in kwargs and not takes_any}
+        if theirs := [name for name in _OPTIONS if name in kwargs and name not in names]:
+            warn(f"run passes {theirs} to the model's **kwargs. For the options, use MCMC.fit.")
         self._sample(args, kwargs, given)
         return self
 
@@ -155,7 +157,7 @@ class MCMC:
         random, init = RandomState(seed), kernel.init if self.init is None else self.init
         names = ("kernel", "warmup_steps", "num_chains", "thinning")
         settings = {name: getattr(self, name) for name in names} | {"seed": options.seed}
-        settings["init"] = init if isinstance(init, str | Optimised | None) else "given values"
+        settings["init"] = described(init)
         with random.in_use():
             with processes.together():
                 stored = checkpoint.read(settings) if checkpoint else None

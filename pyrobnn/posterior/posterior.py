@@ -55,6 +55,21 @@ class Posterior:
         )
         self._format = TensorFormat.of_modules(self._frozen.modules) or self._source.tensor_format
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Without its plans and its compiled code."""
+        state = vars(self)
+        return (
+            {name: state[name] for name in ("model", "_contents")}
+            if "_contents" in state
+            else state
+        )
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "_contents" in state:  # those of an earlier release lack some fields
+            Posterior.__init__(self, state["model"], storage.Contents(**vars(state["_contents"])))
+        else:
+            vars(self).update(state)
+
     @classmethod
     def from_guide(
         cls, model: Model, guide: Any, *data: Any, num_samples: int = 1000, **kwargs: Any
@@ -290,7 +305,7 @@ class Posterior:
         return set(self._contents.temperatures.values()) or {1.0}
 
     def _tempered(self, temperature: float, inputs: Any, kwargs: dict[str, Any]) -> "Posterior":
-        """A copy with temperature scaling at the site that `predict` returns for these arguments."""
+        """A copy with temperature scaling at the site that `predict` gives for these inputs."""
         own = {name: value for name, value in kwargs.items() if name not in _OF_PREDICT}
         (resample,), own = yielding(self.model, own, resample=kwargs.get("resample", ABSENT))
         plan = self._evaluator.plan(self._call(inputs, own), Redraw(_patterns(resample)))

@@ -182,7 +182,7 @@ def settings_of(value: object) -> dict[str, Any]:
 def _described(value: Any) -> Any:
     """Settings as JSON. Of a function, nothing can be compared but that it is one."""
     if isinstance(value, Method):
-        value = settings_of(value)
+        value = settings_of(value) | value.own_settings()
     elif dataclasses.is_dataclass(value):
         value = {"kind": type(value).__name__, **vars(value)}
     if isinstance(value, Mapping):

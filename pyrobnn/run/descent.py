@@ -59,7 +59,7 @@ class Descent(PureMethod[DescentState]):
         rate: float,
     ) -> None:
         self.name, self.program, self.layout = name, program, layout
-        self.gradient, self.batches, self.epoch_length = gradient, batches, batches.epoch_length
+        self.gradient, self.batches = gradient, batches
         position = start[0].clone(memory_format=torch.contiguous_format)
         zeros = [
             position.new_zeros(len(position)),
@@ -68,6 +68,10 @@ class Descent(PureMethod[DescentState]):
         ]
         self.state = self.named([position, *zeros, *start[1]])
         self.rates, self.losses = _adam_rates(steps, rate).to(position), position[:, :0].T
+
+    def losses_in(self, epochs: int) -> int:
+        feed = self.batches.feed
+        return feed.steps_in(epochs) if feed else epochs
 
     def inputs(self, first: int, most: int) -> tuple[int, Iterable[Tensors]]:
         state, batches = self.state, itertools.chain([batch := next(self.batches)], self.batches)

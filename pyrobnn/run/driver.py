@@ -84,6 +84,8 @@ class Driver:
         history = self.history = History(**saved["history"])
         was_stopped, history.stopped_early = history.stopped_early, False
         self.epoch_start, best = saved["epoch_start"], saved["best"]
+        if bool(history.validation_losses) != (self.options.validation is not None):
+            history.best_epoch = None  # it was the best by another loss
         if self.options.patience and best and history.best_epoch is not None:
             self._best_loss, self._best = best["loss"], best["tensors"]
             self._annealing = list(best["controls"] or ())
@@ -94,17 +96,19 @@ class Driver:
 
     def _next_stop(self, goal: int) -> int:
         """Only if someone is watching does a block have to end with its epoch."""
-        method = self.method
-        if not (self.is_watched and method.epoch_length):
+        method, end = self.method, self._epoch_end()
+        if not (self.is_watched and end):
             return goal
-        epoch_end = method.steps_for(self.epoch_start + method.epoch_length)
-        return min(max(epoch_end, method.steps_taken + 1), goal)
+        return min(max(method.steps_for(end), method.steps_taken + 1), goal)
+
+    def _epoch_end(self) -> int | None:
+        return self.method.losses_in(len(self.history.epoch_losses) + 1)
 
     def _note(self, block: Block) -> None:
-        history, length = self.history, self.method.epoch_length
+        history = self.history
         history.losses += block.losses
-        while length and self.epoch_start + length <= len(history.losses):
-            self._end_epoch(self.epoch_start + length)
+        while block.losses and (end := self._epoch_end()) and end <= len(history.losses):
+            self._end_epoch(end)
         if block.ends_epoch and self.epoch_start < len(history.losses):
             self._end_epoch(len(history.losses))
 
@@ -129,7 +133,8 @@ class Driver:
 
     def _keep_if_best(self) -> None:
         history, before, self._annealing = self.history, self._annealing, self.method.annealing()
-        loss = (history.validation_losses or history.epoch_losses)[-1]
+        is_held_out = self.options.validation is not None
+        loss = (history.validation_losses if is_held_out else history.epoch_losses)[-1]
         is_annealing = before != self._annealing
         if loss < self._best_loss or is_annealing or history.best_epoch is None:
             self._best_loss = math.inf if is_annealing else loss

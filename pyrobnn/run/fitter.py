@@ -28,8 +28,8 @@ from pyrobnn.target.potential import Potential
 class Fit:
     """One call of `fit`, from its first random number to its last checkpoint.
 
-    A fitter builds its potential at `model_state`, gets its `start`, builds its method, and lets
-    this `drive` it. If the checkpoint holds a run, each of these goes on from there.
+    A fitter builds its potential at `model_state`, gets its `start`, builds its method, and
+    `attach`es it to a driver. If the checkpoint holds a run, each of these goes on from there.
     """
 
     def __init__(
@@ -125,8 +125,15 @@ class Fitter(ABC):
         if processes.split == "data":  # they must draw the same batches
             seed = processes.of_first(int(torch.randint(2**62, ())) if seed is None else seed)
         with locked(checkpoint, processes), seeded(seed):
-            self._fit = Fit(settings_of(self) | settings, options, processes, checkpoint)
-            yield self._fit
+            earlier, self._fit = (
+                self._fit,
+                Fit(settings_of(self) | settings, options, processes, checkpoint),
+            )
+            try:
+                yield self._fit
+            finally:
+                if self._fit.driver is None:  # a fit that could not start leaves the last one whole
+                    self._fit = earlier
 
     def _driver(self) -> Driver:
         if self._fit is None or self._fit.driver is None:

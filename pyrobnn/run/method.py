@@ -39,15 +39,22 @@ class Method(Resumable, ABC):
     program: Program
     steps_taken: int
     chains = 1  # the progress bar counts the steps of each
-    epoch_length: int | None = None  # counted in losses; without one, a `Block` ends an epoch
 
     @abstractmethod
     def advance(self, goal: int, end: int) -> Iterator[Block]:
         """Go towards `goal` steps, of `end` that are planned. At each yield it can be saved."""
 
+    def losses_in(self, epochs: int) -> int | None:
+        """How many losses it reports in so many epochs; `None` if a `Block` ends each epoch."""
+        return epochs
+
     def steps_for(self, losses: int) -> int:
         """The number of steps after which it has reported so many losses."""
         return losses
+
+    def own_settings(self) -> dict[str, Any]:
+        """What a checkpoint must share with it, besides the arguments that it keeps."""
+        return {}
 
     def held_out_loss(self, validation: Sequence[Any]) -> float:
         raise NotImplementedError(f"{self.name} has no use for validation data.")

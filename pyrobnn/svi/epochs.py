@@ -82,6 +82,9 @@ class Epochs(Method):
             raise ValueError(loaders.NO_BATCHES)
         yield Block(ends_epoch=True)
 
+    def losses_in(self, epochs: int) -> None:
+        return None
+
     def probe(self) -> ScaledCall:
         """The same batch in every run. Not for the middle of a pass, which a loader may share."""
         with loaders.trial_pass(self.generators):
@@ -118,7 +121,7 @@ class Epochs(Method):
             return whole.__iter__
         feed = ArrayFeed(rows, min(batching.size or rows.count, rows.count), torch.device("cpu"))
         self._check_batches(rows, len(processes.rows(torch.arange(feed.size))), rows.count)
-        self.length = -(-feed.count // feed.size)
+        self.length = feed.steps_in(1)
 
         def batches() -> Iterator[ScaledCall]:
             for index in feed.epoch(processes):

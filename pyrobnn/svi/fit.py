@@ -41,6 +41,9 @@ class SVI(Stepper):
 
     _epochs: Epochs | None = None  # of the last fit
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_epochs": None, "_compiled": {}}
+
     def fit(
         self,
         *data: Any,

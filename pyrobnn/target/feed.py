@@ -39,6 +39,10 @@ class Feed(Resumable, ABC):
     count: int  # of all rows
     rows: Rows  # some or all of them
 
+    def steps_in(self, epochs: int) -> int:
+        """The number of full batches that it takes to see every row so many times."""
+        return -(-epochs * self.count // self.size)
+
     @abstractmethod
     def draw(self, shape: tuple[int, ...], generator: torch.Generator | None) -> Batch:
         """Batches along leading axes of `shape`, the last of which counts chains."""
@@ -200,7 +204,6 @@ class Stream(Resumable):
     ) -> None:
         self.feed, self.independent, self._members = feed, independent, members
         self.size = size or (feed.size if feed else 1)
-        self.epoch_length = math.ceil(feed.count / self.size) if feed else 1
         if rows is None and isinstance(feed, ArrayFeed) and not independent:
             rows = torch.arange(feed.count, device=feed.device).repeat(members or 1, 1)
         self._rows, self._waiting = rows, torch.zeros(0) if rows is None else rows[:, :0]
@@ -214,7 +217,7 @@ class Stream(Resumable):
         if self.independent or self._rows is None:
             batch = self.feed.draw((self._members or 1,), None)
         else:
-            batch = (self._rows if self.epoch_length == 1 else self._next_rows(self._rows),)
+            batch = (self._rows if self.size >= self.feed.count else self._next_rows(self._rows),)
         return batch if self._members else tuple(part[0] for part in batch)
 
     def _next_rows(self, rows: Tensor) -> Tensor:

@@ -70,6 +70,12 @@ def test_a_tail_that_the_data_do_not_outweigh_gets_the_square_of_its_slope():
     assert_moments(posterior.sample(4000)["weight"][:, 0], net.weight.data[0], variances.diag())
 
 
+@pytest.mark.parametrize("name", ["StudentT", "Cauchy", "Logistic", "ScaleMixture"])
+def test_each_prior_has_a_finite_evidence_at_its_defaults(name):
+    fitter = Laplace(BNN(mlp(3, 8, 1), getattr(priors, name)()))
+    assert math.isfinite(fitter.fit(*regression_data(), num_steps=100, **QUIET).log_evidence)
+
+
 @pytest.mark.parametrize("curvature", ["full", "diagonal", "kfac"])
 def test_a_network_with_a_student_t_prior_predicts_as_well_as_a_gaussian_one(curvature):
     (x, y), (x_test, y_test), scores = regression_data(100), regression_data(200), []

@@ -1,5 +1,6 @@
 """Every fitter takes the same options, and they mean the same."""
 
+import pickle
 import shutil
 from functools import partial
 from pathlib import Path
@@ -18,7 +19,7 @@ from tests.problems import TWO_WEIGHTS, assert_moments
 
 X = (torch.arange(36.0).reshape(12, 3) * 1.7).sin()
 Y = X[:, 0] - X[:, 1] * X[:, 2]
-BATCHED = {"epochs": 6, "batch_size": 4}
+BATCHED = {"epochs": 6, "batch_size": 5}
 
 
 def network(*middle):
@@ -279,3 +280,65 @@ def test_pacoh_resumes_and_learn_prior_says_that_it_cannot(tmp_path):
     assert not early.locs["0.bias"].equal(whole.locs["0.bias"])
     with pytest.raises(TypeError, match="takes no checkpoint"):
         selection.learn_prior(network(), X, Y, checkpoint=tmp_path)
+
+
+def test_a_folder_of_another_start_or_another_transition_is_refused(tmp_path):
+    class Still(kernels.Transition):
+        def step(self, state, inputs):
+            return state
+
+    def fit(init="fresh", **attributes):
+        options = {"progress": False, "checkpoint": tmp_path / "members"}
+        pyrobnn.Ensemble(network(), 2, init=init).fit(X, Y, num_steps=2, **options)
+        vars(transition := Still()).update(attributes)
+        MCMC(kernels.Custom(network(), transition), 2).fit(X, Y, checkpoint=tmp_path / "chain")
+
+    fit(size=1e-3)
+    for change, cause in (({"init": "prior"}, "init was 'fresh'"), ({"size": 1.0}, "size was")):
+        with pytest.raises(ValueError, match=cause):
+            fit(**change)
+
+
+def test_patience_starts_anew_when_a_resumed_run_loses_its_validation(tmp_path):
+    options = {"patience": 2, "checkpoint": tmp_path}
+    fitted("PBP", epochs=3, validation=(X, Y), **options)
+    history = fitted("PBP", epochs=8, **options).history
+    assert (history.best_epoch, history.epoch_losses) == (
+        7,
+        fitted("PBP", epochs=8).history.epoch_losses,
+    )
+
+
+def test_run_says_when_its_options_go_to_a_model_that_takes_any_keyword():
+    def model(x, y, **anything):
+        return TWO_WEIGHTS.model()(x, y)
+
+    with pytest.warns(pyrobnn.PyrobnnWarning, match="use MCMC.fit"):
+        MCMC(kernels.MALA(model), 2, progress=False).run(*TWO_WEIGHTS.data, seed=0)
+
+
+@every_fitter
+def test_a_fit_that_cannot_start_leaves_the_last_result(name):
+    fitter = fitted(name)
+    before = predictions(fitter)
+    with pytest.raises(ValueError, match="NaN"):
+        fitter.fit(X, Y * torch.nan, progress=False)
+    assert predictions(fitter).equal(before)
+
+
+@every_fitter
+def test_a_posterior_can_be_pickled_after_it_has_predicted(name):
+    posterior = fitted(name).posterior()
+    expected = posterior.predict(X, seed=0, compile="graph").mean
+    torch.testing.assert_close(
+        pickle.loads(pickle.dumps(posterior)).predict(X, seed=0).mean, expected
+    )
+
+
+@pytest.mark.parametrize("name", ["IVON", "MCMC"])
+def test_a_fitter_can_be_pickled_after_its_steps_were_recorded(name):
+    fitter = fitted(name, compile="graph")
+    twin = pickle.loads(pickle.dumps(fitter))
+    for each in (fitter, twin):
+        each.extend(2) if name == "MCMC" else each.fit(X, Y, num_steps=3, seed=0, progress=False)
+    torch.testing.assert_close(predictions(twin), predictions(fitter))
