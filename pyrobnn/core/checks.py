@@ -64,6 +64,8 @@ def first_index(mask: Tensor) -> tuple[int, ...]:
 
 
 def positive(name: str, value: Any, *, or_zero: bool = False) -> float:
+    if type(value) is float and 0 < value < math.inf:  # some settings are checked at every step
+        return value
     if isinstance(value, Tensor) and value.numel() == 1:
         value = value.item()
     is_number = isinstance(value, Real) and math.isfinite(value)

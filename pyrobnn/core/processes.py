@@ -61,7 +61,7 @@ class Processes:
 
     def rows(self, index: Tensor) -> Tensor:
         """This process's part of the last axis; all of it, if there is too little to share."""
-        return index[..., self.rank :: self.count] if index.shape[-1] >= self.count else index
+        return index[..., self.rank :: self.count] if 1 < self.count <= index.shape[-1] else index
 
     @torch.no_grad()
     def averaged(self, tensors: Sequence[Tensor], weight: int) -> list[Tensor]:

@@ -34,9 +34,9 @@ class Backend:
 
     def scan(self, state: Tensors, inputs: Iterable[Tensors]) -> Iterator[Tensors]:
         """The state after each step, for a function from a state and its inputs to the next."""
+        call = self.__call__
         for own in inputs:
-            state = self(*state, *own)
-            yield state
+            yield (state := call(*state, *own))
 
 
 def native_code(graph: Graph, arguments: Sequence[Tensor]) -> Code:

@@ -1,5 +1,6 @@
 """Kernels whose transition is a pure step: their schedule, preconditioner, inputs and draws."""
 
+import operator
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, ClassVar, NamedTuple
 
@@ -191,7 +192,7 @@ class SteppingKernel(Kernel, PureMethod[Any]):
     def inputs(self, first: int, most: int) -> tuple[int, Iterable[Tensors]]:
         random = self._inputs.take(first, most)
         controls = self._controls(range(first, first + len(random)))
-        return len(random), [(own, *rest) for own, rest in zip(controls, random, strict=True)]
+        return len(random), map(operator.add, zip(controls), random)
 
     def apply(self, state: Any, *inputs: Tensor) -> Any:
         controls, noise, *batch = inputs

@@ -111,7 +111,7 @@ class PureMethod(Method, Generic[State]):
         return state
 
     def named(self, tensors: Tensors) -> State:
-        return type(self.state)(*tensors)
+        return tuple.__new__(type(self.state), tensors)
 
     def scan(self, inputs: Iterator[Tensors], count: int, upcoming: int) -> Iterator[State]:
         """The state after each step of a block."""

@@ -191,7 +191,7 @@ class Stream(Resumable):
     the batches are `independent`. Without a feed, every batch is empty.
     """
 
-    saved: Names = ("feed", "_waiting")
+    saved: Names = ("feed", "_waiting", "_taken")
 
     def __init__(
         self,
@@ -206,7 +206,9 @@ class Stream(Resumable):
         self.size = size or (feed.size if feed else 1)
         if rows is None and isinstance(feed, ArrayFeed) and not independent:
             rows = torch.arange(feed.count, device=feed.device).repeat(members or 1, 1)
-        self._rows, self._waiting = rows, torch.zeros(0) if rows is None else rows[:, :0]
+        self._rows, self._waiting = rows, torch.zeros(1, 0) if rows is None else rows[:, :0]
+        self._batches: tuple[Tensor, ...] = ()  # the full ones among the waiting rows
+        self._taken = 0
 
     def __iter__(self) -> Iterator[Batch]:
         return self
@@ -220,11 +222,17 @@ class Stream(Resumable):
             batch = (self._rows if self.size >= self.feed.count else self._next_rows(self._rows),)
         return batch if self._members else tuple(part[0] for part in batch)
 
+    def restored(self) -> None:
+        used = self._waiting.shape[1] // self.size * self.size
+        full = self._waiting[:, :used].unflatten(1, (used // self.size, self.size))
+        self._batches = full.transpose(0, 1).clone(memory_format=torch.contiguous_format).unbind()
+
     def _next_rows(self, rows: Tensor) -> Tensor:
-        if self._waiting.shape[1] < self.size:
-            members, count = rows.shape
+        if self._taken == len(self._batches):
+            (members, count), spare = rows.shape, self._waiting[:, self._taken * self.size :]
             passes = math.ceil(_ROWS_TO_SHUFFLE / count)
             order = torch.rand(members, passes, count, device=rows.device).argsort().flatten(1)
-            self._waiting = torch.cat([self._waiting, rows.gather(1, order)], 1)
-        batch, self._waiting = self._waiting.tensor_split([self.size], 1)
-        return batch.clone(memory_format=torch.contiguous_format)
+            self._waiting, self._taken = torch.cat([spare, rows.gather(1, order)], 1), 0
+            self.restored()
+        self._taken += 1
+        return self._batches[self._taken - 1]
