@@ -86,15 +86,17 @@ class Ensemble(MemberFitter):
         own = processes.share("size", self.size) if is_spread else slice(None)
         positions, buffers = self._start(fit, members, self.size, bool(self.repulsion))
         start, size = (positions[own], [buffer[own] for buffer in buffers]), len(positions[own])
-        with processes.together() if is_spread else nullcontext():
+        with processes.together():
             if feed and self.bootstrap:
                 shape, device = (size, feed.count), positions.device
                 self.resamples = torch.randint(feed.count, shape, device=device)
             repulsion = self.repulsion
             gradient = _repelled(members, repulsion) if repulsion else plain_gradient(members)
-            batches = Stream(feed, None if repulsion else size, rows=self.resamples)
-            training = Training(self._name, fit, members, gradient, batches, start, steps, rate)
-            fit.attach(training).run(steps)
+        batches = Stream(feed, None if repulsion else size, rows=self.resamples)
+        training = Training(self._name, fit, members, gradient, batches, start, steps, rate)
+        driver = fit.attach(training)
+        with processes.together() if is_spread else nullcontext():
+            driver.run(steps)
         if is_spread:
             training.steps_taken = min(processes.gathered(training.steps_taken))
             training.state = training.named([*map(processes.joined, training.flat(training.state))])

@@ -1,7 +1,7 @@
 """What `Ensemble`, `SWAG` and `Laplace` share: copies of a model, trained together by Adam."""
 
 from abc import abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -43,14 +43,18 @@ class Training(Descent):
         rate: float,
     ) -> None:
         self.members, compile, potential = members, fit.options.compile, members.potential
-        program = self.compiled = Program(name, potential.roots, compile, blocks_handlers=True)
+        program = self._compiled = Program(name, potential.roots, compile, blocks_handlers=True)
         if fit.processes.split == "data":
             may_drop = any(layer.training and depends_on_mode(layer) for layer in members.layers)
             draws_noise = may_drop or potential.is_random
             shared = SharedRows(name, potential, fit.processes, compile, draws_noise)
-            gradient, self.compiled = _shared(gradient, shared), shared.program
+            gradient, self._compiled = _shared(gradient, shared), shared.program
             program = Program(name, [], False)
         super().__init__(name, program, members.layout, gradient, batches, start, steps, rate)
+
+    @property
+    def route(self) -> Route:
+        return self._compiled.route
 
     def values(self) -> Draws:
         return self.members.values(self.state.position, self.state.buffers)
@@ -128,17 +132,17 @@ class MemberFitter(Fitter):
         return self._training.losses[: self._training.steps_taken]
 
     @property
-    def route(self) -> Route:
-        return self._training.compiled.route
-
-    @property
     def _training(self) -> Training:
         method = self._driver().method
         assert isinstance(method, Training)
         return method
 
     def _members(
-        self, data: Sequence[Any], kwargs: Any, batching: Batching, state: ModelState | None
+        self,
+        data: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        batching: Batching,
+        state: ModelState | None,
     ) -> Members:
         call, state = (
             Call.of(self.model, data, kwargs),

@@ -10,7 +10,7 @@ where ŝ estimates the score of the members' own density. Both reach the posteri
 
 import math
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -75,8 +75,9 @@ class Repulsion:
         return kernel.at(points) @ inverse @ inverse @ kernel.slopes
 
 
-def as_repulsion(given: Any) -> Repulsion | None:
-    if isinstance(checks.instance("repulsion", given), Repulsion | None):
+def as_repulsion(given: str | Repulsion | None) -> Repulsion | None:
+    checks.instance("repulsion", given)
+    if isinstance(given, Repulsion | None):
         return given
     space, _, method = checks.one_of("repulsion", given, _NAMES).rpartition("_")
     return Repulsion(method, space or "weight")
@@ -89,7 +90,7 @@ class _Kernel:
         count = len(points)
         self._identity = torch.eye(count, dtype=points.dtype, device=points.device)
         distances = self._distances(self._points) * (1 - self._identity)
-        self._bandwidth: Any = bandwidth or 1.0
+        self._bandwidth: Tensor | float = bandwidth or 1.0
         if bandwidth is None and count > 1:
             # After the zeros of the diagonal each pair comes twice, which leaves the median as is.
             middle = (count**2 + count) // 2

@@ -116,7 +116,11 @@ class SWAG(MemberFitter):
         return self._result
 
     def _members(
-        self, data: Sequence[Any], kwargs: Any, batching: Batching, state: ModelState | None
+        self,
+        data: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        batching: Batching,
+        state: ModelState | None,
     ) -> Members:
         members = super()._members(data, kwargs, batching, state)
         members.potential.structure.require_continuous("SWAG")

@@ -214,7 +214,7 @@ class Kernel(MCMCKernel, Method):
         self._chain = PyroChain(partial(self.started, potential, start, plan, "auto"))
 
     @property
-    def initial_params(self) -> Any:
+    def initial_params(self) -> Mapping[str, Tensor] | None:
         return self._given_start if self._chain is None else self._chain.start
 
     @initial_params.setter

@@ -9,7 +9,7 @@ rate on the mean loss is N Q.
 """
 
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -55,9 +55,17 @@ class ConstantSGD(MinibatchKernel):
         data_plate: str = sites.DATA_PLATE,
         thinning: int = 1,
     ) -> None:
-        options: Any = {"batch_args": batch_args, "data_plate": data_plate, "thinning": thinning}
-        options |= {"preconditioner": None, "init": init}
-        super().__init__(model, step_size, batch_size, temperature, **options)
+        super().__init__(
+            model,
+            step_size,
+            batch_size,
+            temperature,
+            preconditioner=None,
+            init=init,
+            batch_args=batch_args,
+            data_plate=data_plate,
+            thinning=thinning,
+        )
         self.covariance = checks.one_of("covariance", covariance, ("scalar", "diagonal", "full"))
         self._refuse_idle_settings()
 

@@ -120,9 +120,17 @@ class Custom(MinibatchKernel):
                 "step must be an instance of kernels.Transition, or a function (state, evaluate, "
                 f"noise); got {step!r}."
             )
-        options: Any = {"batch_args": batch_args, "data_plate": data_plate, "thinning": thinning}
-        options |= {"preconditioner": None, "init": init}
-        super().__init__(model, 1.0, batch_size, temperature, **options)
+        super().__init__(
+            model,
+            1.0,
+            batch_size,
+            temperature,
+            preconditioner=None,
+            init=init,
+            batch_args=batch_args,
+            data_plate=data_plate,
+            thinning=thinning,
+        )
         self.transition = step if isinstance(step, Transition) else _OfFunction(step)
 
     @property

@@ -21,7 +21,13 @@ from pyrobnn.core.randomness import seeded
 from pyrobnn.core.snapshot import Names
 from pyrobnn.errors import warn
 from pyrobnn.kernels.base import Kernel
-from pyrobnn.kernels.conjugate import ConjugateBlock, GaussianBlock, PrecisionBlock
+from pyrobnn.kernels.conjugate import (
+    ConjugateBlock,
+    Gaussian,
+    GaussianBlock,
+    PrecisionBlock,
+    Precisions,
+)
 from pyrobnn.kernels.draws import KeptDraws
 from pyrobnn.kernels.nuts import NUTS
 from pyrobnn.primitives import sites
@@ -155,7 +161,7 @@ class Gibbs(Kernel):
                 )
         return blocks
 
-    def _conditional(self, block: ConjugateBlock, position: Tensor) -> Any:
+    def _conditional(self, block: ConjugateBlock, position: Tensor) -> Precisions | Gaussian:
         def gradients(points: Tensor) -> Tensor:
             return widened(self.call(block.gradients, position, points, key=tuple(block.names))[0])
 
@@ -172,7 +178,11 @@ class Gibbs(Kernel):
         return bool((misfit < _LARGEST_MISFIT).all())
 
     def _misfit(
-        self, block: ConjugateBlock, conditional: Any, position: Tensor, points: Tensor
+        self,
+        block: ConjugateBlock,
+        conditional: Precisions | Gaussian,
+        position: Tensor,
+        points: Tensor,
     ) -> Tensor:
         """How much less likely each later point is, beside the first, than the conditional says."""
         (values,) = self.call(block.values, position, points, key=tuple(block.names))

@@ -2,7 +2,6 @@
 
 from bisect import bisect_right
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,7 +11,7 @@ from pyrobnn.core.calls import Model
 from pyrobnn.kernels.integrators import choose
 from pyrobnn.kernels.self_tuning import SelfTuningKernel
 from pyrobnn.kernels.starts import Init
-from pyrobnn.kernels.stepping import PreconditionerLike, StepInputs, StepSize, stacked
+from pyrobnn.kernels.stepping import ChainState, PreconditionerLike, StepInputs, StepSize, stacked
 
 _GAIN_DECAY = 0.6
 _SETTLING_SHARE = 0.15  # of warm-up
@@ -51,7 +50,9 @@ class MetropolisKernel(SelfTuningKernel):
         if step == self.plan.warmup:
             self.check_resolution(self.state.value)
 
-    def decide(self, old: Any, new: Any, log_ratio: Tensor, inputs: StepInputs) -> Any:
+    def decide(
+        self, old: ChainState, new: ChainState, log_ratio: Tensor, inputs: StepInputs
+    ) -> ChainState:
         """For each chain, `new` with probability exp(log_ratio), or else `old`."""
         assert inputs.uniform is not None
         is_valid = new.value.isfinite() & ~log_ratio.isnan()
@@ -60,5 +61,5 @@ class MetropolisKernel(SelfTuningKernel):
         chosen = choose(inputs.uniform < acceptance, new, old)
         return chosen._replace(acceptance=acceptance, step_size=old.step_size * growth)
 
-    def statistics(self, states: Sequence[Any]) -> dict[str, Tensor]:
+    def statistics(self, states: Sequence[ChainState]) -> dict[str, Tensor]:
         return {"acceptance_rate": stacked(states, "acceptance")}

@@ -2,13 +2,13 @@
 
 from abc import abstractmethod
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import torch
 from torch import Tensor
 
 from pyrobnn.core.snapshot import Names
-from pyrobnn.kernels.stepping import SteppingKernel, stacked
+from pyrobnn.kernels.stepping import ChainState, SteppingKernel, stacked
 
 
 class SelfTuningKernel(SteppingKernel):
@@ -30,7 +30,7 @@ class SelfTuningKernel(SteppingKernel):
         sizes: Tensor = self.state.step_size
         return sizes
 
-    def newly_diverged(self, states: Sequence[Any]) -> Tensor:
+    def newly_diverged(self, states: Sequence[ChainState]) -> Tensor:
         """For each kept draw, whether any step since the one before diverged."""
         counts = stacked(states, "divergences")
         before = counts.new_tensor(self._divergences).expand(len(counts))[:, None]

@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
@@ -40,6 +40,10 @@ class Point(NamedTuple):
     gradient: Tensor
 
 
+# Any named tuple of tensors with the fields of a `Point`, which no Python type can express.
+ChainState: TypeAlias = Any
+
+
 class StepInputs(NamedTuple):
     step_factor: Tensor  # from the schedule
     noise_factor: Tensor  # 0 while the schedule explores, and otherwise 1
@@ -50,7 +54,7 @@ class StepInputs(NamedTuple):
     batch: Batch
 
 
-class SteppingKernel(Kernel, PureMethod[Any]):
+class SteppingKernel(Kernel, PureMethod[ChainState]):
     saved: Names = ("metric", "_step_sizes", "_inputs", "_probe", "_windows")
 
     rejects: ClassVar[bool] = False
@@ -79,11 +83,11 @@ class SteppingKernel(Kernel, PureMethod[Any]):
         is_auto = isinstance(preconditioner, str) and preconditioner == "auto"
         self.preconditioner = "auto" if is_auto else as_preconditioner(preconditioner)
 
-    def step(self, state: Any, inputs: StepInputs) -> Any:
+    def step(self, state: ChainState, inputs: StepInputs) -> ChainState:
         """The next state: a named tuple of tensors, each with a leading axis of chains."""
         raise NotImplementedError(f"{type(self).__name__} must define step().")
 
-    def first_state(self, point: Point) -> Any:
+    def first_state(self, point: Point) -> ChainState:
         return point
 
     def tuning_steps(self) -> Sequence[int]:
@@ -100,11 +104,11 @@ class SteppingKernel(Kernel, PureMethod[Any]):
         """
         return 0.0
 
-    def statistics(self, states: Sequence[Any]) -> dict[str, Tensor]:
+    def statistics(self, states: Sequence[ChainState]) -> dict[str, Tensor]:
         """Of the states that are kept as draws, each with the shape (chains, draws)."""
         return {}
 
-    def gradient_at(self, state: Any) -> Tensor:
+    def gradient_at(self, state: ChainState) -> Tensor:
         """An unbiased gradient at the state's position."""
         gradient: Tensor = state.gradient
         return gradient
@@ -194,7 +198,7 @@ class SteppingKernel(Kernel, PureMethod[Any]):
         controls = self._controls(range(first, first + len(random)))
         return len(random), map(operator.add, zip(controls), random)
 
-    def apply(self, state: Any, *inputs: Tensor) -> Any:
+    def apply(self, state: ChainState, *inputs: Tensor) -> ChainState:
         controls, noise, *batch = inputs
         step_factor, noise_factor, adaptation = controls.unbind()
         random = noise, batch.pop(0) if self.rejects else None, tuple(batch)
@@ -202,7 +206,7 @@ class SteppingKernel(Kernel, PureMethod[Any]):
             state, StepInputs(step_factor, noise_factor, adaptation, self._temperature, *random)
         )
 
-    def observe(self, first: int, states: Sequence[Any]) -> Block:
+    def observe(self, first: int, states: Sequence[ChainState]) -> Block:
         plan, potential = self.plan, self.potential
         wanted = self._windows.wanted(first, len(states))
         self._windows.add([self.gradient_at(states[step - first]) for step in wanted])
@@ -222,10 +226,10 @@ class SteppingKernel(Kernel, PureMethod[Any]):
             self.keep(KeptDraws(slice(None), numbers[0], positions, stats))
         return Block()
 
-    def checked(self, state: Any) -> Tensors:
+    def checked(self, state: ChainState) -> Tensors:
         return state.value, state.position, state.gradient
 
-    def failure(self, state: Any, inputs: Tensors) -> NonFiniteError:
+    def failure(self, state: ChainState, inputs: Tensors) -> NonFiniteError:
         batch = inputs[2 + self.rejects :]  # after the controls, the noise and any uniform number
         (site, what), step = self.potential.blame(state.position, *batch), self.steps_taken + 1
         return NonFiniteError(
@@ -262,7 +266,7 @@ class SteppingKernel(Kernel, PureMethod[Any]):
         return self._temperature.new_tensor(rows).unbind()
 
 
-def stacked(states: Sequence[Any], field: str) -> Tensor:
+def stacked(states: Sequence[ChainState], field: str) -> Tensor:
     """One field of several states, as (chains, states, ...)."""
     return torch.stack([getattr(state, field) for state in states], 1)
 

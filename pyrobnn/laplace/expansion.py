@@ -95,7 +95,7 @@ def prior_terms(
     return total, precisions
 
 
-def log_evidence(measure: Measure, log_joint: Any, log_determinant: Tensor) -> Tensor:
+def log_evidence(measure: Measure, log_joint: Tensor | float, log_determinant: Tensor) -> Tensor:
     size = sum(measure.free[name].numel() for name in measure.names)
     evidence: Tensor = log_joint + (size * math.log(2 * math.pi) - log_determinant) / 2
     return evidence

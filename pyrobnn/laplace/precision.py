@@ -5,7 +5,6 @@ Where the prior's precision δ differs between entries, only its diagonal in tha
 """
 
 from collections.abc import Mapping
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -48,7 +47,7 @@ class Precision:
             zeros = precise(torch.zeros_like(self._free[name]))
             self._spectra[name] = sums.get(("diagonal", name), zeros)
 
-    def log_determinant(self, priors: Priors, gain: Any = 1.0) -> Tensor:
+    def log_determinant(self, priors: Priors, gain: Tensor | float = 1.0) -> Tensor:
         if self._matrix is not None:
             return 2 * self._cholesky(priors, gain).diagonal().log().sum()
         terms = (self._eigenvalues(name, priors, gain).log().sum() for name in self._spectra)
@@ -64,7 +63,7 @@ class Precision:
             return False
         return True
 
-    def gaussian(self, priors: Priors, gain: Any = 1.0) -> Product:
+    def gaussian(self, priors: Priors, gain: Tensor | float = 1.0) -> Product:
         scales = {name: self._eigenvalues(name, priors, gain).rsqrt() for name in self._spectra}
         parts: list[Parametric] = [
             KroneckerDraws(name, self._free[name], *bases, scales[name])
@@ -82,7 +81,7 @@ class Precision:
             parts.append(GaussianDraws(self._rest, loc, scale, factor))
         return Product(parts)
 
-    def _eigenvalues(self, name: str, priors: Priors, gain: Any) -> Tensor:
+    def _eigenvalues(self, name: str, priors: Priors, gain: Tensor | float) -> Tensor:
         prior = priors[name]
         if prior.dim() and name in self._bases:
             outputs, inputs = (basis.to(prior).square() for basis in self._bases[name])
@@ -92,7 +91,8 @@ class Precision:
             raise _NotConcaveError(name)
         return values
 
-    def _cholesky(self, priors: Priors, gain: Any) -> Tensor:
+    def _cholesky(self, priors: Priors, gain: Tensor | float) -> Tensor:
+        assert self._matrix is not None
         diagonal = {n: priors[n].expand(shape) for n, shape in self._rest.free_shapes.items()}
         matrix = gain * self._matrix + torch.diag(self._rest.flatten(diagonal))
         for name in diagonal:

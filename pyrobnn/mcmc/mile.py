@@ -8,6 +8,7 @@ from typing import Any
 
 from pyrobnn.core.calls import Model
 from pyrobnn.kernels import MCLMC
+from pyrobnn.kernels.starts import Init
 from pyrobnn.kernels.stepping import PreconditionerLike
 from pyrobnn.mcmc.runner import MCMC
 
@@ -26,7 +27,7 @@ class MILE(MCMC):
         *,
         num_chains: int = 12,
         thinning: int = 25,
-        init: Any = "optimised",
+        init: Init = "optimised",
         energy_variance: float | tuple[float, float] = (0.5, 0.1),
         preconditioner: PreconditionerLike = "auto",
         temperature: float = 1.0,

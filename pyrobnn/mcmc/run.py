@@ -3,21 +3,21 @@
 import math
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
-from typing import Any
 
 from torch import Tensor
 
 from pyrobnn.core.processes import Processes
 from pyrobnn.core.randomness import RandomState
-from pyrobnn.core.snapshot import Names, capture, restore
+from pyrobnn.core.snapshot import Names
+from pyrobnn.engine.program import Route
 from pyrobnn.errors import warn
 from pyrobnn.kernels.base import Kernel
 from pyrobnn.kernels.draws import Keep, KeptDraws
 from pyrobnn.mcmc.record import FileRecord, Record
+from pyrobnn.mcmc.split_data import SplitPotential
 from pyrobnn.run.checkpoint import Checkpoint
 from pyrobnn.run.driver import Driver
 from pyrobnn.run.method import Block, Method
-from pyrobnn.run.options import Options
 
 _DRAWS_TO_CALL_STUCK = 20
 
@@ -27,6 +27,8 @@ class Sampling(Method):
 
     saved: Names = ("kernel", "record")
 
+    driver: Driver
+
     def __init__(
         self,
         started: Callable[[Keep], Kernel],
@@ -34,15 +36,17 @@ class Sampling(Method):
         random: RandomState,
         checkpoint: Checkpoint | None,
         processes: Processes,
-        options: Options,
     ) -> None:
         self.record = FileRecord(start, checkpoint.draws_path) if checkpoint else Record(start)
         self.kernel = started(self.record.keep)
         self.program, self._random, self.checkpoint = self.kernel.program, random, checkpoint
         self._is_whole, self.processes, self.chains = True, processes, len(start)
         self._joined: tuple[Record, Tensor] | None = None
-        self._course: dict[str, Any] | None = None  # the driver's, from a checkpoint
-        self._driver = Driver(self, options, processes, self.save if checkpoint else None)
+
+    @property
+    def route(self) -> Route:
+        potential = self.kernel.potential
+        return (potential.shared if isinstance(potential, SplitPotential) else self).program.route
 
     @property
     def name(self) -> str:  # type: ignore[override]
@@ -57,8 +61,8 @@ class Sampling(Method):
 
     def advance(self, goal: int, end: int) -> Iterator[Block]:
         for block in self.kernel.advance(goal, end):
-            new = min(self.record.lengths) - len(self._driver.history.losses)
-            if new and self._driver.is_watched:  # several, if a run without callbacks is resumed
+            new = min(self.record.lengths) - len(self.driver.history.losses)
+            if new and self.driver.is_watched:  # several, if a run without callbacks is resumed
                 yield Block([*[math.nan] * (new - 1), float(self.kernel.value.mean())])
             else:
                 yield block
@@ -83,9 +87,13 @@ class Sampling(Method):
                 processes.joined(self.position),
                 min(processes.gathered(self.record.length)),
             )
-            parts = {"": self.record.positions(), **self.record.statistics()}
-            joined = {name: processes.joined(part[:, :length]) for name, part in parts.items()}
-            self._joined = _filled(Record(position), joined.pop(""), joined), position
+            record, own = Record(position), self.record
+            stats = {n: processes.joined(part[:, :length]) for n, part in own.statistics().items()}
+            record.reserve(length)
+            record.keep(
+                KeptDraws(slice(None), 0, processes.joined(own.positions()[:, :length]), stats)
+            )
+            self._joined = record, position
 
     def _sample(self, num_samples: int) -> None:
         if not self._is_whole:
@@ -94,50 +102,26 @@ class Sampling(Method):
                 "Call run to resume from a checkpoint, or start anew with init=mcmc.last_state."
             )
         self.record.reserve(num_samples)
-        self._is_whole = self._driver.history.stopped_early = False
+        self._is_whole = self.driver.history.stopped_early = False
         with self._random.in_use():
-            if self._course:  # only now, since a callback may ask for the draws
-                self._driver.resume(self._course)
-                self._course = None
-            self._driver.run(self.steps_for(num_samples))
+            self.driver.run(self.steps_for(num_samples))
         self._is_whole = True
         kept = self.record.positions()
         if kept.shape[1] >= _DRAWS_TO_CALL_STUCK and (kept[:, 0] == kept[:, -1]).all(1).any():
             name = self.kernel.name
             warn(f"A chain of {name} never moved. Try another step_size, or let it be tuned.")
 
-    def save(self) -> None:
-        """With the run's random state in use."""
-        assert self.checkpoint is not None
+    def flush(self) -> None:
         self.record.flush()  # a state must never count draws that the disk lacks
-        parts = {"method": self, "driver": self._driver.state(), "random": self._random.present()}
-        self.checkpoint.write(capture(parts))
 
-    def resume(self, saved: dict[str, Any] | None, num_samples: int) -> None:
-        """Processes that share the data take the same steps, so they follow the first."""
-        processes, course = self.processes, saved and saved["driver"]
-        with processes.together():
-            if saved:
-                self._random.states = saved["random"]
-                restore(self, saved["method"])
-                self.record.reserve(num_samples)
-        if processes.split == "data":
-            has_draws = processes.is_first and min(self.record.lengths)
-            draws: Any = [self.record.positions(), self.record.statistics()] if has_draws else None
-            own: list[Any] = [capture(self.kernel), self._random.states, course, draws]
-            kernel, self._random.states, course, draws = processes.of_first(own)
-            if not processes.is_first:
-                restore(self.kernel, kernel)
-                if draws:
-                    _filled(self.record, *draws)
-        self._course = course
+    def share_resumed_draws(self) -> None:
+        """Of processes that share the data, only the first has the file of draws."""
+        if self.processes.split == "data" and (count := min(self.record.lengths)):
+            self.record.reserve(count)
+            positions = self.processes.of_first(self.record.positions())
+            if not self.processes.is_first:
+                self.record.keep(KeptDraws(slice(None), 0, positions, {}))
 
     def constrained(self, flat: Tensor) -> dict[str, Tensor]:
         layout = self.kernel.potential.layout
         return layout.constrain(layout.split(flat))
-
-
-def _filled(record: Record, positions: Tensor, stats: dict[str, Tensor]) -> Record:
-    record.reserve(positions.shape[1])
-    record.keep(KeptDraws(slice(None), 0, positions, stats))
-    return record

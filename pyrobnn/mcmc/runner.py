@@ -27,8 +27,8 @@ from pyrobnn.posterior.conversion import completed
 from pyrobnn.posterior.sources import StoredDraws
 from pyrobnn.posterior.storage import Contents
 from pyrobnn.run.checkpoint import Checkpoint, locked
+from pyrobnn.run.fitter import Fit
 from pyrobnn.run.options import Callback, Options, PathLike, separated
-from pyrobnn.target import identity
 from pyrobnn.target.frozen import keep_output_as_is
 
 _SPLITS = ("chains", "data")
@@ -138,63 +138,41 @@ class MCMC:
         given, kwargs = separated(self, self.kernel.target, kwargs, **given)
         options, processes = self._options(given), Processes(self.split, _SPLITS)
         checkpoint = Checkpoint.of(options.checkpoint, processes)
-        with locked(checkpoint, processes):
-            self._begin(args, kwargs, options, checkpoint, processes)
-            self._started().sample(self.num_samples)
-
-    def _begin(
-        self,
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
-        options: Options,
-        checkpoint: Checkpoint | None,
-        processes: Processes,
-    ) -> None:
         kernel, is_spread, compile = self.kernel, processes.split == "chains", options.compile
         own = processes.share("num_chains", self.num_chains) if is_spread else slice(None)
         with seeded(options.seed):
             seed = processes.own_seed() if is_spread else options.seed
         random, init = RandomState(seed), kernel.init if self.init is None else self.init
         names = ("kernel", "warmup_steps", "num_chains", "thinning")
-        settings = {name: getattr(self, name) for name in names} | {"seed": options.seed}
-        settings["init"] = described(init)
-        with random.in_use():
-            with processes.together():
-                stored = checkpoint.read(settings) if checkpoint else None
-                state = stored.model_state if stored else learned_state(kernel.target, init)
-                if stored and stored.model_state.takes_output_as_is:
-                    keep_output_as_is(kernel.target)
-                potential = target = kernel.potential_on(args, kwargs, state)
-            identity.agree(processes, potential)
-            start = torch.empty(0)
-            with processes.together():
-                if checkpoint and stored:
-                    start = stored.start.to(potential.device)
-                    checkpoint.check(potential, start)
-                elif is_spread or processes.is_first:
-                    start = starting_points(potential, init, self.num_chains, compile, own)
-            if processes.split == "data":
-                assert isinstance(kernel, MinibatchKernel)
-                start = processes.of_first(start).to(potential.device)
-                random.switch_to(processes.of_first(random.present()))
-                target, compile = SplitPotential(potential, kernel, processes, compile), False
-            plan = kernel.draw_plan(self.warmup_steps, self.thinning)
-            started = partial(kernel.started, target, start, plan, compile)
-            run = Sampling(started, start, random, checkpoint, processes, options)
-            with processes.together():
-                if checkpoint and not stored:
-                    checkpoint.begin(settings, potential, start)
-                    run.save()
-        run.resume(stored and stored.run, self.num_samples)
-        self._run = run
+        settings = {name: getattr(self, name) for name in names} | {"init": described(init)}
+        with locked(checkpoint, processes):
+            with random.in_use():
+                fit = Fit(settings, options, processes, checkpoint)
+                with processes.together():
+                    if fit.model_state and fit.model_state.takes_output_as_is:
+                        keep_output_as_is(kernel.target)
+                    state = fit.model_state or learned_state(kernel.target, init)
+                    potential = kernel.potential_on(args, kwargs, state)
+                choose = partial(starting_points, potential, init, self.num_chains, compile, own)
+                start = fit.start(potential, choose)
+                if processes.split == "data":
+                    assert isinstance(kernel, MinibatchKernel)
+                    potential, compile = (
+                        SplitPotential(potential, kernel, processes, compile),
+                        False,
+                    )
+                plan = kernel.draw_plan(self.warmup_steps, self.thinning)
+                started = partial(kernel.started, potential, start, plan, compile)
+                run = Sampling(started, start, random, checkpoint, processes)
+                run.driver = fit.attach(run)
+            run.share_resumed_draws()
+            self._run = run
+            run.sample(self.num_samples)
 
     @property
     def route(self) -> Route:
         """How the last step ran: "eager" in Pyro, as a recorded "graph", or as "native" code."""
-        kernel = self._started().kernel
-        if isinstance(kernel.potential, SplitPotential):
-            return kernel.potential.shared.program.route
-        return kernel.program.route
+        return self._started().route
 
     @property
     def last_state(self) -> dict[str, Tensor]:

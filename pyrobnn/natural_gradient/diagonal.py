@@ -11,6 +11,7 @@ noisy, and right only where residuals match the noise.
 from collections.abc import Hashable, Iterable
 from typing import Any
 
+from pyro.optim import PyroOptim
 from torch import Tensor
 
 from pyrobnn.core.calls import Model
@@ -79,7 +80,7 @@ class IVON(NaturalGradient):
         max_step: float | None = 1.0,
         kl_weight: Scheduled = 1.0,
         init_scale: float | None = 0.01,
-        optim: Any = None,
+        optim: PyroOptim | None = None,
         compile: CompileMode = "auto",
         split: str | None = None,
     ) -> None:

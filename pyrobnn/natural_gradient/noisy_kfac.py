@@ -12,6 +12,7 @@ from typing import Any, Literal
 
 import pyro
 import torch
+from pyro.optim import PyroOptim
 from torch import Tensor
 
 from pyrobnn.core import checks
@@ -56,7 +57,7 @@ class NoisyKFAC(NaturalGradient):
         momentum: float = 0.9,
         max_step: float | None = 0.3,
         kl_weight: Scheduled = 1.0,
-        optim: Any = None,
+        optim: PyroOptim | None = None,
         compile: CompileMode = "auto",
         split: str | None = None,
     ) -> None:

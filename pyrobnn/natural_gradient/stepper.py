@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import pyro
 import torch
 from pyro import poutine
+from pyro.optim import PyroOptim
 from torch import Tensor
 
 from pyrobnn.core import checks
@@ -17,6 +18,7 @@ from pyrobnn.engine.program import CompileMode
 from pyrobnn.guides.factorised import FactorisedGuide
 from pyrobnn.primitives import sites
 from pyrobnn.primitives.ownership import local_name
+from pyrobnn.primitives.sites import Site
 from pyrobnn.run import guard
 from pyrobnn.svi import ELBO, SVI
 from pyrobnn.svi.elbo import Scheduled, total
@@ -47,7 +49,7 @@ class TappedRun:
     kl_weight: Tensor
 
     @property
-    def evidence(self) -> list[Any]:
+    def evidence(self) -> list[Site]:
         """The observed sites and the factors."""
         return [s for s in self.sites.values() if sites.is_data(s) or sites.is_factor(s)]
 
@@ -74,14 +76,14 @@ class TappedRun:
         return -torch.stack(terms).sum() / self.kl_weight.sqrt()
 
     @property
-    def batch_weight(self) -> Any:
+    def batch_weight(self) -> Tensor:
         """The factor by which the batch counts, leaving aside any weights of single rows."""
         rows = [site for site in self.evidence if site["cond_indep_stack"]] or self.evidence
         scale = rows[0]["scale"]
         return (scale.mean() if torch.is_tensor(scale) else scale) / self.kl_weight
 
 
-def _is_factor_of_rows(site: Any) -> bool:
+def _is_factor_of_rows(site: Site) -> bool:
     return sites.is_factor(site) and bool(site["cond_indep_stack"])
 
 
@@ -99,7 +101,7 @@ class NaturalGradient(SVI):
         momentum: float,
         max_step: float | None,
         kl_weight: Scheduled,
-        optim: Any,
+        optim: PyroOptim | None,
         compile: CompileMode,
         split: str | None,
     ) -> None:

@@ -134,12 +134,12 @@ class Checkpoint:
         run = run if "method" in run else version_1.translated(run)
         return Stored(contents.state, contents.source.draws["start"][:, 0], run)
 
-    def check(self, potential: Potential, start: Tensor) -> None:
+    def check(self, potential: Potential, start: Tensor, state: ModelState) -> None:
         """Refuse to go on under another model, or on other data."""
         origin, target = self.origin, dict(self.origin["target"])
         if not origin.get("has_tuned_defaults"):
             version_1.keep_earlier_count(potential.feed, target["the rows and the batch size"])
-        saved = (t for module in potential.frozen.state.modules for t in module.tensors.values())
+        saved = (t for module in state.modules for t in module.tensors.values())
         is_comparable = origin.get("is_corrected") or version_1.can_compare_with_uncorrected(
             potential.frozen.model, saved
         )
@@ -179,7 +179,7 @@ def settings_of(value: object) -> dict[str, Any]:
     return {"kind": type(value).__name__, **kept}
 
 
-def _described(value: Any) -> Any:
+def _described(value: object) -> Any:
     """Settings as JSON. Of a function, nothing can be compared but that it is one."""
     if isinstance(value, Method):
         value = settings_of(value) | value.own_settings()

@@ -41,11 +41,16 @@ class Driver:
         self._saves = any(self._processes.gathered(save is not None))
         self._best_loss, self._annealing = math.inf, method.annealing()
         self._best: Mapping[str, Tensor] = {}
+        self._was_stopped = False
 
     def run(self, steps: int | None, epochs: int | None = None) -> History:
         """Until the method has taken `steps` steps or `epochs` epochs, or is stopped."""
         method, history, saved_at = self.method, self.history, time.monotonic()
         goal, seconds = sys.maxsize if steps is None else steps, self.options.checkpoint_seconds
+        if self._was_stopped and not history.stopped_early:
+            with forked_random_state():
+                history.stopped_early = any(self._processes.gathered(self._is_asked_to_stop()))
+        self._was_stopped = False
         bar = tqdm(
             desc=method.name,
             total=steps and steps * method.chains,
@@ -82,7 +87,7 @@ class Driver:
     def resume(self, saved: Mapping[str, Any]) -> None:
         """A longer patience is honoured, and a callback that stopped the run is asked again."""
         history = self.history = History(**saved["history"])
-        was_stopped, history.stopped_early = history.stopped_early, False
+        self._was_stopped, history.stopped_early = history.stopped_early, False
         self.epoch_start, best = saved["epoch_start"], saved["best"]
         if bool(history.validation_losses) != (self.options.validation is not None):
             history.best_epoch = None  # it was the best by another loss
@@ -90,9 +95,6 @@ class Driver:
             self._best_loss, self._best = best["loss"], best["tensors"]
             self._annealing = list(best["controls"] or ())
             history.stopped_early = self._is_out_of_patience()
-        if was_stopped and not history.stopped_early:
-            with forked_random_state():
-                history.stopped_early = any(self._processes.gathered(self._is_asked_to_stop()))
 
     def _next_stop(self, goal: int) -> int:
         """Only if someone is watching does a block have to end with its epoch."""

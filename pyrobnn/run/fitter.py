@@ -1,10 +1,10 @@
-"""What the fitters that start anew each time share: `fit`'s options, checkpoint and result."""
+"""What the fitters that start anew each time share: the start, the checkpoint and the driver."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -23,6 +23,8 @@ from pyrobnn.run.method import Method
 from pyrobnn.run.options import History, Options
 from pyrobnn.target import identity
 from pyrobnn.target.potential import Potential
+
+_Value = TypeVar("_Value")
 
 
 class Fit:
@@ -56,25 +58,30 @@ class Fit:
                 self._random.switch_to(RandomState(seed).states)
             if checkpoint and stored:
                 start = stored.start.to(potential.device)
-                checkpoint.check(potential, start)
-                self._random.switch_to(checkpoint.origin["random"])
+                checkpoint.check(potential, start, stored.model_state)
+                self._random.switch_to(checkpoint.origin.get("random", {}))
             else:
                 start = choose()
                 if checkpoint:
                     checkpoint.begin(self._settings, potential, start)
                     checkpoint.origin["random"] = self._random.present()
-        start, random = self._of_first([start, self._random.present()])
+        start, random = self._of_first(start), self._of_first(self._random.present())
         self._random.switch_to(random)
         return start.to(potential.device)
 
     def attach(self, method: Method) -> Driver:
         """The driver of `method`, which is now as the checkpoint left it."""
-        self.driver = Driver(method, self.options, self.processes, self._saver)
-        if saved := self._of_first(self._stored and self._stored.run):
-            restore(method, saved["method"])
-            self._random.switch_to(saved["random"])
-            self.driver.resume(saved["driver"])
-        return self.driver
+        driver = Driver(method, self.options, self.processes, self._saver)
+        saved = self._of_first(self._stored.run if self._stored else None)
+        with self.processes.together():
+            if saved:
+                restore(method, saved["method"])
+                self._random.switch_to(saved["random"])
+                driver.resume(saved["driver"])
+            self.driver = driver
+            if self._checkpoint and not saved:
+                self._save()
+        return driver
 
     def unwatched(self) -> Driver:
         """For a later stage of the method, which validation and callbacks do not concern."""
@@ -85,10 +92,11 @@ class Fit:
     def _save(self) -> None:
         assert self._checkpoint is not None
         assert self.driver is not None
+        self.driver.method.flush()
         parts = {"method": self.driver.method, "driver": self.driver.state()}
         self._checkpoint.write(capture(parts | {"random": self._random.present()}))
 
-    def _of_first(self, value: Any) -> Any:
+    def _of_first(self, value: _Value) -> _Value:
         return self.processes.of_first(value) if self.processes.split == "data" else value
 
 
@@ -113,7 +121,7 @@ class Fitter(ABC):
     @property
     def route(self) -> Route:
         """How the last step ran: "eager" in Pyro, as a recorded "graph", or as "native" code."""
-        return self._driver().method.program.route
+        return self._driver().method.route
 
     @contextmanager
     def _fitting(self, given: Mapping[str, Any], **settings: Any) -> Iterator[Fit]:

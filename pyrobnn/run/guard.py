@@ -3,9 +3,10 @@
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import reduce
-from typing import Any
 
 import torch
+from pyro.optim import PyroOptim
+from pyro.poutine import Trace
 from torch import Tensor, nn
 
 from pyrobnn.errors import NonFiniteError
@@ -62,7 +63,7 @@ def clear_gradients(parameters: Mapping[str, Tensor]) -> None:
         parameter.grad = None
 
 
-def guarded_update(optim: Any, parameters: Mapping[str, Tensor], step: int) -> None:
+def guarded_update(optim: PyroOptim, parameters: Mapping[str, Tensor], step: int) -> None:
     """The optimiser's step, taken back if it overflows."""
     backup = Backup(parameters.values())
     optim(list(parameters.values()))
@@ -126,7 +127,7 @@ def moving_buffers(modules: Iterable[nn.Module]) -> list[Tensor]:
     ]
 
 
-def leaves(trace: Any) -> dict[str, Tensor]:
+def leaves(trace: Trace) -> dict[str, Tensor]:
     """The unconstrained tensors behind the param sites of a trace."""
     found: dict[int, tuple[str, Tensor]] = {}
     for name, site in trace.nodes.items():

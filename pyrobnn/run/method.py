@@ -11,7 +11,7 @@ from torch import Tensor
 from pyrobnn.core.snapshot import Names, Resumable
 from pyrobnn.engine.backends import Tensors
 from pyrobnn.engine.graph import ALL_OUTPUTS
-from pyrobnn.engine.program import Program
+from pyrobnn.engine.program import Program, Route
 from pyrobnn.errors import NonFiniteError
 from pyrobnn.run.guard import all_finite
 
@@ -55,6 +55,13 @@ class Method(Resumable, ABC):
     def own_settings(self) -> dict[str, Any]:
         """What a checkpoint must share with it, besides the arguments that it keeps."""
         return {}
+
+    def flush(self) -> None:
+        """Before its state is saved, write whatever it keeps in files of its own."""
+
+    @property
+    def route(self) -> Route:
+        return self.program.route
 
     def held_out_loss(self, validation: Sequence[Any]) -> float:
         raise NotImplementedError(f"{self.name} has no use for validation data.")

@@ -73,7 +73,7 @@ class Options:
 
 
 def separated(
-    fitter: Any, model: Model, kwargs: Mapping[str, Any], **options: Any
+    fitter: object, model: Model, kwargs: Mapping[str, Any], **options: Any
 ) -> tuple[dict[str, Any], dict[str, Any]]:
     """Those of `options` that were given, and the keyword arguments of the model.
 
@@ -87,7 +87,7 @@ def separated(
     return given, {**kwargs, **theirs}
 
 
-def unknown_keyword(fitter: Any, name: str, of_model: Sequence[str]) -> str:
+def unknown_keyword(fitter: object, name: str, of_model: Sequence[str]) -> str:
     def names_in(method: str) -> list[str]:
         functions = (vars(kind).get(method) for kind in type(fitter).__mro__[:-1])
         found = (inspect.signature(f).parameters.values() for f in functions if f)

@@ -1,6 +1,5 @@
 """Nested plain data and tensors in one safetensors file, without pickle."""
 
-import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,17 +7,21 @@ import numpy as np
 from torch import Tensor
 
 from pyrobnn.posterior import storage
+from pyrobnn.run.options import PathLike
+
+Tree = Mapping[str, Any]
 
 _TENSOR, _TUPLE, _PAIRS = "$tensor", "$tuple", "$pairs"
 
 
-def write(path: str | os.PathLike[str], kind: str, version: int, tree: Any) -> None:
+def write(path: PathLike, kind: str, version: int, tree: Tree) -> None:
     tensors: dict[str, Tensor] = {}
     storage.write_file(path, kind, version, tensors, _without_tensors(tree, tensors))
 
 
-def read(path: str | os.PathLike[str], kind: str, version: int) -> Any:
-    return storage.read_file(path, kind, version, _with_tensors)
+def read(path: PathLike, kind: str, version: int) -> Tree:
+    tree: Tree = storage.read_file(path, kind, version, _with_tensors)
+    return tree
 
 
 def _without_tensors(value: Any, tensors: dict[str, Tensor]) -> Any:

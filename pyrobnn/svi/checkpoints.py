@@ -14,6 +14,7 @@ from pyrobnn.run import guard, trees, version_1
 from pyrobnn.run.checkpoint import another_run, locked, require_same_ranks, require_same_run
 from pyrobnn.run.driver import Driver
 from pyrobnn.run.options import Options, PathLike
+from pyrobnn.run.trees import Tree
 from pyrobnn.svi.epochs import Epochs, ScaledCall
 from pyrobnn.svi.stepper import Stepper
 from pyrobnn.target.frozen import takes_output_as_is
@@ -50,16 +51,16 @@ def write(svi: Stepper, path: PathLike, fit: dict[str, Any] | None = None) -> No
             trees.write(Path(path).expanduser(), FORMAT, FORMAT_VERSION, tree)
 
 
-def read(svi: Stepper, path: PathLike) -> Any:
+def read(svi: Stepper, path: PathLike) -> Tree:
     processes, file = svi.processes, Path(path).expanduser()
     with processes.together():
-        tree: Any = trees.read(file, FORMAT, FORMAT_VERSION) if processes.is_first else None
+        tree = trees.read(file, FORMAT, FORMAT_VERSION) if processes.is_first else {}
     tree = processes.of_first(tree)
     version_1.keep_earlier_model(tree, svi.model, svi.guide)
     return tree
 
 
-def restore(svi: Stepper, tree: Any, path: PathLike) -> None:
+def restore(svi: Stepper, tree: Tree, path: PathLike) -> None:
     """It changes nothing unless the whole file fits."""
     live, optim = svi.tensors(), svi.optim
     require_same_run(path, {"the method": tree["method"]}, {"the method": type(svi).__name__})
@@ -143,7 +144,7 @@ def resumed(svi: Stepper, epochs: Epochs, options: Options, path: Path) -> Itera
 
 
 def _check_fit(
-    svi: Stepper, tree: Any, path: Path, origin: Any, probe: ScaledCall, is_recounted: bool
+    svi: Stepper, tree: Tree, path: Path, origin: Tree, probe: ScaledCall, is_recounted: bool
 ) -> None:
     """With the saved tensors and at the saved step, the loss must be the saved one."""
     fit, saved = tree["fit"], tree["tensors"]

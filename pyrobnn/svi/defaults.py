@@ -6,7 +6,6 @@ all agree.
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from pyro.optim import PyroOptim
@@ -42,7 +41,7 @@ def _adam(parameters: Sequence[Tensor]) -> torch.optim.Adam:
     return torch.optim.Adam([group], peak, betas=(0.9, 0.99))
 
 
-def set_rates(optim: Any, step: int) -> None:
+def set_rates(optim: PyroOptim, step: int) -> None:
     """Adam from an earlier release's checkpoint has no peak, and keeps its constant rate."""
     if step % _STEPS_BETWEEN_CHANGES or getattr(optim, "pt_optim_constructor", None) is not _adam:
         return

@@ -14,6 +14,7 @@ import torch
 from pyro import poutine
 from pyro.infer.autoguide import AutoGuide
 from pyro.infer.util import torch_item
+from pyro.optim import PyroOptim
 from torch import Tensor
 
 from pyrobnn.core import checks, randomness
@@ -58,7 +59,7 @@ class Stepper(pyro.infer.SVI):
         self,
         model: Model,
         guide: Model,
-        optim: Any = None,
+        optim: PyroOptim | None = None,
         loss: Any = None,
         loss_and_grads: Any = None,
         *,
@@ -233,7 +234,7 @@ class Stepper(pyro.infer.SVI):
     def parameters(self) -> dict[str, Tensor]:
         return self.own_parameters() | self.optimised
 
-    def optimised_in(self, trace: Any) -> dict[str, Tensor]:
+    def optimised_in(self, trace: poutine.Trace) -> dict[str, Tensor]:
         own = set(map(id, self.own_parameters().values()))
         return {name: leaf for name, leaf in guard.leaves(trace).items() if id(leaf) not in own}
 

@@ -137,8 +137,11 @@ def check_natural_gradients(problem, folder):
     twin, seen = problem.twin(is_training=True), {}
     original = diagonal.diagonal_updates
 
-    def spy(stepper, particle, squares, rate):
-        seen.update(squares=squares, slopes={n: particle.data[f"loc.{n}"] for n in problem.start})
+    def spy(stepper, statistics, *settings):
+        squares = {name: value for (kind, name), value in statistics.items() if kind == "squares"}
+        seen.update(
+            squares=squares, slopes={n: statistics["data", f"loc.{n}"] for n in problem.start}
+        )
         return original(stepper, particle, squares, rate)
 
     with pytest.MonkeyPatch.context() as patch:

@@ -105,6 +105,15 @@ def test_guides_kernels_and_laplace_take_the_prior():
     )
 
 
+@pytest.mark.parametrize(("size", "least"), [(5, 0.55), (40, 0.85)])
+def test_adapted_members_keep_a_known_share_of_the_exact_variance(size, least):
+    """SVGD is too narrow, and less so with more members. The exact variance is 1 / 2."""
+    prior = LearnedPrior({"weight": torch.zeros(1, 1, 1)}, {"weight": torch.ones(1, 1, 1)})
+    settle = {"num_steps": 400, "learning_rate": 0.1, **QUIET}
+    adapted = prior.adapt(constant(), torch.ones(1, 1), torch.tensor([2.0]), size=size, **settle)
+    assert least < 2 * float(adapted.sample(size)["weight"].var(correction=0)) < 1
+
+
 def test_a_prior_over_classifiers_helps_a_new_task():
     def task(rows):
         x = torch.randn(rows, 6)
