@@ -142,7 +142,7 @@ def check_natural_gradients(problem, folder):
         seen.update(
             squares=squares, slopes={n: statistics["data", f"loc.{n}"] for n in problem.start}
         )
-        return original(stepper, particle, squares, rate)
+        return original(stepper, statistics, *settings)
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(diagonal, "diagonal_updates", spy)
