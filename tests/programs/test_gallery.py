@@ -12,7 +12,7 @@ from torch import nn
 
 from examples.gallery import hierarchical, missing_targets, physics, segmentation, survival
 from pyrobnn import MCMC, SVI, guides, kernels
-from tests.arviz_import import az, elpd
+from tests.arviz_import import az
 from tests.problems import SIGMAS, assert_mean, assert_same_mean
 from tests.programs.helpers import exported, pointwise, reloaded
 from tests.test_project import ROOT, number_after, run
@@ -105,9 +105,19 @@ def test_loo_is_that_of_brute_force_and_predictions_are_pyros(small, tmp_path):
     build, data, keywords, target, terms, others = small()
     # p(row | the rest) is a ratio of two evidences, each an average over the prior.
     joint = (terms.double().sum(1) + others).unflatten(0, (20, -1))
-    without = joint[..., None] - terms.unflatten(0, (20, -1))
-    exact = joint.logsumexp((0, 1)) - without.logsumexp((0, 1))
-    own_error = (joint.logsumexp(1)[:, None] - without.logsumexp(1)).sum(1).std() / math.sqrt(20)
+    terms = terms.unflatten(0, (20, -1))
+
+    def log_mean(power):
+        """Of each row's likelihood to this power under the posterior, and each batch's own."""
+        weighted = (joint[..., None] + power * terms).logsumexp(1)
+        return weighted.logsumexp(0) - joint.logsumexp((0, 1)), weighted - joint.logsumexp(1)[
+            :, None
+        ]
+
+    (inverse, by_batch), (fitted, fitted_by_batch) = log_mean(-1), log_mean(1)
+    # LOO weighs draws by 1 / likelihood. Where that has a huge variance, no error bar of it holds.
+    exact, is_tame = -inverse, (log_mean(-2)[0] - 2 * inverse).exp() < 10
+    assert is_tame.sum() >= 3
 
     model = build()
     svi = SVI(model, guides.AutoMeanField(model))
@@ -124,11 +134,28 @@ def test_loo_is_that_of_brute_force_and_predictions_are_pyros(small, tmp_path):
     )
     posterior = reloaded(sampler.run(*data, **keywords).posterior(), tmp_path, build())
     found = exported(posterior, *data, **keywords)
-    # Each ratio has mean one. LOO smooths their heavy tail, so here they are cut (Ionides 2008).
-    ratios = (exact - pointwise(found)).exp().clamp(max=4000**0.5).sum(1).unflatten(0, (4, -1))
-    error = math.hypot(az.mcse(ratios.numpy()).item(), own_error)
-    assert error < 0.25
-    assert elpd(az.loo(found)) == pytest.approx(float(exact.sum()), abs=SIGMAS * error)
+    for rows, estimate, expected, ratios, batches in (
+        (
+            slice(None),
+            pointwise(found).logsumexp(0) - math.log(4000),
+            fitted,
+            pointwise(found) - fitted,
+            fitted_by_batch,
+        ),
+        (
+            is_tame,
+            torch.tensor(az.loo(found, pointwise=True).loo_i.values),
+            exact,
+            exact - pointwise(found),
+            by_batch,
+        ),
+    ):
+        sums = ratios[:, rows].exp().sum(1).unflatten(0, (4, -1))  # each ratio has mean one
+        error = math.hypot(az.mcse(sums.numpy()).item(), batches[:, rows].sum(1).std() / 20**0.5)
+        assert error < 0.25
+        assert float(estimate[rows].sum()) == pytest.approx(
+            float(expected[rows].sum()), abs=SIGMAS * error
+        )
 
     inputs = data[:2] if small is small_hierarchical else data[:1]
     for fit in (posterior, svi.guide.posterior()):
