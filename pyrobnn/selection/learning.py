@@ -151,10 +151,11 @@ class _Learner(Laplace):
     @torch.enable_grad()
     def _train(self, fit: Fit, members: Members, steps: int, rate: float) -> None:
         names = [name for name in self._random_sites(members.potential) if name != self._noise_site]
-        for name in set(names) & self._factors.keys():
-            if independent_precision(members.potential.structure.latents[name]) is None:
+        for name, site in members.potential.structure.latents.items():
+            if name in names and name in self._factors and independent_precision(site) is None:
+                kind = type(sites.base_distribution(site["fn"])).__name__
                 raise ValueError(
-                    f"learn_prior needs independent Gaussian priors; {name!r} has another."
+                    f"learn_prior needs independent Gaussian priors, and {name!r} has {kind}."
                 )
         descent = self._descent(fit, members, names, steps, rate)
         self._hold_noise(descent)

@@ -347,7 +347,7 @@ def test_a_saved_file_still_opens():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"prior": priors.StudentT()}, "'0.weight' has StudentT"),
+        ({"prior": priors.Laplace()}, "'0.weight' has Laplace"),
         ({"prior": {"2.bias": priors.Laplace()}}, "'2.bias' has Laplace"),
         ({"prior": priors.Hierarchical()}, r"hierarchical prior of '0.weight'.*0.weight_scale"),
         ({"prior": {"2.weight": dist.Normal(0, torch.tensor([1.0, 2.0]))}}, "one prior scale"),

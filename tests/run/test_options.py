@@ -17,6 +17,8 @@ import pyrobnn
 from pyrobnn import BNN, MCMC, SVI, History, Posterior, guides, kernels, meta, models, selection
 from tests.problems import TWO_WEIGHTS, assert_moments
 
+pytestmark = pytest.mark.slow
+
 X = (torch.arange(36.0).reshape(12, 3) * 1.7).sin()
 Y = X[:, 0] - X[:, 1] * X[:, 2]
 BATCHED = {"epochs": 6, "batch_size": 5}
