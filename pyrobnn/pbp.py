@@ -17,6 +17,7 @@ import torch
 from torch import Tensor, nn
 from torch import distributions as dist
 
+from pyrobnn.engine.states import States
 from pyrobnn.core import checks
 from pyrobnn.core.calls import ABSENT, Call
 from pyrobnn.core.snapshot import Names
@@ -177,7 +178,7 @@ class _Propagation(PureMethod[Beliefs]):
             x = (m * x).sum(1) + means.get(bias, 0)
         return x, spread
 
-    def observe(self, first: int, states: Sequence[Beliefs]) -> Block:
+    def observe(self, first: int, states: States[Beliefs]) -> Block:
         if self.steps_taken % len(self._x):
             return Block()
         loss, self._order = float(self.state.loss), torch.randperm(len(self._x), device="cpu")

@@ -7,6 +7,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from pyrobnn.engine import program
+from pyrobnn.engine.backends import Backend
 
 os.environ.setdefault("MPLBACKEND", "Agg")
 torch.set_num_threads(1)
@@ -33,5 +34,5 @@ def _fresh_state():
 
 @pytest.fixture
 def no_compiler_needed(monkeypatch):
-    """`compile=True` records at once as usual, and the interpreter stands in for native code."""
-    monkeypatch.setattr(program, "native_code", lambda graph, args: graph.interpreted(args))
+    """`compile=True` records at once as usual, and the graph stands in for native code."""
+    monkeypatch.setattr(program, "c_backend", lambda graph, *_: Backend(graph.bind(graph.plain)))

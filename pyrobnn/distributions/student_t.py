@@ -14,8 +14,16 @@ from torch.distributions.utils import broadcast_all
 class SharedStudentT(dist.StudentT):
     """Computes its normalising constant once for each `df`, and not once for each row."""
 
+    def __init__(self, df: Any, loc: Any = 0.0, scale: Any = 1.0, validate_args: Any = None) -> None:
+        super().__init__(df, loc, scale, validate_args=validate_args)
+        self._shared_df = df if isinstance(df, Tensor) else self.df
+
+    def expand(self, batch_shape: Any, _instance: Any = None) -> "SharedStudentT":
+        loc, scale = self.loc.expand(batch_shape), self.scale.expand(batch_shape)
+        return SharedStudentT(self._shared_df, loc, scale, validate_args=False)
+
     def log_prob(self, value: Tensor) -> Tensor:
-        df = self.df[tuple(slice(None) if step else slice(1) for step in self.df.stride())]
+        df = self._shared_df
         half = df / 2
         constant = (half + 0.5).lgamma() - half.lgamma() - (math.pi * df).log() / 2
         distance = ((value - self.loc) / self.scale).square() / df
@@ -51,11 +59,12 @@ class StudentTPair(dist.TorchDistribution):
     ) -> None:
         parameters = broadcast_all(df, loc, scale, gap, ratio, odds)
         self.df, self.loc, self.scale, self.gap, self.ratio, self.odds = parameters
+        self._shared_df = df
         super().__init__(self.loc.shape, validate_args=validate_args)
 
     def expand(self, batch_shape: Any, _instance: Any = None) -> "StudentTPair":
         parameters = {n: getattr(self, n).expand(batch_shape) for n in self.arg_constraints}
-        return StudentTPair(**parameters, validate_args=False)
+        return StudentTPair(**parameters | {"df": self._shared_df}, validate_args=False)
 
     @property
     def share(self) -> Tensor:
@@ -65,8 +74,8 @@ class StudentTPair(dist.TorchDistribution):
         distance = self.gap * self.scale
         first = self.loc - self.share * distance
         return (
-            SharedStudentT(self.df, first, self.scale, validate_args=False),
-            SharedStudentT(self.df, first + distance, self.ratio * self.scale, validate_args=False),
+            SharedStudentT(self._shared_df, first, self.scale, validate_args=False),
+            SharedStudentT(self._shared_df, first + distance, self.ratio * self.scale, validate_args=False),
         )
 
     @property

@@ -1,20 +1,25 @@
-"""The ways to run a step: in Python, as a recorded graph, or as Inductor's native code."""
+"""The ways to run a step: in Python, as a recorded graph, as our own C, or as Inductor's code."""
 
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from pyrobnn.engine.graph import Code, Graph
 from pyrobnn.engine.recorder import Function
+from pyrobnn.engine.states import States
+from pyrobnn.native.compiler import translate
+from pyrobnn.native.executable import OUT_OF_RANGE, Executable
 
 Tensors = Sequence[Tensor]
+_Built = TypeVar("_Built")
 
 _MOST_KEPT = 64
 _TOLERANCE = 1e-3  # sums are taken in another order
-_kept: dict[Hashable, Code] = {}
+_kept: dict[Hashable, Any] = {}
 
 
 @dataclass(frozen=True)
@@ -32,32 +37,78 @@ class Backend:
                 raise
             return self.retry(*arguments)
 
-    def scan(self, state: Tensors, inputs: Iterable[Tensors]) -> Iterator[Tensors]:
+    def scan(self, state: Tensors, inputs: Iterable[Tensors]) -> States[Any]:
         """The state after each step, for a function from a state and its inputs to the next."""
-        call = self.__call__
-        for own in inputs:
-            yield (state := call(*state, *own))
+        return States.of(state := self(*state, *own) for own in inputs)
 
 
-def native_code(graph: Graph, arguments: Sequence[Tensor]) -> Code:
-    """Built once in a process, and trusted only after a comparison with the graph."""
-    identity = graph.identity(arguments)
-    if identity not in _kept:
-        if len(_kept) >= _MOST_KEPT:
-            del _kept[next(iter(_kept))]
+@dataclass(frozen=True, kw_only=True)
+class CBackend(Backend):
+    graph: Graph
+    executable: Executable
+
+    def scan(
+        self, state: Tensors, inputs: Iterable[Tensors], every: int = 1, stops_at_nan: bool = False
+    ) -> States[Any]:
+        """Only `every` so many states are kept.
+
+        With `stops_at_nan`, it ends without an error before a step whose first result is NaN.
+        """
+        graph, given = self.graph, 0
+
+        def with_noise(step: int, own: Tensors) -> Tensors:
+            nonlocal given
+            given = len(own)
+            return (*own, *graph.noise(step))
+
+        steps = States.of(with_noise(*pair) for pair in enumerate(inputs))
+        if not steps:
+            return steps
+        first = graph.inputs([*state, *steps[0][:given]], steps[0][given:])
+        noise = range(len(first) - len(steps[0]) + given, len(first))
+        changing = [*range(len(state), len(state) + given), *noise]
+        columns, done = self.executable.scan(first, changing, steps.rows, every, stops_at_nan)
+        has_failed = done < len(steps) and not stops_at_nan
+        error = IndexError(OUT_OF_RANGE) if has_failed else steps.error
+        return States(columns=[column[: done // every] for column in columns], error=error)
+
+
+def c_backend(graph: Graph, arguments: Tensors, carried: int) -> Backend:
+    """Raises `UnsupportedError` for a graph that is better left to Inductor."""
+
+    def build() -> Executable:
+        translation = translate(graph.module.graph, graph.written, carried, trained)
+        return _checked([Executable(translation, graph.module.graph)], graph, arguments)
+
+    trained = graph.trained_inputs(arguments)
+    executable = _once((graph.identity(arguments), carried, trained), build)
+    return CBackend(graph.bind(executable), graph=graph, executable=executable)
+
+
+def inductor_backend(graph: Graph, arguments: Tensors) -> Backend:
+    def build() -> Code:
         # The C++ wrapper is faster, but lacks some operators, and calls Python to factorise.
         if "aten.linalg_" not in graph.module.code:
             with suppress(Exception):
-                _kept[identity] = _build(graph, arguments, native_wrapper=True)
-        if identity not in _kept:
-            _kept[identity] = _build(graph, arguments, native_wrapper=False)
-    return _kept[identity]
+                return _checked(graph.compiled(arguments, native_wrapper=True), graph, arguments)
+        return _checked(graph.compiled(arguments, native_wrapper=False), graph, arguments)
+
+    return Backend(graph.bind(_once((graph.identity(arguments), torch.get_num_threads()), build)))
 
 
-def _build(graph: Graph, arguments: Sequence[Tensor], native_wrapper: bool) -> Code:
-    for code in graph.compiled(arguments, native_wrapper):
-        if graph.agree(
-            graph.bind(graph.plain), graph.bind(code), arguments, _TOLERANCE, graph.smooth
-        ):
+def _once(identity: Hashable, build: Callable[[], _Built]) -> _Built:
+    if identity not in _kept:
+        if len(_kept) >= _MOST_KEPT:
+            del _kept[next(iter(_kept))]
+        _kept[identity] = build()
+    built: _Built = _kept[identity]
+    return built
+
+
+def _checked(candidates: Iterable[_Built], graph: Graph, arguments: Tensors) -> _Built:
+    """Native code is trusted only after a comparison with the graph."""
+    for code in candidates:
+        functions = graph.bind(graph.plain), graph.bind(code)  # type: ignore[arg-type]
+        if graph.agree(*functions, arguments, _TOLERANCE, graph.smooth):
             return code
     raise ArithmeticError("the compiled code gave another result")

@@ -1,9 +1,8 @@
-"""A recording, tidied and made runnable: by an interpreter at once, or as native code."""
+"""A recording, tidied and made runnable: from Python at once, or as native code."""
 
 import copy
-import warnings
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import partial
 from operator import attrgetter, call
 from typing import Any, cast
@@ -43,7 +42,10 @@ class Graph:
 
     def __init__(self, recording: Recording, smooth: slice = ALL_OUTPUTS) -> None:
         graph, self.smooth = recording.graph, smooth
-        self._draws = _lift_noise(graph)
+        self._samplers = _lift_noise(graph)
+        self._draws = [sampler() for sampler in self._samplers]
+        self._draws_by_step = [self._draws]
+        self.noise_elements = sum(n.meta["example"].shape.numel() for n in _noise_inputs(graph))
         self._spare_outputs = _keep_draws_alive(graph)
         graph.eliminate_dead_code(_has_effect)
         relax_views(graph)
@@ -56,13 +58,16 @@ class Graph:
         examples = (node.meta["example"] for node in graph.nodes if "example" in node.meta)
         # Inductor takes no sparse tensor, and only those lack strides.
         self.is_dense = all(len(example.stride) == len(example.shape) for example in examples)
-        self._written = recording.written
+        self.written = recording.written
         self._layout = self._present_layout()
 
     def identity(self, arguments: Sequence[Tensor]) -> Hashable:
         """Equal for two graphs that can share native code."""
         inputs = map(Example.of, (*arguments, *self._aliases))
-        return self.module.code, torch.get_num_threads(), *inputs
+        return self.module.code, *inputs
+
+    def trained_inputs(self, arguments: Sequence[Tensor]) -> tuple[int, ...]:
+        return tuple(i for i, t in enumerate(self._captured, len(arguments)) if t.requires_grad)
 
     def is_intact(self) -> bool:
         """False once a captured tensor has been moved, cast, replaced or frozen."""
@@ -71,8 +76,16 @@ class Graph:
     def _present_layout(self) -> tuple[list[int], list[bool]]:
         return list(map(Tensor.data_ptr, self._dense)), list(map(_requires_grad, self._captured))
 
-    def inputs(self, arguments: Sequence[Tensor]) -> list[Tensor]:
-        return [*arguments, *self._aliases, *map(call, self._draws)]
+    def inputs(self, arguments: Sequence[Tensor], noise: Sequence[Tensor] = ()) -> list[Tensor]:
+        return [*arguments, *self._aliases, *(noise or self.noise(0))]
+
+    def noise(self, step: int) -> Iterator[Tensor]:
+        """Fresh draws. Each step of a block has tensors of its own to draw them into."""
+        if not self._draws:
+            return iter(())
+        if step == len(self._draws_by_step):
+            self._draws_by_step.append([sampler() for sampler in self._samplers])
+        return map(call, self._draws_by_step[step])
 
     def bind(self, code: Code) -> Function:
         """`code`, a form of this graph, as a function of the arguments alone."""
@@ -86,23 +99,6 @@ class Graph:
     def plain(self, inputs: list[Tensor]) -> Any:
         """The operations, called one by one from Python."""
         return self.module.forward(*inputs)
-
-    def interpreted(self, arguments: Sequence[Tensor]) -> Code:
-        """The graph run by TorchScript's interpreter, which needs no compiler."""
-
-        def run(inputs: list[Tensor]) -> Any:
-            with torch.jit.optimized_execution(False):
-                return script(*inputs)
-
-        # TorchScript is deprecated, and may fail in any way from Python 3.14 on.
-        with suppress(Exception), warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            with self.dry_run(arguments), torch.no_grad():
-                inputs = tuple(self.inputs(arguments))
-                script = torch.jit.trace(self.module, inputs, check_trace=False)
-            if self.agree(self.bind(self.plain), self.bind(run), arguments):
-                return run
-        return self.plain
 
     def compiled(self, arguments: Sequence[Tensor], native_wrapper: bool) -> list[Code]:
         with self.dry_run(arguments):
@@ -137,7 +133,7 @@ class Graph:
     def dry_run(self, arguments: Sequence[Tensor]) -> Iterator[None]:
         """A run inside this context leaves no trace on the state or the random numbers."""
         inputs = [*arguments, *self._aliases]
-        originals = [(inputs[index], inputs[index].clone()) for index in self._written]
+        originals = [(inputs[index], inputs[index].clone()) for index in self.written]
         try:
             with forked_random_state():
                 yield
@@ -172,8 +168,8 @@ def _has_effect(node: fx.Node) -> bool:
     return writes or _is_random(node)
 
 
-def _lift_noise(graph: fx.Graph) -> list[Callable[[], Tensor]]:
-    """Turn random operations into inputs, and return the calls that draw them."""
+def _lift_noise(graph: fx.Graph) -> list[Callable[[], Callable[[], Tensor]]]:
+    """Turn random operations into inputs. Returns, for each, what makes a call that draws it."""
     nodes = [node for node in graph.nodes if _is_random(node)]
     fillers = (*_FILL_IN_PLACE, *_DRAW_ALIKE)
     if any(node.all_input_nodes and node.target not in fillers for node in nodes):
@@ -181,19 +177,27 @@ def _lift_noise(graph: fx.Graph) -> list[Callable[[], Tensor]]:
     first_operation = next(node for node in graph.nodes if node.op != "placeholder")
     with graph.inserting_before(first_operation):
         inputs = [graph.placeholder(f"noise_{index}") for index in range(len(nodes))]
-    draws: list[Callable[[], Tensor]] = []
+    samplers: list[Callable[[], Callable[[], Tensor]]] = []
     for node, noise in zip(nodes, inputs, strict=True):
-        shape, stride, dtype, device = noise.meta["example"] = node.meta["example"]
-        args: list[Any] = list(node.args)
-        if node.target in fillers:
-            args[0] = torch.empty_strided(shape, stride, dtype=dtype, device=device)
-        draws.append(partial(_FILL_IN_PLACE.get(node.target, node.target), *args, **node.kwargs))
+        example = noise.meta["example"] = node.meta["example"]
+        samplers.append(partial(_sampler, node.target, node.args, node.kwargs, example))
         if node.target in _FILL_IN_PLACE and not _is_scratch(node.args[0]):
             node.target, node.args, node.kwargs = aten.copy_.default, (node.args[0], noise), {}
         else:
             node.replace_all_uses_with(noise)
             graph.erase_node(node)
-    return draws
+    return samplers
+
+
+def _noise_inputs(graph: fx.Graph) -> list[fx.Node]:
+    return [node for node in graph.find_nodes(op="placeholder") if node.name.startswith("noise")]
+
+
+def _sampler(operator: Any, args: Any, kwargs: Any, example: Example) -> Callable[[], Tensor]:
+    if operator in (*_FILL_IN_PLACE, *_DRAW_ALIKE):
+        shape, stride, dtype, device = example
+        args = torch.empty_strided(shape, stride, dtype=dtype, device=device), *args[1:]
+    return partial(_FILL_IN_PLACE.get(operator, operator), *args, **kwargs)
 
 
 def _keep_draws_alive(graph: fx.Graph) -> int:

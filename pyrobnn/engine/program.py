@@ -7,6 +7,7 @@ import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass, field, replace
+from functools import cache
 from typing import Any, Literal
 
 import torch
@@ -16,25 +17,29 @@ from torch import Tensor
 from pyrobnn.core import checks
 from pyrobnn.core.devices import autocasting
 from pyrobnn.core.snapshot import Names, Resumable
-from pyrobnn.engine.backends import Backend, native_code
+from pyrobnn.engine.backends import Backend, CBackend, c_backend, inductor_backend
 from pyrobnn.engine.graph import ALL_OUTPUTS, Graph
 from pyrobnn.engine.recorder import Example, Function, UntraceableError, record
 from pyrobnn.engine.watch import Watch
 from pyrobnn.errors import warn
+from pyrobnn.native.build import BuildError
+from pyrobnn.native.nodes import UnsupportedError
 
 CompileMode = bool | Literal["auto", "graph"]
 Route = Literal["eager", "graph", "native"]
 
 # Recording costs about as much as 50 eager calls.
-_CALLS_WORTH_RECORDING = 100
+_CALLS_WORTH_RECORDING, _FEWEST_CALLS_WORTH_C = 100, 2000
 # What native code saves over the interpreter in one call, and what it costs to build, in seconds.
-_SAVING_PER_OPERATION = 1e-6
+_SAVING_PER_OPERATION = 2e-6
 _SAVING_PER_ELEMENT = 1e-9
-_COMPILE_SECONDS = 25.0
+_C_SECONDS, _INDUCTOR_SECONDS = 2.0, 25.0
 _FIRST_AUDIT, _LONGEST_AUDIT_GAP = 100, 4000
 _MOST_SIGNATURES = 32
 _CHANGES_BEFORE_WARNING = 3
 _USE_A_TENSOR = " (a number that changes often compiles if it is a tensor)"
+_GRAPH_INSTEAD = "The recorded graph runs instead, more slowly and with the same results."
+_INDUCTOR_NEEDS = "Inductor needs a C++ compiler, and a cache folder (TORCHINDUCTOR_CACHE_DIR)."
 CHANGING_ARGUMENTS = f"its arguments keep changing in shape, or in a Python value{_USE_A_TENSOR}"
 
 
@@ -55,7 +60,8 @@ class _Variant:
     watch: Watch = field(default_factory=lambda: Watch([]))
     backend: Backend | None = None
     route: Route = "eager"
-    native_after: float = 0.0
+    saving: float = 0.0  # of native code, in seconds for each call
+    unfit_for_c: str | None = None  # why
     recorded_at: int = 0
     audit_after: int = 0
     earlier_use: int = 0  # calls of the graph before a run was resumed
@@ -80,6 +86,7 @@ class Program(Resumable):
     """
 
     saved: Names = ("history",)
+    _obstacle: str | None = None  # what keeps it from a faster route
 
     def __init__(
         self,
@@ -136,6 +143,8 @@ class Program(Resumable):
         upcoming: float = 0,
         smooth: slice = ALL_OUTPUTS,
         is_current: Callable[[], bool] | None = None,
+        carried: int = 0,
+        only_c: bool = False,
     ) -> Function | None:
         """A stand-in for `function`, good for the next `calls` calls; `None` means run it as is.
 
@@ -144,6 +153,7 @@ class Program(Resumable):
         `smooth` selects the outputs on which native code is compared with the graph. Leave out
         accept-or-reject flags and energy differences, because rounding can change them a lot.
         `is_current` tells a later `audit` whether the function still belongs to this `key`.
+        In a `scan`, the first `carried` results are the next call's first arguments.
         """
         self.route = "eager"
         if not self._enabled or self._is_intercepted() or any(t.requires_grad for t in arguments):
@@ -153,18 +163,15 @@ class Program(Resumable):
         try:
             if variant.graph is not None:
                 self._drop_if_stale(variant, variant.graph)
-            if variant.graph is None and self._should_record(variant, upcoming):
+            if variant.graph is None and self._should_record(variant, upcoming, only_c):
                 self._record(variant, function, arguments, extra_roots, smooth)
             if variant.graph is not None:
                 if variant.calls >= variant.audit_after:
                     self._audit(variant, variant.graph, function, arguments)
                 variant.last_call = function, arguments
                 variant.is_current = is_current or variant.is_current
-                if variant.route == "graph" and self._should_compile(variant, upcoming):
-                    self._compile(variant, variant.graph, arguments)
-                if variant.backend is None:
-                    code = variant.graph.interpreted(arguments)
-                    variant.backend = Backend(variant.graph.bind(code))
+                if variant.route == "graph":
+                    self._compile_if_it_pays(variant, arguments, upcoming, carried, only_c)
         except torch.linalg.LinAlgError:
             return None  # a fault of these values, not of the function; the caller meets it next
         except UntraceableError as reason:
@@ -187,6 +194,13 @@ class Program(Resumable):
                 return function(*tensors)
 
         return replace(found, retry=retry)
+
+    def in_c(self, function: Function, arguments: Sequence[Tensor], **options: Any) -> CBackend | None:
+        """For a form of a step that suits only our own C. The caller must `count` its calls."""
+        if not self._has_compiler:
+            return None
+        found = self.backend(function, arguments, calls=0, only_c=True, **options)
+        return found if isinstance(found, CBackend) else None
 
     @contextmanager
     def audited(self) -> Iterator[None]:
@@ -218,7 +232,7 @@ class Program(Resumable):
                 self.forget(self._roots)
 
     def _give_up(self, reason: UntraceableError) -> None:
-        self._enabled = False
+        self._enabled, self._obstacle = False, str(reason)
         self._variants.clear()
         self._latest = _Variant(compiles_at_once=False)
         self._warn(f"runs eagerly, at Pyro's speed, because {reason}.")
@@ -254,15 +268,15 @@ class Program(Resumable):
         self._variants[signature] = variant
         return variant
 
-    def _should_record(self, variant: _Variant, upcoming: float) -> bool:
-        is_long_run = upcoming >= _CALLS_WORTH_RECORDING and not variant.changes
+    def _should_record(self, variant: _Variant, upcoming: float, only_c: bool) -> bool:
+        fewest = _FEWEST_CALLS_WORTH_C if only_c else _CALLS_WORTH_RECORDING
+        is_long_run = upcoming >= fewest and not variant.changes
         return variant.calls >= variant.record_after or is_long_run
 
-    def _should_compile(self, variant: _Variant, upcoming: float) -> bool:
+    def _repays(self, variant: _Variant, upcoming: float, seconds: float) -> bool:
         so_far = variant.earlier_use + variant.calls - variant.recorded_at
         use = max(so_far, upcoming if not variant.changes else 0)
-        is_possible = self._has_compiler and variant.graph is not None and variant.graph.is_dense
-        return is_possible and (variant.compiles_at_once or use >= variant.native_after)
+        return self._has_compiler and (variant.compiles_at_once or use * variant.saving >= seconds)
 
     def _drop_if_stale(self, variant: _Variant, graph: Graph) -> None:
         changed = variant.watch.changed() or (None if graph.is_intact() else "a tensor's storage")
@@ -312,11 +326,11 @@ class Program(Resumable):
             raise UntraceableError(f"recording it failed ({_first_line(error)})") from error
         if not agrees:
             raise UntraceableError("a recording of it gives another result; it has hidden state")
-        variant.graph, variant.backend, variant.route = graph, None, "graph"
+        variant.graph, variant.backend, variant.route = graph, Backend(graph.bind(graph.plain)), "graph"
         variant.recorded_at = variant.audited_at = variant.calls
         variant.audit_after = variant.calls + _FIRST_AUDIT
         saving = graph.operations * _SAVING_PER_OPERATION + graph.elements * _SAVING_PER_ELEMENT
-        variant.native_after = _COMPILE_SECONDS / max(saving, _SAVING_PER_OPERATION)
+        variant.saving, variant.unfit_for_c = saving, None
 
     def _audit(
         self, variant: _Variant, graph: Graph, function: Function, arguments: Sequence[Tensor]
@@ -336,17 +350,34 @@ class Program(Resumable):
             )
         variant.audited_at = variant.calls
 
-    def _compile(self, variant: _Variant, graph: Graph, arguments: Sequence[Tensor]) -> None:
+    def _compile_if_it_pays(
+        self,
+        variant: _Variant,
+        arguments: Sequence[Tensor],
+        upcoming: float,
+        carried: int,
+        only_c: bool,
+    ) -> None:
+        if (graph := variant.graph) is None or not graph.is_dense:
+            return
         try:
-            variant.backend = Backend(graph.bind(native_code(graph, arguments)))
-            variant.route = "native"
+            if not variant.unfit_for_c and self._repays(variant, upcoming, _C_SECONDS):
+                try:
+                    variant.backend, variant.route = c_backend(graph, arguments, carried), "native"
+                except UnsupportedError as reason:
+                    variant.unfit_for_c = str(reason)
+            is_left = variant.unfit_for_c and not only_c
+            if is_left and self._repays(variant, upcoming, _INDUCTOR_SECONDS):
+                variant.backend, variant.route = inductor_backend(graph, arguments), "native"
+        except torch.linalg.LinAlgError:
+            raise
+        except BuildError as error:
+            self._has_compiler, self._obstacle = False, str(error)
+            _warn_once(f"Native code cannot be built, because {error}. {_GRAPH_INSTEAD}")
         except Exception as error:
-            self._has_compiler = False
-            self._warn(
-                f"could not be compiled to native code ({_first_line(error)}). That needs a C++ "
-                "compiler, and a cache folder that can be written to (TORCHINDUCTOR_CACHE_DIR). "
-                "Its recorded graph runs eagerly instead, with the same results."
-            )
+            needs = f" {_INDUCTOR_NEEDS}" if variant.unfit_for_c else ""
+            self._has_compiler, self._obstacle = False, f"compiling failed ({_first_line(error)})"
+            self._warn(f"is not native code, because {self._obstacle}.{needs} {_GRAPH_INSTEAD}")
 
 
 _live: "weakref.WeakSet[Program]" = weakref.WeakSet()
@@ -356,6 +387,11 @@ def audit_programs_of(root: Any) -> None:
     """Before a result is handed out, audit whatever has been training `root`."""
     for program in [p for p in _live if any(root is own for own in p._roots)]:
         program.audit()
+
+
+@cache
+def _warn_once(message: str) -> None:
+    warn(message)
 
 
 def _first_line(error: Exception) -> str:

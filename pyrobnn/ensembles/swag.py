@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pyrobnn.engine.states import States
 from pyrobnn.core import checks
 from pyrobnn.core.calls import Model
 from pyrobnn.core.data import as_tensor
@@ -194,7 +195,7 @@ class _TwoStages(Training):
         )
         return state._replace(position=moved, mean=velocity)
 
-    def observe(self, first: int, states: Sequence[DescentState]) -> Block:
+    def observe(self, first: int, states: States[DescentState]) -> Block:
         if self.first_of_sgd is not None:
             for done, state in enumerate(states, first - self.first_of_sgd + 1):
                 if done % self.swag.collect_every == 0:

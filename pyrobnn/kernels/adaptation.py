@@ -119,9 +119,8 @@ class GradientWindows(Resumable):
             bisect_left(self._steps, first) : bisect_left(self._steps, first + count)
         ]
 
-    def add(self, gradients: Sequence[Tensor]) -> None:
-        if gradients:
-            self._gradients = torch.cat([self._gradients, torch.stack(list(gradients))])
+    def add(self, gradients: Tensor) -> None:
+        self._gradients = torch.cat([self._gradients, gradients])
 
     def take(self) -> Tensor:
         """(chains, samples, size)."""

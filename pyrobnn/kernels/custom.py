@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from pyrobnn.engine.states import States
 from pyrobnn.core.calls import Model
 from pyrobnn.core.processes import checksum
 from pyrobnn.core.snapshot import Names
@@ -177,7 +178,7 @@ class Custom(MinibatchKernel):
     def failure(self, state: Any, inputs: Tensors) -> NonFiniteError:
         return super().failure(state, inputs[1:])
 
-    def statistics(self, states: Sequence[Any]) -> dict[str, Tensor]:
+    def statistics(self, states: States[Any]) -> dict[str, Tensor]:
         found = [self.transition.statistics(_scaled(s, 1 / self._temperature)) for s in states]
         chains = self._step_sizes.shape
         for name, value in found[0].items():

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pyrobnn.engine.states import States
 from pyrobnn.core import checks
 from pyrobnn.core.calls import Model
 from pyrobnn.kernels.base import Kernel
@@ -74,7 +75,7 @@ class GGMC(MomentumKernel):
         momentum = momentum - self.braked(inputs, force) / 2 * force
         return MomentumState(position, value, gradient, momentum)
 
-    def statistics(self, states: Sequence[MomentumState]) -> dict[str, Tensor]:
+    def statistics(self, states: States[MomentumState]) -> dict[str, Tensor]:
         return temperatures("kinetic", self.potential.layout, stacked(states, "momentum").square())
 
 
@@ -85,11 +86,13 @@ class _TestedGGMC(HMC):
     reverse. The state's potential is that of all the data.
     """
 
-    def gradient_at(self, state: HMCState) -> Tensor:
+    has_plain_paths = False
+
+    def gradients_at(self, states: States[HMCState]) -> Tensor:
         if not self.potential.feed:
-            return state.gradient
+            return super().gradients_at(states)
         # The last batch helped to decide the test, so it says nothing fair about the position.
-        return self.evaluate(state.position, *self.fresh_batch())[1]
+        return torch.stack([self.evaluate(s.position, *self.fresh_batch())[1] for s in states])
 
     def propose(self, state: HMCState, step_size: Tensor) -> tuple[End, Tensor, Tensor]:
         potential, chains = self.potential, state.value.shape

@@ -8,17 +8,20 @@ and accepts their end with probability exp(-ΔH / T), for H = U + |m|² / 2. It 
 exactly.
 """
 
+import itertools
+from dataclasses import replace
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from pyrobnn.engine.states import States
 from pyrobnn.core import checks
 from pyrobnn.core.calls import Model
-from pyrobnn.engine.backends import Tensors
+from pyrobnn.engine.backends import CBackend, Tensors
 from pyrobnn.kernels.draws import DIVERGENCE, temperatures
-from pyrobnn.kernels.integrators import End, leapfrog
+from pyrobnn.kernels.integrators import End, choose, leapfrog
 from pyrobnn.kernels.metropolis import MetropolisKernel
 from pyrobnn.kernels.stepping import Point, StepInputs, StepSize, stacked
 
@@ -45,6 +48,7 @@ class HMC(MetropolisKernel):
     rate_power = 0.5
     stability_limit = 1.4  # the leapfrog is unstable at 2, and the jitter needs room
     momentum = 0.0  # the share of it that one transition leaves to the next
+    has_plain_paths = True  # a path takes no noise and no batches
 
     def __init__(
         self, model: Model, step_size: StepSize = None, *, num_steps: int = 32, **options: Any
@@ -81,22 +85,56 @@ class HMC(MetropolisKernel):
         )
         return tuple(tensor.contiguous() for tensor in (*end, work, value))
 
-    def scan(self, inputs: Iterator[Tensors], count: int, upcoming: int) -> Iterator[HMCState]:
-        """Only the leapfrog is compiled, so the number of steps costs no compile time."""
-        state, steps = self.state, self.num_steps
+    def scan(self, inputs: Iterator[Tensors], count: int, upcoming: int) -> States[Any]:
+        """One leapfrog step is compiled, so the number of steps costs no compile time."""
+        state, steps, first = self.state, self.num_steps, next(inputs)
+        inputs, end = itertools.chain([first], inputs), (state.position, state.momentum, state.gradient)
+        if self.has_plain_paths:
+            start, ends = (*state, *end, state.value), self._path_ends()
+            example, total = (*start, ends[0], state.value, *first), self.steps_taken + upcoming
+            options = {"carried": len(start), "smooth": slice(len(state), len(start) - 1)}
+            if backend := self.program.in_c(self._along_path, example, upcoming=total * steps, **options):
+                self.program.count(count * steps)
+                return self._whole_paths(backend, start, ends, inputs)
         batch = self.potential.draw_batches(state.value.shape, torch.Generator(state.value.device))
-        end = state.position, state.momentum, state.gradient
         example = (*end, state.value, state.step_size[:, None] * 1, *batch)
         self._leapfrog = self.program.backend(
             self.leapfrog_step, example, calls=count * steps, upcoming=upcoming * steps
         )
-        for own in inputs:
-            state = self.apply(state, *own)
-            yield state
+        return States.of(state := self.apply(state, *own) for own in inputs)
+
+    def _path_ends(self) -> Tensors:
+        """For each step of a path, whether it is the first and whether it is the last."""
+        flags = [[step == 0, step == self.num_steps - 1] for step in range(self.num_steps)]
+        return self.state.value.new_tensor(flags).unbind()
+
+    def _along_path(self, *tensors: Tensor) -> tuple[Tensor, ...]:
+        """A leapfrog step that may also begin or end a transition, so that C can run many."""
+        state, (*end, work, ends, jitter), given = HMCState(*tensors[:7]), tensors[7:13], tensors[13:]
+        inputs = self.step_inputs(*given)
+        is_first, is_last = (flag.expand_as(work) > 0 for flag in ends)
+        refreshed = state._replace(momentum=self.refreshed(state.momentum, inputs.noise))
+        state = choose(is_first, refreshed, state)
+        start = choose(is_first, End(state.position, state.momentum, state.gradient), End(*end))
+        step_size = _jittered(state.step_size * inputs.step_factor, jitter)[:, None]
+        *end, work, value = self.leapfrog_step(*start, work.where(~is_first, 0), step_size)
+        decided = self._tested(state, End(*end), work, value, inputs)
+        return (*choose(is_last, decided, state), *end, work)
+
+    def _whole_paths(
+        self, backend: CBackend, start: Tensors, ends: Tensors, inputs: Iterator[Tensors]
+    ) -> States[Any]:
+        def steps() -> Iterator[Tensors]:
+            for own in inputs:
+                jitter = torch.rand_like(self.state.value)
+                yield from ((flags, jitter, *own) for flags in ends)
+
+        found = backend.scan(start, steps(), every=self.num_steps)
+        return replace(found, columns=found.columns[: len(self.state)])
 
     def propose(self, state: HMCState, step_size: Tensor) -> tuple[End, Tensor, Tensor]:
         """The end of the path, the work along it, and U there."""
-        step_size = step_size * (1 + _JITTER * (2 * torch.rand_like(step_size) - 1))
+        step_size = _jittered(step_size, torch.rand_like(step_size))
         end, work = [state.position, state.momentum, state.gradient], 0 * state.value
         for _ in range(self.num_steps):
             *end, work, value = self._leapfrog(*end, work, step_size)
@@ -104,7 +142,12 @@ class HMC(MetropolisKernel):
 
     def step(self, state: HMCState, inputs: StepInputs) -> HMCState:
         state = state._replace(momentum=self.refreshed(state.momentum, inputs.noise))
-        end, work, value = self.propose(state, (state.step_size * inputs.step_factor)[:, None])
+        path = self.propose(state, (state.step_size * inputs.step_factor)[:, None])
+        return self._tested(state, *path, inputs)
+
+    def _tested(
+        self, state: HMCState, end: End, work: Tensor, value: Tensor, inputs: StepInputs
+    ) -> HMCState:
         log_ratio = (state.value - value - work) / inputs.temperature
         proposal = state._replace(value=value, **end._asdict())
         # Without the reversal, a chain that keeps some of its momentum would not be exact.
@@ -112,7 +155,7 @@ class HMC(MetropolisKernel):
         chosen: HMCState = self.decide(reversal, proposal, log_ratio, inputs)
         return chosen._replace(divergences=state.divergences + ~(log_ratio > -DIVERGENCE))
 
-    def statistics(self, states: Sequence[HMCState]) -> dict[str, Tensor]:
+    def statistics(self, states: States[HMCState]) -> dict[str, Tensor]:
         squares = stacked(states, "momentum").square()
         return {
             **super().statistics(states),
@@ -120,3 +163,7 @@ class HMC(MetropolisKernel):
             "diverging": self.newly_diverged(states),
             **temperatures("kinetic", self.potential.layout, squares),
         }
+
+
+def _jittered(step_size: Tensor, uniform: Tensor) -> Tensor:
+    return step_size * (1 + _JITTER * (2 * uniform - 1))

@@ -18,6 +18,7 @@ from pyro.ops.stats import effective_sample_size
 from torch import Tensor
 from torch.nn.functional import normalize
 
+from pyrobnn.engine.states import States
 from pyrobnn.core import checks
 from pyrobnn.core.calls import Model
 from pyrobnn.core.devices import widened
@@ -187,10 +188,10 @@ class MCLMC(SelfTuningKernel):
         half = self.plan.warmup // 2
         return [*(10 * 2**p for p in range(half.bit_length()) if 10 * 2**p < half), *self._phases]
 
-    def observe(self, first: int, states: Sequence[MCLMCState]) -> Block:
+    def observe(self, first: int, states: States[MCLMCState]) -> Block:
         if self._phases[0] <= first < self.plan.warmup:
-            watched = [(state.position / self.metric.scale)[:, self._watched] for state in states]
-            self._positions = torch.cat([self._positions, torch.stack(watched)])
+            watched = states.stacked(lambda state: state.position) / self.metric.scale
+            self._positions = torch.cat([self._positions, watched[..., self._watched]])
         return super().observe(first, states)
 
     def tune_step_size(self, step: int) -> None:
@@ -210,7 +211,7 @@ class MCLMC(SelfTuningKernel):
         self._follows_step &= ~(length > 0)
         state.length.copy_(torch.where(length > 0, length.maximum(state.step_size), state.length))
 
-    def statistics(self, states: Sequence[MCLMCState]) -> dict[str, Tensor]:
+    def statistics(self, states: States[MCLMCState]) -> dict[str, Tensor]:
         errors = stacked(states, "energy_error")
         return {
             "energy_error": errors,

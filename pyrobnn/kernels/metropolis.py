@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from pyrobnn.engine.states import States
 from pyrobnn.core import checks
 from pyrobnn.core.calls import Model
 from pyrobnn.kernels.integrators import choose
@@ -61,5 +62,5 @@ class MetropolisKernel(SelfTuningKernel):
         chosen = choose(inputs.uniform < acceptance, new, old)
         return chosen._replace(acceptance=acceptance, step_size=old.step_size * growth)
 
-    def statistics(self, states: Sequence[ChainState]) -> dict[str, Tensor]:
+    def statistics(self, states: States[ChainState]) -> dict[str, Tensor]:
         return {"acceptance_rate": stacked(states, "acceptance")}

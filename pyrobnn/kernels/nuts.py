@@ -7,8 +7,9 @@ weighted by exp(-energy). It targets exp(-U / temperature) exactly.
 import itertools
 import math
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -21,12 +22,14 @@ from pyrobnn.kernels.adaptation import WindowedAdaptation
 from pyrobnn.kernels.base import Kernel
 from pyrobnn.kernels.draws import KeptDraws, temperatures
 from pyrobnn.kernels.integrators import End, leapfrog
+from pyrobnn.kernels.native_trees import Grow, NativeTrees
 from pyrobnn.kernels.starts import Init
 from pyrobnn.run.method import Block
 
 _DEEPEST_TREE = 20
 _MOST_STEP_SIZE_TRIALS = 60
 _LONGEST_BURST = 64  # leapfrog steps between two looks at whether compiling pays
+_LONGEST_NATIVE_BURST = 4096
 
 
 class NUTS(Kernel):
@@ -40,6 +43,7 @@ class NUTS(Kernel):
         *("_tree", "_controls", "_generators", "_adaptations"),
         *("_steps", "steps_taken", "_has_diverged", "_steps_per_tree"),
     )
+    _native: NativeTrees | None = None
 
     def __init__(
         self,
@@ -65,6 +69,9 @@ class NUTS(Kernel):
                 f"max_tree_depth must be at most {_DEEPEST_TREE}; got {max_tree_depth}."
             )
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_native"}
+
     @property
     def settings(self) -> dict[str, Any]:
         return {**super().settings, "max_tree_depth": self.max_tree_depth}
@@ -72,6 +79,7 @@ class NUTS(Kernel):
     def begin(self, start: Tensor) -> None:
         # As a tensor, one piece of native code serves every temperature but the usual one.
         self._inverse_temperature = start.new_tensor(1 / self.temperature)
+        start = start.contiguous()
         self._tree = trajectory.empty_tree(start, *self._target(start), self.max_tree_depth)
         chains = len(start)
         self._generators = [spawn_generator(start.device) for _ in range(chains)]
@@ -146,15 +154,43 @@ class NUTS(Kernel):
             if not size and self._steps[chain] < goal:
                 self._begin_tree(chain)
         while self.steps_taken < goal:
-            self._grow_until_a_tree_ends(end - self.steps_taken)
-            finished = (self._tree.finished & (self._controls.step_size > 0)).tolist()
-            for chain in itertools.compress(itertools.count(), finished):
-                self._end_tree(chain)
-                self._controls.step_size[chain] = 0
-                if self._steps[chain] < goal:
-                    self._begin_tree(chain)
-            self.steps_taken = min(self._steps)
+            ended: list[list[_Ended]] = [[] for _ in self._steps]
+            try:
+                if trees := self._native_trees(end):
+                    self._grow_natively(trees, goal, ended)
+                else:
+                    self._grow_until_a_tree_ends(end - self.steps_taken)
+                    finished = (self._tree.finished & (self._controls.step_size > 0)).tolist()
+                    for chain in itertools.compress(itertools.count(), finished):
+                        ended[chain].append(self._next_tree(chain, goal))
+            finally:
+                for chain, own in enumerate(ended):
+                    self._keep_draws(chain, own)
+                self.steps_taken = min(self._steps)
             yield Block()
+
+    def _native_trees(self, end: int) -> NativeTrees | None:
+        upcoming = end * self._steps_per_tree
+        backend = self.program.in_c(self._target, [self.position], key="target", upcoming=upcoming)
+        if backend is None or not NativeTrees.can_use(backend, len(self._steps)):
+            return None
+        if self._native is None or self._native.backend.call is not backend.call:
+            self._native = NativeTrees(backend, self._tree, self._controls, self.max_tree_depth)
+        return self._native
+
+    def _grow_natively(self, trees: NativeTrees, goal: int, ended: list[list["_Ended"]]) -> None:
+        """Every chain takes equally many leapfrog steps, unless it reaches the goal."""
+        budget = min(trees.backend.executable.steps_between_interrupts, _LONGEST_NATIVE_BURST)
+        left = [budget] * len(ended)
+
+        def of_chain(chain: int, grow: Grow) -> None:
+            while left[chain] and self._steps[chain] < goal:
+                left[chain] -= grow(left[chain])
+                if self._tree.finished.tolist()[chain]:
+                    ended[chain].append(self._next_tree(chain, goal))
+
+        trees.run(of_chain, self._steps_per_tree)
+        self.program.count(budget - min(left))
 
     def _grow_until_a_tree_ends(self, trees_to_come: int) -> None:
         while True:
@@ -172,30 +208,57 @@ class NUTS(Kernel):
         controls.momentum[chain].normal_(generator=generator)
         controls.uniforms[chain].uniform_(generator=generator)
 
-    def _end_tree(self, chain: int) -> None:
-        tree, adaptation, plan = self._tree, self._adaptations[chain], self.plan
-        steps, before = tree.tally.steps.tolist()[chain], self._steps[chain]
-        acceptance = tree.tally.acceptance_sum.tolist()[chain] / steps
-        adaptation.update(self.position[chain], acceptance)
+    def _next_tree(self, chain: int, goal: int) -> "_Ended":
+        """Ends a finished tree, and begins another unless the chain is at its goal."""
+        (position, gradient, potential, energy), tally = self._tree.draw, self._tree.tally
+        numbers = tally.steps, tally.acceptance_sum, self._tree.diverging, energy, potential
+        steps, total, diverging, *energies = (tensor.tolist()[chain] for tensor in numbers)
+        adaptation, before = self._adaptations[chain], self._steps[chain]
+        adaptation.update(position := position[chain], total / steps)
+        self._has_diverged[chain] |= before >= self.plan.warmup and diverging
+        ended = _Ended(steps, total / steps, self._has_diverged[chain], adaptation.step_size, *energies)
+        if self.plan.draws(before + 1) > self.plan.draws(before):
+            ended = ended._replace(draw=torch.stack([position, gradient[chain]]))
+            self._has_diverged[chain] = False
         self._steps[chain] += 1
-        self._steps_per_tree += 0.02 * (steps - self._steps_per_tree)
-        self._has_diverged[chain] |= before >= plan.warmup and tree.diverging.tolist()[chain]
-        if plan.draws(before + 1) == plan.draws(before):
+        if self._steps[chain] < goal:
+            self._begin_tree(chain)
+        else:
+            self._controls.step_size[chain] = 0
+        return ended
+
+    def _keep_draws(self, chain: int, ended: list["_Ended"]) -> None:
+        for tree in ended:
+            self._steps_per_tree += 0.02 * (tree.steps - self._steps_per_tree)
+        if not (kept := [tree for tree in ended if tree.draw is not None]):
             return
-        rows, layout, temperature = slice(chain, chain + 1), self.potential.layout, self.temperature
-        energy, potential = tree.draw.energy.tolist()[chain], tree.draw.potential.tolist()[chain]
-        position = self.position[rows, None].clone()
-        virial = temperature * position * tree.draw.gradient[chain]
-        stats = {
+        *columns, draws = zip(*kept, strict=True)
+        steps, acceptance, diverging, step_size, energy, potential = map(np.array, columns)
+        position, gradient = torch.stack(draws, 1)[:, None]
+        layout, temperature = self.potential.layout, self.temperature
+        own = {
             "n_steps": steps,
-            "tree_depth": steps.bit_length(),
-            "diverging": self._has_diverged[chain],
+            "tree_depth": np.array([tree.steps.bit_length() for tree in kept]),
+            "diverging": diverging,
             "acceptance_rate": acceptance,
             "energy": energy,
             "lp": -potential,
-            "step_size": adaptation.step_size,
+            "step_size": step_size,
             "kinetic_temperature": 2 * temperature * (energy - potential) / layout.size,
-            **temperatures("configurational", layout, virial),
         }
-        self._has_diverged[chain] = False
-        self.keep(KeptDraws(rows, plan.draws(before), position, stats))
+        stats = {name: torch.from_numpy(values)[None] for name, values in own.items()}
+        stats |= temperatures("configurational", layout, temperature * position * gradient)
+        first = self.plan.draws(self._steps[chain]) - len(kept)
+        self.keep(KeptDraws(slice(chain, chain + 1), first, position, stats))
+
+
+class _Ended(NamedTuple):
+    """What a finished tree leaves."""
+
+    steps: int
+    acceptance: float
+    has_diverged: bool  # it, or any tree since the last draw
+    step_size: float
+    energy: float
+    potential: float
+    draw: Tensor | None = None  # the position and the gradient, if it is kept

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pyrobnn.engine.states import States
 from pyrobnn.core.calls import Model
 from pyrobnn.kernels.mala import MetropolisState
 from pyrobnn.kernels.metropolis import MetropolisKernel
@@ -37,9 +38,9 @@ class RandomWalk(MetropolisKernel):
     def guess(self, langevin_step: Tensor) -> Tensor:
         return (self.temperature * langevin_step / self.potential.layout.size).sqrt() * 4
 
-    def gradient_at(self, state: MetropolisState) -> Tensor:
+    def gradients_at(self, states: States[MetropolisState]) -> Tensor:
         """A step computes no gradient, so the state's is that of the start."""
-        return self.evaluate(state.position)[1]
+        return torch.stack([self.evaluate(state.position)[1] for state in states])
 
     def step(self, state: MetropolisState, inputs: StepInputs) -> MetropolisState:
         step_size = (state.step_size * inputs.step_factor)[:, None]

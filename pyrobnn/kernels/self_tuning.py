@@ -7,6 +7,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
+from pyrobnn.engine.states import States
 from pyrobnn.core.snapshot import Names
 from pyrobnn.kernels.stepping import ChainState, SteppingKernel, stacked
 
@@ -30,7 +31,7 @@ class SelfTuningKernel(SteppingKernel):
         sizes: Tensor = self.state.step_size
         return sizes
 
-    def newly_diverged(self, states: Sequence[ChainState]) -> Tensor:
+    def newly_diverged(self, states: States[ChainState]) -> Tensor:
         """For each kept draw, whether any step since the one before diverged."""
         counts = stacked(states, "divergences")
         before = counts.new_tensor(self._divergences).expand(len(counts))[:, None]

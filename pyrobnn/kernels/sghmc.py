@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from pyrobnn.engine.states import States
 from pyrobnn.core import checks
 from pyrobnn.core.calls import Model
 from pyrobnn.kernels.draws import temperatures
@@ -65,7 +66,7 @@ class SGHMC(MomentumKernel):
         value, gradient = self.potential.value_and_gradient(position, *inputs.batch)
         return MomentumState(position, value, gradient, momentum)
 
-    def statistics(self, states: Sequence[MomentumState]) -> dict[str, Tensor]:
+    def statistics(self, states: States[MomentumState]) -> dict[str, Tensor]:
         # However small the step, this momentum has variance 2 T / (1 + β).
         terms = (1 + self.momentum) / 2 * stacked(states, "momentum").square()
         return temperatures("kinetic", self.potential.layout, terms)

@@ -12,6 +12,7 @@ from pyrobnn.core.calls import Model
 from pyrobnn.core.devices import precise
 from pyrobnn.core.snapshot import Names
 from pyrobnn.engine.backends import Tensors
+from pyrobnn.engine.states import States
 from pyrobnn.errors import NonFiniteError
 from pyrobnn.kernels.adaptation import FEWEST_STEPS_TO_FIT, GradientWindows
 from pyrobnn.kernels.base import Kernel
@@ -104,14 +105,13 @@ class SteppingKernel(Kernel, PureMethod[ChainState]):
         """
         return 0.0
 
-    def statistics(self, states: Sequence[ChainState]) -> dict[str, Tensor]:
+    def statistics(self, states: States[ChainState]) -> dict[str, Tensor]:
         """Of the states that are kept as draws, each with the shape (chains, draws)."""
         return {}
 
-    def gradient_at(self, state: ChainState) -> Tensor:
-        """An unbiased gradient at the state's position."""
-        gradient: Tensor = state.gradient
-        return gradient
+    def gradients_at(self, states: States[ChainState]) -> Tensor:
+        """An unbiased gradient at each state's position: (states, chains, dimension)."""
+        return states.stacked(operator.attrgetter("gradient"))
 
     @property
     def schedule(self) -> Schedule:
@@ -199,22 +199,22 @@ class SteppingKernel(Kernel, PureMethod[ChainState]):
         return len(random), map(operator.add, zip(controls), random)
 
     def apply(self, state: ChainState, *inputs: Tensor) -> ChainState:
-        controls, noise, *batch = inputs
-        step_factor, noise_factor, adaptation = controls.unbind()
-        random = noise, batch.pop(0) if self.rejects else None, tuple(batch)
-        return self.step(
-            state, StepInputs(step_factor, noise_factor, adaptation, self._temperature, *random)
-        )
+        return self.step(state, self.step_inputs(*inputs))
 
-    def observe(self, first: int, states: Sequence[ChainState]) -> Block:
+    def step_inputs(self, controls: Tensor, noise: Tensor, *rest: Tensor) -> StepInputs:
+        step_factor, noise_factor, adaptation = controls.unbind()
+        random = noise, rest[0] if self.rejects else None, rest[self.rejects :]
+        return StepInputs(step_factor, noise_factor, adaptation, self._temperature, *random)
+
+    def observe(self, first: int, states: States[ChainState]) -> Block:
         plan, potential = self.plan, self.potential
-        wanted = self._windows.wanted(first, len(states))
-        self._windows.add([self.gradient_at(states[step - first]) for step in wanted])
+        if wanted := self._windows.wanted(first, len(states)):
+            self._windows.add(self.gradients_at(states[[step - first for step in wanted]]))
         if numbers := range(plan.draws(first), plan.draws(self.steps_taken)):
             steps = [plan.steps(number + 1) - 1 for number in numbers]
-            kept = [states[step - first] for step in steps]
+            kept = states[[step - first for step in steps]]
             positions, values = stacked(kept, "position"), stacked(kept, "value")
-            gradients = torch.stack([self.gradient_at(state) for state in kept], 1)
+            gradients = self.gradients_at(kept).transpose(0, 1)
             factors = values.new_tensor([self._factor(step) for step in steps])
             stats = {
                 "step_size": self.step_sizes[:, None] * factors,
@@ -266,9 +266,9 @@ class SteppingKernel(Kernel, PureMethod[ChainState]):
         return self._temperature.new_tensor(rows).unbind()
 
 
-def stacked(states: Sequence[ChainState], field: str) -> Tensor:
+def stacked(states: States[ChainState], field: str) -> Tensor:
     """One field of several states, as (chains, states, ...)."""
-    return torch.stack([getattr(state, field) for state in states], 1)
+    return states.stacked(operator.attrgetter(field)).transpose(0, 1)
 
 
 def _least_spread(potential: Potential, gradients: Tensor) -> Tensor:

@@ -67,7 +67,7 @@ def empty_tree(position: Tensor, potential: Tensor, gradient: Tensor, max_depth:
     return Tree(
         End(*vectors(3)),
         End(*vectors(3)),
-        Leaf(position.clone(), gradient.clone(), potential.clone(), *numbers(1)),
+        Leaf(position.clone(), gradient.contiguous().clone(), potential.clone(), *numbers(1)),
         Leaf(*vectors(2), *numbers(2)),
         Tally(*numbers(4), *numbers(3, torch.int64)),
         position.new_zeros(chains, max(max_depth - 1, 1), size),

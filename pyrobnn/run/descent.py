@@ -13,6 +13,8 @@ from pyrobnn.core.randomness import forked_random_state
 from pyrobnn.core.snapshot import Names
 from pyrobnn.engine.backends import Tensors
 from pyrobnn.engine.program import CompileMode, Program
+from pyrobnn.engine.states import States
+from operator import attrgetter
 from pyrobnn.errors import NonFiniteError
 from pyrobnn.run import optimisers
 from pyrobnn.run.driver import Driver
@@ -104,10 +106,10 @@ class Descent(PureMethod[DescentState]):
     def checked(self, state: DescentState) -> Tensors:
         return state.loss, state.position, state.mean, state.square
 
-    def observe(self, first: int, states: Sequence[DescentState]) -> Block:
+    def observe(self, first: int, states: States[DescentState]) -> Block:
         if len(self.losses) < len(self.rates):
             self.losses = F.pad(self.losses, (0, 0, 0, len(self.rates) - len(self.losses)))
-        losses = self.losses[first : self.steps_taken] = torch.stack([s.loss for s in states])
+        losses = self.losses[first : self.steps_taken] = states.stacked(attrgetter("loss"))
         return Block(losses.mean(1).tolist())
 
     def learned(self) -> dict[str, Tensor]:

@@ -3,6 +3,7 @@
 import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
@@ -12,6 +13,7 @@ from pyrobnn.core.snapshot import Names, Resumable
 from pyrobnn.engine.backends import Tensors
 from pyrobnn.engine.graph import ALL_OUTPUTS
 from pyrobnn.engine.program import Program, Route
+from pyrobnn.engine.states import States
 from pyrobnn.errors import NonFiniteError
 from pyrobnn.run.guard import all_finite
 
@@ -103,7 +105,7 @@ class PureMethod(Method, Generic[State]):
         """Change the state, or what the step reads."""
 
     @abstractmethod
-    def observe(self, first: int, states: Sequence[State]) -> Block:
+    def observe(self, first: int, states: States[State]) -> Block:
         """Keep what is wanted of the states after each step from `first` on."""
 
     @abstractmethod
@@ -120,8 +122,8 @@ class PureMethod(Method, Generic[State]):
     def named(self, tensors: Tensors) -> State:
         return tuple.__new__(type(self.state), tensors)
 
-    def scan(self, inputs: Iterator[Tensors], count: int, upcoming: int) -> Iterator[State]:
-        """The state after each step of a block."""
+    def scan(self, inputs: Iterator[Tensors], count: int, upcoming: int) -> States[Any]:
+        """The flat state after each step of a block."""
         start, first = self.flat(self.state), next(inputs)
 
         def step(*tensors: Tensor) -> tuple[Tensor, ...]:
@@ -135,8 +137,9 @@ class PureMethod(Method, Generic[State]):
             calls=count,
             upcoming=upcoming,
             smooth=self.smooth_fields,
+            carried=len(start),
         )
-        return map(self.named, backend.scan(start, itertools.chain([first], inputs)))
+        return backend.scan(start, itertools.chain([first], inputs))
 
     def advance(self, goal: int, end: int) -> Iterator[Block]:
         while (first := self.steps_taken) < goal:
@@ -149,12 +152,8 @@ class PureMethod(Method, Generic[State]):
     def _run_block(self, first: int, count: int, inputs: Iterable[Tensors], upcoming: int) -> Block:
         """If a step fails, the steps before it are kept."""
         inputs, used = itertools.tee(inputs)
-        states: list[State] = []
-        error = None
-        try:
-            states.extend(self.scan(inputs, count, upcoming))
-        except Exception as raised:  # perhaps only because an earlier step gave NaN
-            error = raised
+        states = replace(self.scan(inputs, count, upcoming), named=self.named)
+        error = states.error  # perhaps only because an earlier step gave NaN
         good = self._count_finite(states)
         if good:
             self.state, self.steps_taken = states[good - 1], first + good
@@ -165,8 +164,10 @@ class PureMethod(Method, Generic[State]):
             raise error
         return block
 
-    def _count_finite(self, states: Sequence[State]) -> int:
-        losses = [self.checked(state)[0] for state in states]
-        if not states or all_finite([torch.stack(losses), *self.checked(states[-1])[1:]]):
+    def _count_finite(self, states: States[State]) -> int:
+        if not states:
+            return 0
+        losses = states.stacked(lambda state: self.checked(state)[0])
+        if all_finite([losses, *self.checked(states[-1])[1:]]):
             return len(states)
         return next(i for i, state in enumerate(states) if not all_finite(self.checked(state)))

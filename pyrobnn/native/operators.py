@@ -1,0 +1,353 @@
+"""Torch's other operators, on views. Arguments come in the order of the schema.
+
+Each function first gets the shape and type of the recorded result. Its own result is reshaped and
+cast to those, so none has to drop dimensions of size one.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+import torch
+
+from pyrobnn.native import arrays
+from pyrobnn.native.arrays import arange, matmul, positions, reduced
+from pyrobnn.native.formulas import absolute, exp, log, log_sigmoid, power, sqrt
+from pyrobnn.native.nodes import Index, UnsupportedError
+from pyrobnn.native.views import Operand, View, new_dims, position_in
+
+Dims = int | Sequence[int] | None
+
+_LONGEST_RUNNING_SUM = 128  # it takes quadratic work
+
+
+class Result(NamedTuple):
+    shape: Sequence[int]
+    dtype: torch.dtype
+
+    def of(self, value: Operand) -> View:
+        view = value if isinstance(value, View) else View.full((), value, self.dtype)
+        return view.to(self.dtype).expand(self.shape)
+
+
+def _slice(x: View, dim: int, start: int | None, end: int | None, step: int) -> View:
+    chosen = range(x.shape[dim])[start:end:step]
+    return x.narrow(dim, chosen.start, len(chosen), step)
+
+
+def _select(x: View, dim: int, index: int) -> View:
+    return x.at(dim, Index(index % x.shape[dim]), ())
+
+
+def _split(x: View, sizes: int | Sequence[int], dim: int) -> list[View]:
+    total = x.shape[dim]
+    starts = [*range(0, total, sizes), total] if isinstance(sizes, int) else [0, *accumulate(sizes)]
+    return [x.narrow(dim, start, end - start) for start, end in zip(starts, starts[1:], strict=False)]
+
+
+def _diagonal(x: View, offset: int, first: int, second: int) -> View:
+    ends = [first % x.rank, second % x.rank]
+    x = x.permute([*(dim for dim in range(x.rank) if dim not in ends), *ends])
+    row, column = max(-offset, 0), max(offset, 0)
+    new = new_dims([min(x.shape[-2] - row, x.shape[-1] - column)])
+    steps = position_in(new[0]).steps
+    return x.merged(-1).merged(-2).at(-1, Index(column, steps), ()).at(-1, Index(row, steps), new)
+
+
+def _flip(x: View, dims: Sequence[int]) -> View:
+    for dim in dims:
+        x = x.narrow(dim, x.shape[dim] - 1, x.shape[dim], -1)
+    return x
+
+
+def _reshape(out: Result, x: View, *_: Any) -> View:
+    return x.reshape(out.shape)
+
+
+# Their results share memory with their first argument.
+VIEWS: dict[str, Callable[..., Any]] = {
+    **dict.fromkeys(("view", "_unsafe_view", "reshape", "squeeze", "unsqueeze", "alias"), _reshape),
+    "expand": lambda out, x, *_: x.expand(out.shape),
+    "permute": lambda _, x, order: x.permute(order),
+    "transpose": lambda _, x, *dims: x.transpose(*dims),
+    "t": lambda _, x: x.transpose(),
+    "slice": lambda _, *given: _slice(*given),
+    "select": lambda _, *given: _select(*given),
+    "diagonal": lambda _, *given: _diagonal(*given),
+    "split": lambda _, *given: _split(*given),
+    "split_with_sizes": lambda _, *given: _split(*given),
+    "unbind": lambda _, x, dim: [_select(x, dim, index) for index in range(x.shape[dim])],
+}
+
+
+def _padded(out: Result, values: View, view: Callable[..., View], *given: Any) -> View:
+    """The gradient of a view."""
+    return arrays.overwritten(out.of(0), view(arrays.blank(out.shape), *given), values)
+
+
+def _pad(out: Result, x: View, widths: Sequence[int], value: float) -> View:
+    if min(widths) < 0:
+        raise UnsupportedError("it pads by a negative width")
+    part = arrays.blank(out.shape)
+    for back, before in enumerate(widths[::2], 1):
+        part = part.narrow(-back, before, x.shape[-back])
+    return arrays.overwritten(out.of(value), part, x)
+
+
+def _repeat(out: Result, x: View, counts: Sequence[int]) -> View:
+    pairs = list(zip(counts, [1] * (len(counts) - x.rank) + x.shape, strict=True))
+    spaced = x.reshape([size for _, own in pairs for size in (1, own)])
+    return spaced.expand([size for pair in pairs for size in pair])
+
+
+def _sum(x: View, dims: Dims = None) -> View:
+    if x.dtype == torch.bool:  # counted in floating point, as any sum over rows is
+        x = x.to(torch.float32 if math.prod(x.shape) <= 2**24 else torch.float64)
+    return reduced("sum", dims, x)
+
+
+def _total(out: Result, x: View, dims: Any = None, *_: Any) -> View:
+    dims = None if isinstance(dims, torch.dtype) else dims
+    return _sum(x if x.dtype == torch.bool else x.to(out.dtype), dims)
+
+
+def _mean(x: View, dims: Dims) -> View:
+    total = _sum(x, dims)
+    return total / (math.prod(x.shape) // math.prod(total.shape))
+
+
+def _variance(out: Result, x: View, dims: Dims, correction: Any, *_: Any) -> View:
+    count = math.prod(x.shape) // math.prod(out.shape)
+    squares = _sum(power(x - _mean(x, dims), 2), dims)
+    return squares / max(count - (1 if correction is None else correction), 0)
+
+
+def _extreme(op: str, out: Result, x: View, dim: Any = None, *_: Any) -> Any:
+    """The value, and the first position at which it or a NaN stands."""
+    if isinstance(dim, View):
+        return x.to(out.dtype).apply(f"{op}imum", dim.to(out.dtype))
+    best = reduced(op, dim, x)
+    if dim is None or not x.rank:
+        return best if dim is None else (best, View.full((), 0, torch.int64))
+    return best, reduced("min", dim, (x.eq(best) | x.ne(x)).where(positions(x, dim), x.shape[dim]))
+
+
+def _position_of(op: str, out: Result, x: View, dim: int | None, *_: Any) -> Any:
+    return _extreme(op, out, *((x.reshape([math.prod(x.shape)]), 0) if dim is None else (x, dim)))[1]
+
+
+def _logsumexp(x: View, dims: Dims) -> View:
+    top = reduced("max", dims, x)
+    top = absolute(top).eq(math.inf).where(0, top)
+    return log(_sum(exp(x - top), dims)) + top
+
+
+def _softmax(x: View, dim: int, is_log: bool) -> View:
+    shifted = x - reduced("max", dim, x)
+    total = _sum(exp(shifted), dim)
+    return shifted - log(total) if is_log else exp(shifted) / total
+
+
+def _norm(out: Result, x: View, order: float, dims: Dims, *_: Any) -> View:
+    if order not in (1, 2):
+        raise UnsupportedError(f"it takes a norm of order {order}")
+    x = x.to(out.dtype)
+    return _sum(absolute(x), dims) if order == 1 else sqrt(_sum(x * x, dims))
+
+
+def _cumsum(out: Result, x: View, dim: int, *_: Any) -> View:
+    if not x.rank or x.shape[dim] > _LONGEST_RUNNING_SUM:
+        raise UnsupportedError("it takes a long running sum")
+    terms = x.to(out.dtype).unsqueeze(dim := dim % x.rank)
+    ends = arange(x.shape[dim]).reshape([x.shape[dim]] + [1] * (x.rank - dim))
+    return _sum((positions(terms, dim + 1) <= ends).where(terms, 0), dim + 1)
+
+
+def _layer_norm(_: Result, x: View, shape: Sequence[int], weight: Any, bias: Any, eps: float) -> Any:
+    dims = range(-len(shape), 0)
+    mean = _mean(x, dims)
+    scale = 1 / sqrt(_mean(power(x - mean, 2), dims) + eps)
+    return (x - mean) * scale * (weight or 1) + (bias or 0), mean, scale
+
+
+def _layer_norm_backward(
+    _: Result, g: View, x: View, shape: Sequence[int], mean: View, scale: View, weight: Any, *__: Any
+) -> Any:
+    dims, rows = range(-len(shape), 0), range(x.rank - len(shape))
+    unit, scaled = (x - mean) * scale, g * (weight or 1)
+    by_x = (scaled - _mean(scaled, dims) - unit * _mean(scaled * unit, dims)) * scale
+    return by_x, *(_sum(terms, rows) if rows else terms for terms in (g * unit, g))
+
+
+def _cross_entropy(_: Result, x: View, y: View, weight: Any, odds: Any, reduction: int) -> View:
+    terms = (1 - y) * x - log_sigmoid(x) * (1 if odds is None else (odds - 1) * y + 1)
+    terms = terms * (weight or 1)
+    return (terms, _mean(terms, None), _sum(terms))[reduction]
+
+
+def _along(x: View, dim: int, index: View) -> list[View]:
+    """The indices of `gather` and `scatter`."""
+    return [index if own == dim % x.rank else positions(index, own) for own in range(x.rank)]
+
+
+def _advanced(x: View, given: Sequence[View | None]) -> list[View]:
+    """NumPy's rules for where the indices' own dimensions go."""
+    chosen = {dim: index for dim, index in enumerate(given) if index is not None}
+    if any(index.dtype != torch.int64 for index in chosen.values()):
+        raise UnsupportedError("it indexes with a mask")
+    rest, rank = [d for d in range(x.rank) if d not in chosen], max(i.rank for i in chosen.values())
+    before = min(chosen) if max(chosen) - min(chosen) < len(chosen) else 0
+    indices = {dim: i.reshape(i.shape + [1] * (len(rest) - before)) for dim, i in chosen.items()}
+    for order, dim in enumerate(rest):
+        after = len(rest) - order - 1 + rank * (order < before)
+        indices[dim] = arange(x.shape[dim]).reshape([x.shape[dim]] + [1] * after)
+    return [indices[dim] for dim in range(x.rank)]
+
+
+def _only(x: View, dim: int, index: View) -> list[View]:
+    return _advanced(x, [*[None] * (dim % x.rank), index.reshape([math.prod(index.shape)])])
+
+
+def _scatter_add(_: Result, x: View, dim: int, index: View, values: View) -> View:
+    for own, size in enumerate(index.shape):
+        values = values.narrow(own, 0, size)
+    return x + arrays.scattered(x.shape, _along(x, dim, index), values)
+
+
+def _scatter(out: Result, x: View, dim: int, index: View, values: Operand, *how: Any) -> View:
+    if how or (isinstance(values, View) and (index.shape[dim] > 1 or values.shape != index.shape)):
+        raise UnsupportedError("it scatters values that may collide")
+    ones = View.full(index.shape, 1, torch.float32)
+    is_hit = arrays.scattered(x.shape, _along(x, dim, index), ones) > 0
+    if isinstance(values, View):
+        values = _scatter_add(out, out.of(0), dim, index, values)
+    return is_hit.where(values, x)
+
+
+def _index_put(out: Result, x: View, given: Any, values: View, adds: bool, *_: Any) -> View:
+    if not adds:
+        raise UnsupportedError("it assigns to indexed elements")
+    return x + arrays.scattered(x.shape, _advanced(x, given), values.to(x.dtype), wraps=True)
+
+
+def _embedding_backward(
+    out: Result, g: View, index: View, _: int, padding: int, by_frequency: bool
+) -> View:
+    if by_frequency:
+        raise UnsupportedError("it scales an embedding's gradient by frequency")
+    g = g if padding < 0 else index.eq(padding).unsqueeze(-1).where(0, g)
+    return arrays.scattered(out.shape, _advanced(out.of(0), [index]), g)
+
+
+def _triangle(x: View, diagonal: int, is_upper: bool) -> View:
+    above = positions(x, -1) - positions(x, -2)
+    return (above >= diagonal if is_upper else above <= diagonal).where(x, 0)
+
+
+def _cholesky(_: Result, x: View, is_upper: bool, *__: Any) -> Any:
+    factor = arrays.factorised("cholesky", x.transpose() if is_upper else x)
+    failures = _sum(factor.ne(factor), (-1, -2)) > 0
+    return factor.transpose() if is_upper else factor, failures
+
+
+def _solve_triangular(
+    _: Result, matrix: View, given: View, is_upper: bool, is_left: bool, is_unit: bool
+) -> View:
+    """By the inverse, so that each of the given rows is solved alone."""
+    if is_unit:
+        matrix = positions(matrix, -1).eq(positions(matrix, -2)).where(1, matrix)
+    inverse = arrays.factorised("invert_lower", matrix.transpose() if is_upper else matrix)
+    inverse = inverse.transpose() if is_upper else inverse
+    return matmul(inverse, given) if is_left else matmul(given, inverse)
+
+
+def _cholesky_solve(out: Result, given: View, factor: View, is_upper: bool) -> View:
+    inverse = arrays.factorised("invert_lower", factor.transpose() if is_upper else factor)
+    return matmul(inverse.transpose(), matmul(inverse, given))
+
+
+def _add_product(_: Result, bias: View, x: View, y: View, beta: float, alpha: float) -> View:
+    product = (matmul(x, y) if y.rank > 1 else reduced("sum", -1, x, y).reshape(x.shape[:1])) * alpha
+    return product + bias * beta if beta else product
+
+
+def _arange(out: Result, *given: Any) -> View:
+    numbers = [number for number in given[:3] if isinstance(number, int | float)]
+    start, step = numbers[0] if len(numbers) > 1 else 0, numbers[2] if len(numbers) > 2 else 1
+    return arange(out.shape[0]).to(out.dtype) * step + start
+
+
+_FILLED = {"zeros": 0, "ones": 1, "empty": 0}
+
+OPERATORS: dict[str, Callable[..., Any]] = {
+    **{
+        form.format(name): lambda out, *_, value=value: out.of(value)
+        for name, value in _FILLED.items()
+        for form in ("{}", "{}_like", "new_{}")
+    },
+    **dict.fromkeys(("zero", "empty_strided", "new_empty_strided"), lambda out, *_: out.of(0)),
+    **dict.fromkeys(("clone", "_to_copy", "scalar_tensor"), lambda out, x, *_: out.of(x)),
+    **dict.fromkeys(("full", "full_like", "fill", "copy"), lambda out, _, x, *__: out.of(x)),
+    "new_full": lambda out, _, __, x, *___: out.of(x),
+    "arange": _arange,
+    "eye": lambda out, *_: positions(out.of(0), 0).eq(positions(out.of(0), 1)),
+    "where": lambda out, mask, x, y: mask.where(out.of(x), out.of(y)),
+    "masked_fill": lambda out, x, mask, value: mask.where(out.of(value), x),
+    "log_sigmoid_forward": lambda _, x: (log_sigmoid(x), x),
+    "binary_cross_entropy_with_logits": _cross_entropy,
+    "flip": lambda _, *given: _flip(*given),
+    "repeat": _repeat,
+    "constant_pad_nd": _pad,
+    "cat": lambda out, parts, dim: arrays.concatenated([p.to(out.dtype) for p in parts if p], dim),
+    "stack": lambda out, parts, dim: arrays.concatenated(
+        [part.to(out.dtype).unsqueeze(dim) for part in parts], dim
+    ),
+    "slice_backward": lambda out, g, _, *given: _padded(out, g, _slice, *given),
+    "select_backward": lambda out, g, _, *given: _padded(out, g, _select, *given),
+    "diagonal_backward": lambda out, g, _, *given: _padded(out, g, _diagonal, *given),
+    "diag_embed": lambda out, x, *given: _padded(out, x, _diagonal, *given),
+    "tril": lambda _, x, diagonal: _triangle(x, diagonal, False),
+    "triu": lambda _, x, diagonal: _triangle(x, diagonal, True),
+    "trace": lambda _, x: _sum(_diagonal(x, 0, 0, 1)),
+    "sum": _total,
+    "mean": lambda out, x, dims=None, *_: _mean(
+        x.to(out.dtype), None if isinstance(dims, torch.dtype) else dims
+    ),
+    "var": _variance,
+    "std": lambda *given: sqrt(_variance(*given)),
+    "any": lambda _, x, dims=None, *__: _sum(x.to(torch.bool), dims) > 0,
+    "all": lambda _, x, dims=None, *__: _sum(~x.to(torch.bool), dims).eq(0),
+    "amax": lambda _, x, dims, *__: reduced("max", dims, x),
+    "amin": lambda _, x, dims, *__: reduced("min", dims, x),
+    "max": lambda *given: _extreme("max", *given),
+    "min": lambda *given: _extreme("min", *given),
+    "argmax": lambda *given: _position_of("max", *given),
+    "argmin": lambda *given: _position_of("min", *given),
+    "logsumexp": lambda out, x, dims, _: _logsumexp(x.to(out.dtype), dims),
+    "_softmax": lambda _, x, dim, __: _softmax(x, dim, False),
+    "_log_softmax": lambda _, x, dim, __: _softmax(x, dim, True),
+    "_softmax_backward_data": lambda _, g, y, dim, __: y * (g - _sum(g * y, dim)),
+    "_log_softmax_backward_data": lambda _, g, y, dim, __: g - exp(y) * _sum(g, dim),
+    "linalg_vector_norm": _norm,
+    "cumsum": _cumsum,
+    "native_layer_norm": _layer_norm,
+    "native_layer_norm_backward": _layer_norm_backward,
+    **dict.fromkeys(("mm", "bmm"), lambda _, x, y: matmul(x, y)),
+    **dict.fromkeys(("mv", "dot"), lambda _, x, y: reduced("sum", -1, x, y)),
+    **dict.fromkeys(("addmm", "baddbmm", "addmv"), _add_product),
+    "gather": lambda _, x, dim, index, __: arrays.gathered(x, _along(x, dim, index)),
+    "index": lambda _, x, given: arrays.gathered(x, _advanced(x, given), wraps=True),
+    "index_select": lambda _, x, dim, index: arrays.gathered(x, _only(x, dim, index)),
+    "embedding": lambda _, x, index, *__: arrays.gathered(x, _advanced(x, [index])),
+    "scatter_add": _scatter_add,
+    "scatter": _scatter,
+    **dict.fromkeys(("index_put", "_index_put_impl"), _index_put),
+    "index_add": lambda _, x, dim, index, values, alpha: (
+        x + arrays.scattered(x.shape, _only(x, dim, index), values * alpha)
+    ),
+    "embedding_dense_backward": _embedding_backward,
+    "linalg_cholesky_ex": _cholesky,
+    "linalg_solve_triangular": _solve_triangular,
+    "cholesky_solve": _cholesky_solve,
+}
