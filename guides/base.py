@@ -106,6 +106,11 @@ class Guide(AutoGuide):
     def notice(self, call: Call, read: Callable[[str], Tensor] | None = None) -> None:
         """Hear of some training rows, outside any compiled step. `read` gives the parameters."""
 
+    @property
+    def listens(self) -> bool:
+        """Whether `notice` does anything."""
+        return type(self).notice is not Guide.notice
+
     def _notice_if_eager(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if self.prototype_trace is not None and torch.is_grad_enabled() and checks.are_immediate():
             call = Call.padded(self.model, args, kwargs)

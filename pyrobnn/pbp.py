@@ -17,12 +17,12 @@ import torch
 from torch import Tensor, nn
 from torch import distributions as dist
 
-from pyrobnn.engine.states import States
 from pyrobnn.core import checks
 from pyrobnn.core.calls import ABSENT, Call
 from pyrobnn.core.snapshot import Names
 from pyrobnn.engine.backends import Tensors
 from pyrobnn.engine.program import CompileMode, Program
+from pyrobnn.engine.states import States
 from pyrobnn.errors import NonFiniteError
 from pyrobnn.likelihoods import Gaussian
 from pyrobnn.models import BNN

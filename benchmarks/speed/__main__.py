@@ -13,12 +13,18 @@ OURS = Entry("pyrobnn")
 # So small a step fills every tree at any size; otherwise some chains would idle, or diverge.
 FULL_TREES = Entry("pyrobnn", {"step_size": 1e-5})
 PYRO = {"Pyro": Entry("pyro"), "Pyro, no validation": Entry("pyro", {"validate": False})}
+NUMPYRO = {
+    "NumPyro": Entry("numpyro"),
+    "NumPyro, vectorized": Entry("numpyro", {"vectorized": True}),
+}
 OTHERS = {
     "svi": {**PYRO, "NumPyro": Entry("numpyro"), "NumPyro, scan": Entry("numpyro", {"scan": True})},
-    "nuts": {
-        "Pyro": Entry("pyro"),
-        "NumPyro": Entry("numpyro"),
-        "NumPyro, vectorized": Entry("numpyro", {"vectorized": True}),
+    "fit": {"NumPyro, scan": Entry("numpyro")},
+    "nuts": {"Pyro": Entry("pyro"), **NUMPYRO},
+    "hierarchical": NUMPYRO,
+    "mclmc": {
+        "BlackJAX": Entry("blackjax"),
+        "BlackJAX, vmap": Entry("blackjax", {"vectorized": True}),
     },
     "sgld": {"BlackJAX": Entry("blackjax"), "posteriors": Entry("posteriors")},
     "predict": {**PYRO, "NumPyro": Entry("numpyro")},
@@ -83,7 +89,7 @@ def first_results(entry: Entry, steps: int, processes: int) -> list[float]:
     with tempfile.TemporaryDirectory() as cache:
         for _ in range(processes):
             work = replace(WORKLOADS["SVI step, small"], units=steps)
-            worker = Worker(entry, work, TORCHINDUCTOR_CACHE_DIR=cache, TMPDIR=cache)
+            worker = Worker(entry, work, PYROBNN_CACHE=cache, TMPDIR=cache)
             seconds.append(worker.run()[0])
             worker.close()
     return seconds

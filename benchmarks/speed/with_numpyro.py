@@ -9,7 +9,7 @@ import numpyro.distributions as dist
 from numpyro.infer import NUTS, SVI, Predictive, Trace_ELBO, init_to_median
 from numpyro.infer.autoguide import AutoNormal
 
-from benchmarks.speed.workloads import CHAINS, NUTS_STEP_SIZE, Timed, Workload
+from benchmarks.speed.workloads import CHAINS, GROUPS, NUTS_STEP_SIZE, Timed, Workload
 
 
 def build(work: Workload):
@@ -60,11 +60,32 @@ def svi(work: Workload, scan: bool = False) -> Timed:
     return run
 
 
+def fit(work: Workload) -> Timed:
+    return svi(work, scan=True)
+
+
 def nuts(work: Workload, vectorized: bool = False) -> Timed:
+    return _leapfrogs(build(work), work.data(), vectorized)
+
+
+def hierarchical(work: Workload, vectorized: bool = False) -> Timed:
+    def model(x, groups, counts):
+        slopes = numpyro.sample("slopes", dist.Normal(0.0, 1.0).expand([x.shape[1]]).to_event(1))
+        spread = numpyro.sample("spread", dist.HalfNormal(1.0))
+        with numpyro.plate("groups", GROUPS):
+            effects = numpyro.sample("effects", dist.Normal(0.0, spread))
+        with numpyro.plate("data", len(x)):
+            rates = jnp.exp(x @ slopes + effects[groups])
+            numpyro.sample("counts", dist.Poisson(rates), obs=counts)
+
+    return _leapfrogs(model, work.counts(), vectorized)
+
+
+def _leapfrogs(model, arrays, vectorized: bool) -> Timed:
     """The kernel's own loop, without the set-up of `MCMC.run`."""
-    data = tuple(map(jnp.asarray, work.data()))
+    data = tuple(map(jnp.asarray, arrays))
     options = {"adapt_step_size": False, "adapt_mass_matrix": False}
-    kernel = NUTS(build(work), step_size=NUTS_STEP_SIZE, init_strategy=init_to_median, **options)
+    kernel = NUTS(model, step_size=NUTS_STEP_SIZE, init_strategy=init_to_median, **options)
     keys = jax.random.split(jax.random.PRNGKey(0), CHAINS)
     states = [kernel.init(key, 0, None, data, {}) for key in ([keys] if vectorized else keys)]
 

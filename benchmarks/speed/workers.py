@@ -1,4 +1,4 @@
-"""Timing libraries side by side: each in a process of its own, all on the same single core."""
+"""Timing libraries side by side: each in a process of its own, all on the same core."""
 
 import importlib
 import multiprocessing
@@ -13,12 +13,13 @@ from benchmarks.speed.workloads import Workload
 class Entry(NamedTuple):
     library: str
     options: dict[str, Any] = {}  # noqa: RUF012
+    cores: int = 1
 
 
 def _serve(connection: Any, entry: Entry, work: Workload, variables: dict[str, str]) -> None:
     os.environ.update(variables)
     if hasattr(os, "sched_setaffinity"):  # JAX has no setting for one thread
-        os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
+        os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[-entry.cores :])
     module = importlib.import_module(f"benchmarks.speed.with_{entry.library}")
     start, run = time.perf_counter(), None
     while connection.recv():

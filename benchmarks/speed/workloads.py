@@ -10,7 +10,8 @@ Timed = Callable[[], int]
 
 NUTS_STEP_SIZE = 0.002  # small enough for trees of hundreds of steps, as on real networks
 SGLD_STEP_SIZE = 1e-6
-CHAINS = 4
+MCLMC_STEP_SIZE, MCLMC_LENGTH = 0.02, 1.0
+CHAINS, GROUPS = 4, 9
 
 
 @dataclass(frozen=True)
@@ -24,7 +25,12 @@ class Workload:
 
     @property
     def classifies(self) -> bool:
-        return self.sizes[-1] > 1
+        return self.sizes[-1] > 2
+
+    @property
+    def is_estimators(self) -> bool:
+        """The default regressor's model: relevances, and Student-t noise of varying width."""
+        return self.sizes[-1] == 2
 
     def data(self) -> tuple[np.ndarray, np.ndarray]:
         generator = np.random.default_rng(0)
@@ -32,6 +38,13 @@ class Workload:
         if self.classifies:
             return x, x[:, : self.sizes[-1]].argmax(1)
         return x, (np.sin(x[:, 0]) + 0.3 * generator.normal(size=len(x))).astype(np.float32)
+
+    def counts(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Inputs, groups and counts, for a Poisson regression with an effect for each group."""
+        generator, x = np.random.default_rng(1), self.data()[0]
+        groups = generator.integers(GROUPS, size=len(x))
+        rates = np.exp(0.3 * x[:, 0] + 0.5 * generator.normal(size=GROUPS)[groups])
+        return x, groups, generator.poisson(rates).astype(np.float32)
 
     def batches(self) -> list[tuple[np.ndarray, np.ndarray]]:
         x, y = self.data()
@@ -45,10 +58,14 @@ class Workload:
 SMALL, LARGE = (8, 50, 1), (784, 400, 400, 10)
 WORKLOADS = {
     "SVI step, small": Workload("svi", SMALL, 128, 1280, 4000),
+    "SVI fit, small": Workload("fit", SMALL, 128, 1280, 20_000),
     "SVI step, large": Workload("svi", LARGE, 128, 1280, 60),
-    "NUTS leapfrog, 277 rows": Workload("nuts", (6, 50, 1), 277, 277, 40),
-    "NUTS leapfrog, 927 rows": Workload("nuts", SMALL, 927, 927, 25),
-    "SGLD step, small": Workload("sgld", SMALL, 128, 1280, 50_000),
+    "NUTS leapfrog, 277 rows": Workload("nuts", (6, 50, 1), 277, 277, 100),
+    "NUTS leapfrog, 927 rows": Workload("nuts", SMALL, 927, 927, 50),
+    "NUTS leapfrog, hierarchical": Workload("hierarchical", (7, 1), 1000, 1000, 40),
+    "MCLMC step, 8-50-1": Workload("mclmc", SMALL, 927, 927, 4000),
+    "MCLMC step, 8-32-32-32-2": Workload("mclmc", (8, 32, 32, 32, 2), 927, 927, 800),
+    "SGLD step, small": Workload("sgld", SMALL, 128, 1280, 100_000),
     "SGLD step, large": Workload("sgld", LARGE, 128, 1280, 500),
     "100 predictive draws": Workload("predict", SMALL, 128, 128, 400),
 }

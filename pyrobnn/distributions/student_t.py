@@ -14,7 +14,9 @@ from torch.distributions.utils import broadcast_all
 class SharedStudentT(dist.StudentT):
     """Computes its normalising constant once for each `df`, and not once for each row."""
 
-    def __init__(self, df: Any, loc: Any = 0.0, scale: Any = 1.0, validate_args: Any = None) -> None:
+    def __init__(
+        self, df: Any, loc: Any = 0.0, scale: Any = 1.0, validate_args: Any = None
+    ) -> None:
         super().__init__(df, loc, scale, validate_args=validate_args)
         self._shared_df = df if isinstance(df, Tensor) else self.df
 
@@ -75,7 +77,9 @@ class StudentTPair(dist.TorchDistribution):
         first = self.loc - self.share * distance
         return (
             SharedStudentT(self._shared_df, first, self.scale, validate_args=False),
-            SharedStudentT(self._shared_df, first + distance, self.ratio * self.scale, validate_args=False),
+            SharedStudentT(
+                self._shared_df, first + distance, self.ratio * self.scale, validate_args=False
+            ),
         )
 
     @property

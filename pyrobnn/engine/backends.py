@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 import torch
@@ -47,29 +47,26 @@ class CBackend(Backend):
     graph: Graph
     executable: Executable
 
-    def scan(
-        self, state: Tensors, inputs: Iterable[Tensors], every: int = 1, stops_at_nan: bool = False
+    def scan(self, state: Tensors, inputs: Iterable[Tensors], every: int = 1) -> States[Any]:
+        """Only `every` so many states are kept."""
+        steps = States.of((*own, *self.graph.noise(step)) for step, own in enumerate(inputs))
+        found = self.run(state, steps.rows, every, stops_at_nan=False) if steps else steps
+        return replace(found, error=found.error or steps.error)
+
+    def run(
+        self, state: Tensors, steps: Sequence[Tensors], every: int, stops_at_nan: bool
     ) -> States[Any]:
-        """Only `every` so many states are kept.
+        """Each step has its inputs and then its noise.
 
         With `stops_at_nan`, it ends without an error before a step whose first result is NaN.
         """
-        graph, given = self.graph, 0
-
-        def with_noise(step: int, own: Tensors) -> Tensors:
-            nonlocal given
-            given = len(own)
-            return (*own, *graph.noise(step))
-
-        steps = States.of(with_noise(*pair) for pair in enumerate(inputs))
-        if not steps:
-            return steps
-        first = graph.inputs([*state, *steps[0][:given]], steps[0][given:])
-        noise = range(len(first) - len(steps[0]) + given, len(first))
+        given = len(steps[0]) - self.graph.noise_count
+        first = self.graph.inputs([*state, *steps[0][:given]], steps[0][given:])
+        noise = range(len(first) - self.graph.noise_count, len(first))
         changing = [*range(len(state), len(state) + given), *noise]
-        columns, done = self.executable.scan(first, changing, steps.rows, every, stops_at_nan)
+        columns, done = self.executable.scan(first, changing, steps, every, stops_at_nan)
         has_failed = done < len(steps) and not stops_at_nan
-        error = IndexError(OUT_OF_RANGE) if has_failed else steps.error
+        error = IndexError(OUT_OF_RANGE) if has_failed else None
         return States(columns=[column[: done // every] for column in columns], error=error)
 
 

@@ -44,7 +44,7 @@ class Graph:
         graph, self.smooth = recording.graph, smooth
         self._samplers = _lift_noise(graph)
         self._draws = [sampler() for sampler in self._samplers]
-        self._draws_by_step = [self._draws]
+        self._draws_by_step, self.noise_count = [self._draws], len(self._draws)
         self.noise_elements = sum(n.meta["example"].shape.numel() for n in _noise_inputs(graph))
         self._spare_outputs = _keep_draws_alive(graph)
         graph.eliminate_dead_code(_has_effect)

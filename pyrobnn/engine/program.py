@@ -195,7 +195,9 @@ class Program(Resumable):
 
         return replace(found, retry=retry)
 
-    def in_c(self, function: Function, arguments: Sequence[Tensor], **options: Any) -> CBackend | None:
+    def in_c(
+        self, function: Function, arguments: Sequence[Tensor], **options: Any
+    ) -> CBackend | None:
         """For a form of a step that suits only our own C. The caller must `count` its calls."""
         if not self._has_compiler:
             return None
@@ -236,6 +238,12 @@ class Program(Resumable):
         self._variants.clear()
         self._latest = _Variant(compiles_at_once=False)
         self._warn(f"runs eagerly, at Pyro's speed, because {reason}.")
+
+    @property
+    def c_backend(self) -> CBackend | None:
+        """That of the last `prepare`, if it was our own C."""
+        backend = self._latest.backend
+        return backend if self.route == "native" and isinstance(backend, CBackend) else None
 
     def count(self, calls: int) -> None:
         """Add calls whose number was not known at the last `prepare`."""
@@ -326,7 +334,11 @@ class Program(Resumable):
             raise UntraceableError(f"recording it failed ({_first_line(error)})") from error
         if not agrees:
             raise UntraceableError("a recording of it gives another result; it has hidden state")
-        variant.graph, variant.backend, variant.route = graph, Backend(graph.bind(graph.plain)), "graph"
+        variant.graph, variant.backend, variant.route = (
+            graph,
+            Backend(graph.bind(graph.plain)),
+            "graph",
+        )
         variant.recorded_at = variant.audited_at = variant.calls
         variant.audit_after = variant.calls + _FIRST_AUDIT
         saving = graph.operations * _SAVING_PER_OPERATION + graph.elements * _SAVING_PER_ELEMENT

@@ -38,7 +38,9 @@ class States(Sequence[State]):
         if self.columns:
             return replace(self, columns=[column[index] for column in self.columns])
         rows = self.rows
-        return replace(self, rows=rows[index] if isinstance(index, slice) else [rows[i] for i in index])
+        return replace(
+            self, rows=rows[index] if isinstance(index, slice) else [rows[i] for i in index]
+        )
 
     def stacked(self, field: Callable[[State], Tensor]) -> Tensor:
         """One field of every state, along a new first axis."""

@@ -13,7 +13,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pyrobnn.engine.states import States
 from pyrobnn.core import checks
 from pyrobnn.core.calls import Model
 from pyrobnn.core.data import as_tensor
@@ -22,6 +21,7 @@ from pyrobnn.core.moments import RunningMoments
 from pyrobnn.core.randomness import seeded, spawn_generator
 from pyrobnn.core.snapshot import Names
 from pyrobnn.engine.program import CompileMode
+from pyrobnn.engine.states import States
 from pyrobnn.ensembles import batch_norm
 from pyrobnn.ensembles.fitter import MemberFitter, Training, plain_gradient
 from pyrobnn.ensembles.members import Members

@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from pyrobnn.engine.states import States
 from pyrobnn.core.calls import Model
 from pyrobnn.core.processes import checksum
 from pyrobnn.core.snapshot import Names
 from pyrobnn.engine.backends import Tensors
 from pyrobnn.engine.reachable import reachable_slots
+from pyrobnn.engine.states import States
 from pyrobnn.engine.watch import Watch
 from pyrobnn.errors import NonFiniteError, warn
 from pyrobnn.kernels.integrators import ValueAndGradient

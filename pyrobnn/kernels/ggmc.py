@@ -8,15 +8,14 @@ a Metropolis test on the whole data set after several steps makes it target exp(
 minibatches included. Without the test its variance on N(0, 1) is 1 / (1 - h² / 4).
 """
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from pyrobnn.engine.states import States
 from pyrobnn.core import checks
 from pyrobnn.core.calls import Model
+from pyrobnn.engine.states import States
 from pyrobnn.kernels.base import Kernel
 from pyrobnn.kernels.draws import temperatures
 from pyrobnn.kernels.hmc import HMC, HMCState

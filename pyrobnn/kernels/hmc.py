@@ -9,17 +9,17 @@ exactly.
 """
 
 import itertools
+from collections.abc import Iterator
 from dataclasses import replace
-from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from pyrobnn.engine.states import States
 from pyrobnn.core import checks
 from pyrobnn.core.calls import Model
 from pyrobnn.engine.backends import CBackend, Tensors
+from pyrobnn.engine.states import States
 from pyrobnn.kernels.draws import DIVERGENCE, temperatures
 from pyrobnn.kernels.integrators import End, choose, leapfrog
 from pyrobnn.kernels.metropolis import MetropolisKernel
@@ -88,12 +88,17 @@ class HMC(MetropolisKernel):
     def scan(self, inputs: Iterator[Tensors], count: int, upcoming: int) -> States[Any]:
         """One leapfrog step is compiled, so the number of steps costs no compile time."""
         state, steps, first = self.state, self.num_steps, next(inputs)
-        inputs, end = itertools.chain([first], inputs), (state.position, state.momentum, state.gradient)
+        inputs, end = (
+            itertools.chain([first], inputs),
+            (state.position, state.momentum, state.gradient),
+        )
         if self.has_plain_paths:
             start, ends = (*state, *end, state.value), self._path_ends()
             example, total = (*start, ends[0], state.value, *first), self.steps_taken + upcoming
             options = {"carried": len(start), "smooth": slice(len(state), len(start) - 1)}
-            if backend := self.program.in_c(self._along_path, example, upcoming=total * steps, **options):
+            if backend := self.program.in_c(
+                self._along_path, example, upcoming=total * steps, **options
+            ):
                 self.program.count(count * steps)
                 return self._whole_paths(backend, start, ends, inputs)
         batch = self.potential.draw_batches(state.value.shape, torch.Generator(state.value.device))
@@ -110,7 +115,11 @@ class HMC(MetropolisKernel):
 
     def _along_path(self, *tensors: Tensor) -> tuple[Tensor, ...]:
         """A leapfrog step that may also begin or end a transition, so that C can run many."""
-        state, (*end, work, ends, jitter), given = HMCState(*tensors[:7]), tensors[7:13], tensors[13:]
+        state, (*end, work, ends, jitter), given = (
+            HMCState(*tensors[:7]),
+            tensors[7:13],
+            tensors[13:],
+        )
         inputs = self.step_inputs(*given)
         is_first, is_last = (flag.expand_as(work) > 0 for flag in ends)
         refreshed = state._replace(momentum=self.refreshed(state.momentum, inputs.noise))

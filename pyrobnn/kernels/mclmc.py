@@ -18,11 +18,11 @@ from pyro.ops.stats import effective_sample_size
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from pyrobnn.engine.states import States
 from pyrobnn.core import checks
 from pyrobnn.core.calls import Model
 from pyrobnn.core.devices import widened
 from pyrobnn.core.snapshot import Names
+from pyrobnn.engine.states import States
 from pyrobnn.kernels.adaptation import FEWEST_STEPS_TO_FIT
 from pyrobnn.kernels.draws import DIVERGENCE
 from pyrobnn.kernels.integrators import choose

@@ -1,14 +1,13 @@
 """What the kernels with a Metropolis-Hastings test share: the test, and tuning by its outcome."""
 
 from bisect import bisect_right
-from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from pyrobnn.engine.states import States
 from pyrobnn.core import checks
 from pyrobnn.core.calls import Model
+from pyrobnn.engine.states import States
 from pyrobnn.kernels.integrators import choose
 from pyrobnn.kernels.self_tuning import SelfTuningKernel
 from pyrobnn.kernels.starts import Init

@@ -30,7 +30,9 @@ class NativeTrees:
         self._held = [t for _, t in data.named_tensors((tree, controls, self._results[0]), "")]
         settings = self._position.shape[1], max_depth, int(DIVERGENCE)
         chains = range(len(self._position))
-        self._trees = np.array([[*(t[c].data_ptr() for t in self._held), *settings] for c in chains])
+        self._trees = np.array(
+            [[*(t[c].data_ptr() for t in self._held), *settings] for c in chains]
+        )
 
     @staticmethod
     def can_use(backend: CBackend, chains: int) -> bool:
@@ -39,7 +41,9 @@ class NativeTrees:
     def run(self, of_chain: Callable[[int, Grow], None], steps_per_tree: float) -> None:
         """Calls `of_chain` for each chain, with the function that grows its tree."""
         executable = self.backend.executable
-        slots, _held = executable.addresses(self.backend.graph.inputs([self._position]), self._results)
+        slots, _held = executable.addresses(
+            self.backend.graph.inputs([self._position]), self._results
+        )
         table = np.array([slots, [at * (at != self._position.data_ptr()) for at in slots]])
         tensors, trees = table.ctypes.data, self._trees.ctypes.data
 

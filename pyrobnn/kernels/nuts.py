@@ -216,7 +216,9 @@ class NUTS(Kernel):
         adaptation, before = self._adaptations[chain], self._steps[chain]
         adaptation.update(position := position[chain], total / steps)
         self._has_diverged[chain] |= before >= self.plan.warmup and diverging
-        ended = _Ended(steps, total / steps, self._has_diverged[chain], adaptation.step_size, *energies)
+        ended = _Ended(
+            steps, total / steps, self._has_diverged[chain], adaptation.step_size, *energies
+        )
         if self.plan.draws(before + 1) > self.plan.draws(before):
             ended = ended._replace(draw=torch.stack([position, gradient[chain]]))
             self._has_diverged[chain] = False

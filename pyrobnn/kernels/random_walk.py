@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pyrobnn.engine.states import States
 from pyrobnn.core.calls import Model
+from pyrobnn.engine.states import States
 from pyrobnn.kernels.mala import MetropolisState
 from pyrobnn.kernels.metropolis import MetropolisKernel
 from pyrobnn.kernels.stepping import Point, StepInputs, StepSize

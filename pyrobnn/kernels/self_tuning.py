@@ -1,14 +1,13 @@
 """Kernels whose step adapts its own size in warm-up, from a guess that the curvature gives."""
 
 from abc import abstractmethod
-from collections.abc import Sequence
 from typing import ClassVar
 
 import torch
 from torch import Tensor
 
-from pyrobnn.engine.states import States
 from pyrobnn.core.snapshot import Names
+from pyrobnn.engine.states import States
 from pyrobnn.kernels.stepping import ChainState, SteppingKernel, stacked
 
 

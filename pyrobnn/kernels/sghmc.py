@@ -7,15 +7,14 @@ This is SGD with momentum β at the learning rate N h² on the mean loss, plus n
 targets exp(-U / T); on N(0, 1) its variance is 1 / (1 - h² / (2 (1 + β))).
 """
 
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from pyrobnn.engine.states import States
 from pyrobnn.core import checks
 from pyrobnn.core.calls import Model
+from pyrobnn.engine.states import States
 from pyrobnn.kernels.draws import temperatures
 from pyrobnn.kernels.stepping import Point, StepInputs, StepSize, stacked
 from pyrobnn.kernels.unadjusted import UnadjustedKernel

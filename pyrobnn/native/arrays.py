@@ -9,7 +9,6 @@ import torch
 from pyrobnn.native.nodes import Access, Index, UnsupportedError
 from pyrobnn.native.views import (
     Axis,
-    Dim,
     View,
     aligned,
     axes_of,
@@ -100,7 +99,7 @@ def overwritten(base: View, part: View, values: View) -> View:
         (access, place), dims = aligned([source, region])
         if place.node is not whole.access.node:
             raise UnsupportedError("it writes into a reshaped part of a tensor")
-        nests.append(nest(axes_of(dims), [access], place.index))
+        nests.append(nest(axes_of(dims), [access], place.at))
     return View(made("copy", base.dtype, axes_of(whole.dims), *nests), whole.dims)
 
 
@@ -116,7 +115,7 @@ def _places(shape: Sequence[int], indices: Sequence[Access], wraps: bool) -> _Pl
     found = _Places([], [], {})
     for size, index in zip(shape, indices, strict=True):
         if index.node.op == "arange" and index.node.size <= size:
-            found.indices.append(index.index[0])
+            found.indices.append(index.at[0])
         elif index.node.op == "constant" and 0 <= index.node.value < size:
             found.indices.append(Index(index.node.value))
         else:
@@ -157,7 +156,11 @@ def scattered(
 def factorised(op: str, matrices: View) -> View:
     """One of `FACTORISATIONS`, of the lower triangle of each matrix."""
     if matrices.shape[-1] == 1:
-        return (matrices > 0).where(matrices.apply("sqrt"), math.nan) if op == "cholesky" else 1 / matrices
+        return (
+            (matrices > 0).where(matrices.apply("sqrt"), math.nan)
+            if op == "cholesky"
+            else 1 / matrices
+        )
     matrices = matrices.merged(-1).merged(-2)
     axes = axes_of(matrices.dims)
     whole = nest(axes, [matrices.dense(axes)], map(Index.of, axes))

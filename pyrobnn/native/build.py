@@ -73,7 +73,7 @@ def cache_folder() -> Path:
     found = folder.stat()
     if found.st_uid != os.geteuid() or found.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
         raise BuildError(
-            f"other users can write to the cache {folder}; set PYROBNN_CACHE to a folder of your own"
+            f"others can write to the cache {folder}; set PYROBNN_CACHE to a folder of your own"
         )
     return folder
 

@@ -103,11 +103,13 @@ def _block_height(size: int, most: int) -> int:
     """A block of fewer than 8 registers waits for its own results, and so is no faster."""
     heights = range(min(most, size), max(min(most, size) - 3, 0), -1)
     least = 2 * most / 3
-    return min(heights, key=lambda h: size // h * max(h, least) + (size % h and max(size % h, least)))
+    return min(
+        heights, key=lambda h: size // h * max(h, least) + (size % h and max(size % h, least))
+    )
 
 
 def _blocks(out: Function, axes: Sequence[tuple[Any, int, int]]) -> Iterator[list[dict[Any, str]]]:
-    """Opens loops over blocks, given each axis's variable, size and step, and yields their points."""
+    """Opens loops over (variable, size, step) triples, and yields the points of each block."""
     if not axes:
         yield [{}]
         return
@@ -134,7 +136,10 @@ def _merge_last_axes(out: Function, loop: Loop, sizes: dict[Any, int]) -> int:
 
 
 def _load(out: Function, access: Access, values: Values, lanes: _Lanes) -> str:
-    own, element = c_type(access.node.dtype, lanes.variable is not None), out.element(access, values)
+    own, element = (
+        c_type(access.node.dtype, lanes.variable is not None),
+        out.element(access, values),
+    )
     if lanes.variable is None:
         return out.let(own, element)
     step = dict(out.address(access).steps).get(lanes.variable, 0)
@@ -194,7 +199,7 @@ def _flush(out: Function, node: Node, block: Sequence[tuple[dict[Any, str], str]
     """Each accumulator's lanes become one element. Sums over rows add up from tile to tile."""
     own, sign = TYPES[_term_type(node)], "+=" if node.sums_rows else "="
     target, waiting = Access(node, node.nests[0].target), list(block)
-    last = target.index[-1].steps[0][0] if node.sizes else None
+    last = target.at[-1].steps[0][0] if node.sizes else None
     while waiting:
         element, four = out.element(target, waiting[0][0], True), waiting[:4]
         is_run = len({values.get(last) for values, _ in four}) == 4 and all(

@@ -47,7 +47,7 @@ class Executable:
         ]
         self._broadcast = [i for i, w in enumerate(self._wanted) if w.shape != self._results[i][0]]
         self.plan = self._plan()
-        self._row = (ctypes.c_int64 * (len(self._read) + len(self._results)))()
+        self._row: Any = (ctypes.c_int64 * (len(self._read) + len(self._results)))()
         self._row_address = ctypes.addressof(self._row)
         self._memory, self._starts = np.zeros(0, np.uint8), list[int]()
 
@@ -83,7 +83,7 @@ class Executable:
         starts, _held = self.addresses(first, results)
         strides = [0] * len(self._read) + [result.nbytes // kept for result in results]
         table = np.array(starts) + np.arange(count)[:, None] // every * np.array(strides)
-        columns = dict(zip(changing, zip(*steps, strict=True), strict=True))
+        columns: dict[int, Tensors] = dict(zip(changing, zip(*steps, strict=True), strict=True))
         for slot, position in enumerate(self._read):
             if position < self.translation.carried:
                 table[1:, slot] = table[:-1, len(self._read) + position]
@@ -142,7 +142,9 @@ class Executable:
             raise ValueError("The steps of a block have inputs of different shapes or types.")
         if is_contiguous(example) and all(map(Tensor.is_contiguous, tensors)):
             return tensors
-        return [_packed(tensor, example) for tensor in tensors]
+        packed = {id(tensor): tensor for tensor in tensors}
+        packed = {key: _packed(tensor, example) for key, tensor in packed.items()}
+        return [packed[id(tensor)] for tensor in tensors]
 
     def _write_constants(self, workspace: np.ndarray) -> None:
         memory = self.translation.memory
@@ -150,7 +152,9 @@ class Executable:
             if node.op == "constant":
                 is_mask = node.dtype == torch.bool
                 kind = f"i{memory.real_bytes}" if is_mask else NUMPY_TYPES[node.dtype]
-                workspace[offset : offset + 8].view(kind)[0] = -node.value if is_mask else node.value
+                workspace[offset : offset + 8].view(kind)[0] = (
+                    -node.value if is_mask else node.value
+                )
 
     def _slots(self) -> list[tuple[int, ...]]:
         """The inputs, the new values of inputs, and then the results."""
@@ -172,7 +176,10 @@ class Executable:
         outputs = sorted(one.outputs, key=lambda output: output.written is None)
         return [
             *(slot(n, _READ_ANEW if p in changing else _READ) for p, n in one.inputs.items()),
-            *(slot(o.node, _WRITTEN_IF_A_NUMBER if is_number(o.node) else _WRITTEN) for o in outputs),
+            *(
+                slot(o.node, _WRITTEN_IF_A_NUMBER if is_number(o.node) else _WRITTEN)
+                for o in outputs
+            ),
         ]
 
     def _plan(self) -> int:

@@ -40,7 +40,9 @@ def power(x: Operand, exponent: Operand) -> View:
         if exponent < 0 and -exponent in (0.5, 1, 2, 3):
             return 1 / power(x, -exponent)
         if exponent in (0.5, 1, 2, 3, 4):
-            return sqrt(x) if exponent == 0.5 else x if exponent == 1 else power(x, exponent - 1) * x
+            return (
+                sqrt(x) if exponent == 0.5 else x if exponent == 1 else power(x, exponent - 1) * x
+            )
     return pointwise("pow", x, exponent)
 
 

@@ -80,7 +80,7 @@ class Function:
     def address(self, access: Access) -> Index:
         node = access.node
         if layout := self.external.get(node):
-            terms = [*zip(access.index, layout.strides, strict=True)][layout.outer :]
+            terms = [*zip(access.at, layout.strides, strict=True)][layout.outer :]
             return Index.total([*terms, (Index.of(ROW), layout.row_stride)])
         if not node.has_rows:
             return address(access)
@@ -93,10 +93,12 @@ class Function:
         terms = [_times(step, values[v]) for v, step in index.steps if v in values]
         if layout := self.external.get(node):
             terms += [_times(layout.row_stride, "first")] * node.has_rows
-            for outer, stride in zip(access.index[: layout.outer], layout.strides, strict=False):
+            for outer, stride in zip(access.at[: layout.outer], layout.strides, strict=False):
                 position = [str(outer.offset), *(_times(s, values[v]) for v, s in outer.steps)]
                 terms.append(f"{self.number(stride)} * ({' + '.join(position)})")
-            return f"{self._pointer(Place(node, 0), False)}[{' + '.join([*terms, str(index.offset)])}]"
+            return (
+                f"{self._pointer(Place(node, 0), False)}[{' + '.join([*terms, str(index.offset)])}]"
+            )
         is_local = node.has_rows or (is_written and node.sums_rows)
         return f"{self._pointer(Place(node, index.offset), is_local)}[{' + '.join(terms) or 0}]"
 
@@ -104,7 +106,9 @@ class Function:
         if place not in self._pointers:
             own, entry = TYPES[place.node.dtype], len(self.table)
             where = f"{'local' if is_local else 'shared'} + at[{entry}]"
-            found = f"*({own} **)({where})" if place.node in self.external else f"({own} *)({where})"
+            found = (
+                f"*({own} **)({where})" if place.node in self.external else f"({own} *)({where})"
+            )
             self._declarations.append(f"  {own} *const p{entry} = {found};")
             self._pointers[place] = f"p{entry}"
             self.table.append(place)

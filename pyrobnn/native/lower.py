@@ -3,7 +3,7 @@
 import operator
 from collections.abc import Callable, Collection, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import fx
@@ -13,7 +13,6 @@ from pyrobnn.native.formulas import POINTWISE, TESTS
 from pyrobnn.native.nodes import Access, Index, Node, UnsupportedError, dense_strides
 from pyrobnn.native.operators import OPERATORS, VIEWS, Result
 from pyrobnn.native.views import View, axes_of, made, nest, new_dims
-
 
 
 class Output(NamedTuple):
@@ -117,7 +116,7 @@ class _Tensors:
         if plain in VIEWS:
             self._views[node] = first, lambda x: VIEWS[plain](_result(node), x, *given[1:])
             return
-        value = _computed(plain, node, fx.node.map_arg(tuple(given), self._operand))
+        value = _computed(plain, node, fx.node.map_arg(tuple(given), cast(Any, self._operand)))
         if name == plain:
             self._values[node, 0] = value
         else:
@@ -193,8 +192,8 @@ def _computed(name: str, node: fx.Node, given: Any) -> Any:
         dtype = _promoted(given[:2])
     if name.startswith("logical"):
         dtype = torch.bool
-    cast = [value.to(dtype) if isinstance(value, View) else value for value in given]
-    return (TESTS | POINTWISE)[name](*cast).to(out.dtype).expand(out.shape)
+    typed = [value.to(dtype) if isinstance(value, View) else value for value in given]
+    return (TESTS | POINTWISE)[name](*typed).to(out.dtype).expand(out.shape)
 
 
 def _promoted(operands: Sequence[Any]) -> torch.dtype:

@@ -49,14 +49,14 @@ class Index(NamedTuple):
 
 class Access(NamedTuple):
     node: "Node"
-    index: tuple[Index, ...]  # one for each of its axes
+    at: tuple[Index, ...]  # one for each of its axes
 
     def substituted(self, values: Mapping[Any, Index]) -> "Access":
-        return Access(self.node, tuple(index.substituted(values) for index in self.index))
+        return Access(self.node, tuple(index.substituted(values) for index in self.at))
 
     @property
     def variables(self) -> list[Any]:
-        return [variable for index in self.index for variable, _ in index.steps]
+        return [variable for index in self.at for variable, _ in index.steps]
 
 
 class Nest(NamedTuple):

@@ -6,7 +6,7 @@ cast to those, so none has to drop dimensions of size one.
 
 import math
 from collections.abc import Callable, Sequence
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 import torch
@@ -43,7 +43,7 @@ def _select(x: View, dim: int, index: int) -> View:
 def _split(x: View, sizes: int | Sequence[int], dim: int) -> list[View]:
     total = x.shape[dim]
     starts = [*range(0, total, sizes), total] if isinstance(sizes, int) else [0, *accumulate(sizes)]
-    return [x.narrow(dim, start, end - start) for start, end in zip(starts, starts[1:], strict=False)]
+    return [x.narrow(dim, start, end - start) for start, end in pairwise(starts)]
 
 
 def _diagonal(x: View, offset: int, first: int, second: int) -> View:
@@ -67,7 +67,6 @@ def _reshape(out: Result, x: View, *_: Any) -> View:
 
 # Their results share memory with their first argument.
 VIEWS: dict[str, Callable[..., Any]] = {
-    **dict.fromkeys(("view", "_unsafe_view", "reshape", "squeeze", "unsqueeze", "alias"), _reshape),
     "expand": lambda out, x, *_: x.expand(out.shape),
     "permute": lambda _, x, order: x.permute(order),
     "transpose": lambda _, x, *dims: x.transpose(*dims),
@@ -79,6 +78,9 @@ VIEWS: dict[str, Callable[..., Any]] = {
     "split_with_sizes": lambda _, *given: _split(*given),
     "unbind": lambda _, x, dim: [_select(x, dim, index) for index in range(x.shape[dim])],
 }
+VIEWS |= dict.fromkeys(
+    ("view", "_unsafe_view", "reshape", "squeeze", "unsqueeze", "alias"), _reshape
+)
 
 
 def _padded(out: Result, values: View, view: Callable[..., View], *given: Any) -> View:
@@ -134,7 +136,9 @@ def _extreme(op: str, out: Result, x: View, dim: Any = None, *_: Any) -> Any:
 
 
 def _position_of(op: str, out: Result, x: View, dim: int | None, *_: Any) -> Any:
-    return _extreme(op, out, *((x.reshape([math.prod(x.shape)]), 0) if dim is None else (x, dim)))[1]
+    return _extreme(op, out, *((x.reshape([math.prod(x.shape)]), 0) if dim is None else (x, dim)))[
+        1
+    ]
 
 
 def _logsumexp(x: View, dims: Dims) -> View:
@@ -164,7 +168,9 @@ def _cumsum(out: Result, x: View, dim: int, *_: Any) -> View:
     return _sum((positions(terms, dim + 1) <= ends).where(terms, 0), dim + 1)
 
 
-def _layer_norm(_: Result, x: View, shape: Sequence[int], weight: Any, bias: Any, eps: float) -> Any:
+def _layer_norm(
+    _: Result, x: View, shape: Sequence[int], weight: Any, bias: Any, eps: float
+) -> Any:
     dims = range(-len(shape), 0)
     mean = _mean(x, dims)
     scale = 1 / sqrt(_mean(power(x - mean, 2), dims) + eps)
@@ -172,7 +178,14 @@ def _layer_norm(_: Result, x: View, shape: Sequence[int], weight: Any, bias: Any
 
 
 def _layer_norm_backward(
-    _: Result, g: View, x: View, shape: Sequence[int], mean: View, scale: View, weight: Any, *__: Any
+    _: Result,
+    g: View,
+    x: View,
+    shape: Sequence[int],
+    mean: View,
+    scale: View,
+    weight: Any,
+    *__: Any,
 ) -> Any:
     dims, rows = range(-len(shape), 0), range(x.rank - len(shape))
     unit, scaled = (x - mean) * scale, g * (weight or 1)
@@ -268,7 +281,9 @@ def _cholesky_solve(out: Result, given: View, factor: View, is_upper: bool) -> V
 
 
 def _add_product(_: Result, bias: View, x: View, y: View, beta: float, alpha: float) -> View:
-    product = (matmul(x, y) if y.rank > 1 else reduced("sum", -1, x, y).reshape(x.shape[:1])) * alpha
+    product = (
+        matmul(x, y) if y.rank > 1 else reduced("sum", -1, x, y).reshape(x.shape[:1])
+    ) * alpha
     return product + bias * beta if beta else product
 
 

@@ -90,7 +90,7 @@ def reduced_variables(node: Node) -> list[int]:
 
 
 def address(access: Access, unit: int = 1) -> Index:
-    return Index.total(zip(access.index, dense_strides(access.node.sizes, unit), strict=True))
+    return Index.total(zip(access.at, dense_strides(access.node.sizes, unit), strict=True))
 
 
 def _cost_in_lanes(node: Node, variable: int) -> float:
@@ -120,7 +120,9 @@ def _loops(nodes: Sequence[Node], needed_outside: set[Node]) -> list[Loop]:
         stored = {
             node
             for node in members
-            if node in needed_outside or not users[node] or any(u not in members for u, _ in users[node])
+            if node in needed_outside
+            or not users[node]
+            or any(u not in members for u, _ in users[node])
         }
         first = next((node for node in members if kinds[node] != "elementwise"), seed)
         loops.append(Loop(kinds[first], list(members)[::-1], stored))
@@ -147,7 +149,7 @@ def _gathered(
         inside = [(user, access) for user, access in users[node] if user in waiting]
         if not (node.is_pointwise or kinds[node] == "product"):
             return not inside
-        return all(user in members and access.index == every for user, access in inside)
+        return all(user in members and access.at == every for user, access in inside)
 
     for node in waiting:
         nest = node.nests[0]

@@ -117,7 +117,7 @@ class View:
     def dense(self, axes: Sequence[Axis]) -> Access:
         """A node that has just these axes, in this order."""
         (own,) = (copy := nest(axes, [self.access], map(Index.of, axes))).operands
-        if own.index == copy.target and own.node.sizes == copy.domain:
+        if own.at == copy.target and own.node.sizes == copy.domain:
             return self.access
         return made("copy", self.dtype, axes, copy)
 

@@ -2,7 +2,8 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
+from operator import attrgetter
 from typing import NamedTuple
 
 import torch
@@ -14,7 +15,6 @@ from pyrobnn.core.snapshot import Names
 from pyrobnn.engine.backends import Tensors
 from pyrobnn.engine.program import CompileMode, Program
 from pyrobnn.engine.states import States
-from operator import attrgetter
 from pyrobnn.errors import NonFiniteError
 from pyrobnn.run import optimisers
 from pyrobnn.run.driver import Driver

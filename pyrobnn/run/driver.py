@@ -107,8 +107,10 @@ class Driver:
         return self.method.losses_in(len(self.history.epoch_losses) + 1)
 
     def _note(self, block: Block) -> None:
-        history = self.history
+        history, before = self.history, len(self.history.losses)
         history.losses += block.losses
+        for count in block.earlier_ends:
+            self._end_epoch(before + count)
         while block.losses and (end := self._epoch_end()) and end <= len(history.losses):
             self._end_epoch(end)
         if block.ends_epoch and self.epoch_start < len(history.losses):

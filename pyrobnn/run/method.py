@@ -6,7 +6,6 @@ from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Generic, NamedTuple, TypeVar
 
-import torch
 from torch import Tensor
 
 from pyrobnn.core.snapshot import Names, Resumable
@@ -32,6 +31,7 @@ class Block(NamedTuple):
 
     losses: Sequence[float] = ()
     ends_epoch: bool = False
+    earlier_ends: Sequence[int] = ()  # of epochs, counted in these losses
 
 
 class Method(Resumable, ABC):

@@ -6,10 +6,11 @@ schedulers, `get_state` and a step in Python all carry on from where a fused ste
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from operator import is_, itemgetter
 from typing import Any, ClassVar
 
+import numpy as np
 import torch
 from pyro.optim import PyroLRScheduler, PyroOptim
 from pyro.optim.clipped_adam import ClippedAdam
@@ -81,9 +82,26 @@ class FusedOptimizer(ABC):
 
     def next_coefficients(self) -> list[float]:
         """The numbers for the coming step: a row for each parameter, or one if they agree."""
+        return [value for key in self._keys() for value in self.coefficients(*key)]
+
+    def coefficients_ahead(self, count: int) -> np.ndarray:
+        """What `next_coefficients` would give in each of the coming steps."""
+
+        def of_parameter(settings: tuple[Any, ...], step: float) -> Iterator[list[float]]:
+            for ahead in range(count):
+                yield self.coefficients(settings, step + ahead)
+                settings = self.next_settings(settings)
+
+        keys = self._keys()
+        tables = {i: np.array([*of_parameter(*keys[i])], float) for i in set(map(keys.index, keys))}
+        return np.hstack([tables[keys.index(key)] for key in keys])
+
+    def next_settings(self, settings: tuple[Any, ...]) -> tuple[Any, ...]:
+        return settings
+
+    def _keys(self) -> list[tuple[tuple[Any, ...], float]]:
         keys = list(zip(map(self._read_settings, self._groups), self.steps(), strict=True))
-        keys = keys[:1] if keys.count(keys[0]) == len(keys) else keys
-        return [value for key in keys for value in self.coefficients(*key)]
+        return keys[:1] if keys.count(keys[0]) == len(keys) else keys
 
     def updates(self, gradients: Sequence[Tensor], coefficients: Tensor) -> Updates:
         table = coefficients.to(gradients[0].dtype).reshape(-1, self.width)
@@ -99,7 +117,7 @@ class FusedOptimizer(ABC):
     def steps(self) -> list[float]:
         return [0] * len(self._groups)
 
-    def commit(self) -> None:  # noqa: B027
+    def commit(self, steps: int = 1) -> None:  # noqa: B027
         """Advance what the optimisers keep outside the graph."""
 
     @abstractmethod
@@ -123,9 +141,9 @@ class _Adam(FusedOptimizer):
     def steps(self) -> list[float]:
         return [counter[0] for counter in self._counters]
 
-    def commit(self) -> None:
+    def commit(self, steps: int = 1) -> None:
         for counter in self._counters:
-            counter[0] += 1
+            counter[0] += steps
 
     def coefficients(self, settings: tuple[Any, ...], step: float) -> list[float]:
         rate, (beta1, beta2), eps, decay = settings
@@ -153,10 +171,13 @@ class _ClippedAdam(FusedOptimizer):
     def steps(self) -> list[float]:
         return [state["step"] for state in self._states]
 
-    def commit(self) -> None:
+    def commit(self, steps: int = 1) -> None:
         for group, state in zip(self._groups, self._states, strict=True):
-            group["lr"] *= group["lrd"]
-            state["step"] += 1
+            group["lr"] = math.prod([group["lrd"]] * steps, start=group["lr"])
+            state["step"] += steps
+
+    def next_settings(self, settings: tuple[Any, ...]) -> tuple[Any, ...]:
+        return settings[0] * settings[-1], *settings[1:]
 
     def coefficients(self, settings: tuple[Any, ...], step: float) -> list[float]:
         rate, (beta1, beta2), eps, decay, limit, rate_decay = settings

@@ -43,11 +43,12 @@ class CompiledStep:
         trained: dict[str, Tensor],
         statistics: "Statistics",
     ) -> None:
-        self._stepper, self._call, self._scale, self._phase = stepper, call, scale, phase
+        self._stepper, self._call, self._scale, self.phase = stepper, call, scale, phase
         self._trained, self._parameters = trained, list(trained.values())
         self._leaves = set(map(id, stepper.optimised.values()))
         self._updates = not stepper.processes.split
-        self._fused = fuse(stepper.optim, self._parameters) if self._updates else None
+        self.fused = fuse(stepper.optim, self._parameters) if self._updates else None
+        self.applies_all = self._updates and (self.fused is not None or not trained)
         self._statistics = [] if self._updates else list(statistics)
         stored = dict(pyro.get_param_store().named_parameters())
         self._store_names = [n for n in stored if n in stepper.optimised or not is_owned(n)]
@@ -67,7 +68,7 @@ class CompiledStep:
             return False
         if _particles(self._stepper.objective) != self._particles:
             return False
-        return self._fused is None or self._fused.is_current()
+        return self.fused is None or self.fused.is_current()
 
     def attempt(
         self, flat: FlatCall, key: Hashable, controls: tuple[float, ...], upcoming: int
@@ -79,7 +80,7 @@ class CompiledStep:
             return None
         if any(map(is_not, map(_gradient, self._parameters), repeat(None))):
             return None  # the caller has left a gradient of its own for this step to add to
-        numbers = [*controls, *(self._fused.next_coefficients() if self._fused else ())]
+        numbers = [*controls, *(self.fused.next_coefficients() if self.fused else ())]
         if len(numbers) != len(self._numbers_view):
             self._numbers = torch.zeros(len(numbers), dtype=torch.float64, device="cpu")
             self._numbers_view, self._controls = self._numbers.numpy(), len(controls)
@@ -102,8 +103,8 @@ class CompiledStep:
             return None
         if math.isnan(loss := float(value)):
             return None
-        if self._fused is not None:
-            self._fused.commit()
+        if self.fused is not None:
+            self.fused.commit()
             return loss, {}
         for parameter, gradient in zip(self._parameters, rest, strict=False):
             parameter.grad = gradient.clone(memory_format=torch.contiguous_format)
@@ -125,16 +126,14 @@ class CompiledStep:
             poutine.trace(param_only=True) as capture,
             self._scale or nullcontext(),
         ):
-            loss, gradients, statistics = stepper.measure(
-                call, controls, self._phase, self._trained
-            )
+            loss, gradients, statistics = stepper.measure(call, controls, self.phase, self._trained)
         if set(map(id, stepper.optimised_in(capture.trace).values())) != self._leaves:
             raise UntraceableError("it uses other parameters from one step to the next")
-        if self._fused is None and any(hasattr(p, "_pyro_subsample") for p in self._parameters):
+        if self.fused is None and any(hasattr(p, "_pyro_subsample") for p in self._parameters):
             raise UntraceableError("its optimiser may need to know which rows were subsampled")
         with torch.no_grad():
             own = stepper.updates(statistics, controls) if self._updates else []
-            fused = self._fused.updates(gradients, numbers[len(controls) :]) if self._fused else []
+            fused = self.fused.updates(gradients, numbers[len(controls) :]) if self.fused else []
             unapplied = {} if self._updates else statistics
             results = [*gradients, *(update.new for update in own), *unapplied.values()]
             zero = loss.new_zeros(())
@@ -145,13 +144,13 @@ class CompiledStep:
                 ]
             )
             # Testing the gradients instead of a bounded update saves a pass over the memory.
-            unbounded = [new for _, new in fused if self._fused and not self._fused.is_bounded]
+            unbounded = [new for _, new in fused if self.fused and not self.fused.is_bounded]
             is_finite = guard.all_finite([loss, sums, numbers, *unbounded])
             is_good = torch.stack([is_finite, *conditions]).all()
             for old, new in [*fused, *((update.old, update.new) for update in own)]:
                 old.copy_(torch.where(is_good, new, old))
             backup.restore_unless(is_good)
-            left = () if self._fused else (*gradients, *unapplied.values())
+            left = () if self.fused else (*gradients, *unapplied.values())
             return torch.where(is_good, loss, torch.nan), sums, *left
 
 

@@ -5,6 +5,7 @@ all agree.
 """
 
 import math
+import sys
 from collections.abc import Sequence
 
 import torch
@@ -41,9 +42,14 @@ def _adam(parameters: Sequence[Tensor]) -> torch.optim.Adam:
     return torch.optim.Adam([group], peak, betas=(0.9, 0.99))
 
 
+def steps_until_new_rates(optim: PyroOptim, step: int) -> int:
+    is_default = getattr(optim, "pt_optim_constructor", None) is _adam
+    return -step % _STEPS_BETWEEN_CHANGES if is_default else sys.maxsize
+
+
 def set_rates(optim: PyroOptim, step: int) -> None:
     """Adam from an earlier release's checkpoint has no peak, and keeps its constant rate."""
-    if step % _STEPS_BETWEEN_CHANGES or getattr(optim, "pt_optim_constructor", None) is not _adam:
+    if steps_until_new_rates(optim, step):
         return
     share = max(1 / (1 + (step / _HALF_RATE_STEP) ** 4), min(_TAIL / math.sqrt(step + 1), 1))
     for parameter, optimiser in optim.optim_objs.items():

@@ -5,7 +5,7 @@ import sys
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from pyro.infer.autoguide import AutoGuide
@@ -22,6 +22,7 @@ from pyrobnn.primitives import sites
 from pyrobnn.run.driver import VALIDATION_DRAWS, held_out_loss
 from pyrobnn.run.method import Block, Method
 from pyrobnn.run.options import Options
+from pyrobnn.svi.blocks import repeat_step
 from pyrobnn.svi.stepper import Stepper
 from pyrobnn.target import loaders
 from pyrobnn.target.feed import ArrayFeed
@@ -40,6 +41,9 @@ class Epochs(Method):
     arrays: Call | None = None  # all the data, unless a loader gives them
     generators: Sequence[torch.Generator] = ()  # a loader's own
     is_recounted = False  # whether a loader's rows differ from its data set's length
+    joins_epochs = False  # whether a block of steps may go on into the next epoch
+    _take: Callable[[Tensor], Call] | None = None  # of arrays that are cut into batches
+    _has_short_batch = False
 
     def __init__(
         self,
@@ -62,25 +66,57 @@ class Epochs(Method):
 
     def advance(self, goal: int, end: int) -> Iterator[Block]:
         """One epoch, or what is left of it."""
-        batches, done, self.done = self._batches(), self.done, 0
+        done, self.done = self.done, 0
         if done:
             with self.random.in_use():
-                start = self.random.present()
-                deque(itertools.islice(batches, done), 0)
-            self.random.states = start
-        elif self._options.checkpoint is not None:
-            self.random.states = self.random.present()
+                start, self._pass = self.random.present(), self._batches()
+                deque(itertools.islice(self._pass, done), 0)
+            self.random.states, self._in_pass = start, done
+        else:
+            self._begin_pass()
         is_planned = end < sys.maxsize and not self._options.patience
-        for call, scale in itertools.islice(batches, goal - self.steps_taken):
-            upcoming, done = is_planned * (end - self.steps_taken), done + 1
-            if done == self.length:  # the last batch may have its own shape
-                upcoming //= done
+        while self.steps_taken < goal and (batch := next(self._pass, None)) is not None:
+            upcoming, self._in_pass = is_planned * (end - self.steps_taken), self._in_pass + 1
+            if self._in_pass == self.length:  # the last batch may have its own shape
+                upcoming //= self._in_pass
+            call, scale = self._read(batch)
             loss = self._svi.step_on(call, scale, upcoming)
             self.steps_taken += 1
             yield Block([loss])
-        if not done:
+            if self.arrays is not None:
+                ends: list[int] = []
+                rows, most = self._full_batches(ends), goal - self.steps_taken
+                losses = repeat_step(self._svi, call, scale, rows, self._take, most)
+                self.steps_taken += len(losses)
+                if losses:
+                    yield Block(losses, earlier_ends=ends)
+        if not self._in_pass:
             raise ValueError(loaders.NO_BATCHES)
         yield Block(ends_epoch=True)
+
+    def _begin_pass(self) -> None:
+        if self._options.checkpoint is not None:
+            self.random.states = self.random.present()
+        self._pass, self._in_pass = self._batches(), 0
+
+    def _full_batches(self, ends: list[int]) -> Iterator[Any]:
+        """The next batches, while they are full. `ends` gets the ends of epochs."""
+        for count in itertools.count():
+            if self._in_pass == self.length:
+                if not self.joins_epochs or self._has_short_batch:
+                    return
+                ends.append(count)
+                self._begin_pass()
+            if self._has_short_batch and self._in_pass + 1 == self.length:
+                return
+            self._in_pass += 1
+            yield next(self._pass)
+
+    def _read(self, batch: Any) -> ScaledCall:
+        """A batch of arrays comes as the numbers of its rows."""
+        if self._take is None:
+            return cast(ScaledCall, batch)
+        return self._take(batch), ScaleData(self._batching.plate, self._row_count / len(batch))
 
     def losses_in(self, epochs: int) -> None:
         return None
@@ -89,7 +125,7 @@ class Epochs(Method):
         """The same batch in every run. Not for the middle of a pass, which a loader may share."""
         with loaders.trial_pass(self.generators):
             for batch in self._batches():
-                return batch
+                return self._read(batch)
         raise ValueError(loaders.NO_BATCHES)
 
     def held_out_loss(self, validation: Sequence[Any]) -> float:
@@ -109,7 +145,7 @@ class Epochs(Method):
     def annealing(self) -> list[float]:
         return self._svi.annealing()
 
-    def _of_arrays(self, call: Call) -> Callable[[], Iterator[ScaledCall]]:
+    def _of_arrays(self, call: Call) -> Callable[[], Iterator[Any]]:
         self.arrays, processes, batching = call, self._svi.processes, self._batching
         check_data(self._svi.model, call)
         if processes.split:
@@ -121,13 +157,9 @@ class Epochs(Method):
             return whole.__iter__
         feed = ArrayFeed(rows, min(batching.size or rows.count, rows.count), torch.device("cpu"))
         self._check_batches(rows, len(processes.rows(torch.arange(feed.size))), rows.count)
-        self.length = feed.steps_in(1)
-
-        def batches() -> Iterator[ScaledCall]:
-            for index in feed.epoch(processes):
-                yield feed.call((index,)), ScaleData(batching.plate, feed.count / len(index))
-
-        return batches
+        self.length, self._has_short_batch = feed.steps_in(1), feed.count % feed.size > 0
+        self._take, self._row_count = rows.take, feed.count
+        return partial(feed.epoch, processes)
 
     def _of_loader(self, loader: DataLoader[Any]) -> Callable[[], Iterator[ScaledCall]]:
         svi, model, batching = self._svi, self._svi.model, self._batching

@@ -42,7 +42,7 @@ class SVI(Stepper):
     _epochs: Epochs | None = None  # of the last fit
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_epochs": None, "_compiled": {}}
+        return vars(self) | {"_epochs": None, "_compiled": {}, "last_compiled": None}
 
     def fit(
         self,
@@ -101,6 +101,9 @@ class SVI(Stepper):
                 steps = checks.count("num_steps", steps)
             else:
                 steps = checks.count("epochs", epochs) * (method.length or 0) or None
+            is_watched = options.callbacks or validation is not None or patience
+            # An earlier run may have ended, and counted, a part of an epoch.
+            method.joins_epochs = not is_watched and (epochs is None or checkpoint is None)
             if checkpoint is None:
                 return Driver(method, options, self.processes).run(steps, epochs)
             with checkpoints.resumed(

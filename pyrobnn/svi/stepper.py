@@ -5,6 +5,7 @@ them, unless something is non-finite. Processes that share the rows average betw
 """
 
 import math
+import sys
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple, NoReturn
@@ -55,6 +56,8 @@ class Update(NamedTuple):
 class Stepper(pyro.infer.SVI):
     """A subclass with an update rule of its own overrides the methods up to `updates`."""
 
+    last_compiled: CompiledStep | None = None  # what took the last step, unless Python did
+
     def __init__(
         self,
         model: Model,
@@ -81,7 +84,9 @@ class Stepper(pyro.infer.SVI):
         self._names = tuple(parameter.name for parameter in positional_parameters(model))
         self._modules = list(reachable_modules((model, guide)).values())
         parts = (part for module in self._modules for part in module.modules())
-        self._listeners = [p for p in parts if isinstance(p, AutoGuide) and hasattr(p, "notice")]
+        self._listeners = [
+            p for p in parts if isinstance(p, AutoGuide) and getattr(p, "listens", False)
+        ]
         self._first_weight = next(
             (p for m in reachable_modules(model).values() for p in m.parameters()), None
         )
@@ -97,6 +102,11 @@ class Stepper(pyro.infer.SVI):
     def controls(self) -> tuple[float, ...]:
         """The numbers of the coming step that may differ from those of the last."""
         return self.objective.controls() if isinstance(self.objective, ELBO) else (1.0, 1.0)
+
+    def has_fixed_controls(self) -> bool:
+        schedules = (getattr(self.objective, name, None) for name in ("kl_weight", "temperature"))
+        is_plain = type(self).controls is Stepper.controls and type(self.objective) is ELBO
+        return is_plain and not any(map(callable, schedules))
 
     def phase(self, controls: tuple[float, ...]) -> Hashable:
         """Tells apart steps that do different work."""
@@ -160,7 +170,7 @@ class Stepper(pyro.infer.SVI):
 
     def step_on(self, call: Call, scale: ScaleData | None = None, upcoming: int = 0) -> float:
         set_rates(self.optim, self.steps_taken)
-        if self.steps_taken % _STEPS_BETWEEN_NOTICES == 0 and not self._shared:
+        if not self.steps_until_notice() and not self._shared:
             for guide in self._listeners:
                 guide.notice(call)
         step, annealing, controls = self.step_number, self.annealing(), self.controls()
@@ -172,12 +182,19 @@ class Stepper(pyro.infer.SVI):
         except Exception:
             self.step_number = step
             raise
-        self.step_number, self.steps_taken = step + 1, self.steps_taken + 1
+        self.step_number = step
+        self.count_step(loss, annealing)
+        return loss
+
+    def steps_until_notice(self) -> int:
+        return -self.steps_taken % _STEPS_BETWEEN_NOTICES if self._listeners else sys.maxsize
+
+    def count_step(self, loss: Any, annealing: list[float]) -> None:
+        self.step_number, self.steps_taken = self.step_number + 1, self.steps_taken + 1
         if isinstance(loss, float):  # some of Pyro's losses give several numbers
             self.course.add(loss, annealing)
             if self.course.steps == 1:
                 self.publish_course()
-        return loss
 
     def own_step(
         self, call: Call, scale: ScaleData | None, controls: tuple[float, ...], upcoming: int
@@ -185,9 +202,10 @@ class Stepper(pyro.infer.SVI):
         """Where processes share the step, this only measures."""
         flat, phase = call.flatten(), self.phase(controls)
         key = flat.key, scale and (scale.plate, scale.scale), phase
-        compiled = self._compiled.get(signature := (key, flat.signature))
+        compiled, self.last_compiled = self._compiled.get(signature := (key, flat.signature)), None
         is_ready = compiled is not None and self._is_current(compiled)
         if is_ready and compiled and (result := compiled.attempt(flat, key, controls, upcoming)):
+            self.last_compiled = compiled
             return result
         self.program.route = "eager"
         with guard.undone_on_error(self.moving_buffers()):
