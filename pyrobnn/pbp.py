@@ -139,7 +139,7 @@ class _Propagation(PureMethod[Beliefs]):
     def inputs(self, first: int, most: int) -> tuple[int, Iterable[Tensors]]:
         count = min(most, block_length(len(self.state.mean)))
         rows = self._order[first % len(self._x) :][:count]
-        return len(rows), zip(self._x[rows], self._y[rows], strict=True)
+        return len(rows), States(columns=[self._x[rows], self._y[rows]])
 
     def apply(self, state: Beliefs, *inputs: Tensor) -> Beliefs:
         (x, y), shape, rate = inputs, state.shape, state.rate

@@ -12,7 +12,7 @@ from pyrobnn.engine.graph import Code, Graph
 from pyrobnn.engine.recorder import Function
 from pyrobnn.engine.states import States
 from pyrobnn.native.compiler import translate
-from pyrobnn.native.executable import OUT_OF_RANGE, Executable
+from pyrobnn.native.executable import OUT_OF_RANGE, Column, Executable
 
 Tensors = Sequence[Tensor]
 _Built = TypeVar("_Built")
@@ -49,25 +49,27 @@ class CBackend(Backend):
 
     def scan(self, state: Tensors, inputs: Iterable[Tensors], every: int = 1) -> States[Any]:
         """Only `every` so many states are kept."""
+        if isinstance(inputs, States) and inputs.columns and not self.graph.noise_count:
+            return self.run(state, inputs.columns, every)
         steps = States.of((*own, *self.graph.noise(step)) for step, own in enumerate(inputs))
-        found = self.run(state, steps.rows, every, stops_at_nan=False) if steps else steps
+        found = self.run(state, [*zip(*steps.rows, strict=True)], every) if steps else steps
         return replace(found, error=found.error or steps.error)
 
     def run(
-        self, state: Tensors, steps: Sequence[Tensors], every: int, stops_at_nan: bool
+        self, state: Tensors, columns: Sequence[Column], every: int = 1, stops_at_nan: bool = False
     ) -> States[Any]:
-        """Each step has its inputs and then its noise.
+        """The `columns` are the steps' inputs, and then their noise.
 
         With `stops_at_nan`, it ends without an error before a step whose first result is NaN.
         """
-        given = len(steps[0]) - self.graph.noise_count
-        first = self.graph.inputs([*state, *steps[0][:given]], steps[0][given:])
+        given, count = len(columns) - self.graph.noise_count, len(columns[0])
+        own = [column[0] for column in columns]
+        first = self.graph.inputs([*state, *own[:given]], own[given:])
         noise = range(len(first) - self.graph.noise_count, len(first))
-        changing = [*range(len(state), len(state) + given), *noise]
-        columns, done = self.executable.scan(first, changing, steps, every, stops_at_nan)
-        has_failed = done < len(steps) and not stops_at_nan
-        error = IndexError(OUT_OF_RANGE) if has_failed else None
-        return States(columns=[column[: done // every] for column in columns], error=error)
+        changing = dict(zip([*range(len(state), len(state) + given), *noise], columns, strict=True))
+        results, done = self.executable.scan(first, changing, count, every, stops_at_nan)
+        error = IndexError(OUT_OF_RANGE) if done < count and not stops_at_nan else None
+        return States(columns=[result[: done // every] for result in results], error=error)
 
 
 def c_backend(graph: Graph, arguments: Tensors, carried: int) -> Backend:
@@ -75,11 +77,16 @@ def c_backend(graph: Graph, arguments: Tensors, carried: int) -> Backend:
 
     def build() -> Executable:
         translation = translate(graph.module.graph, graph.written, carried, trained)
-        return _checked([Executable(translation, graph.module.graph)], graph, arguments)
+        executable = Executable(translation, graph.module.graph)
+        _checked([executable.bind({})], graph, arguments)
+        return executable
 
     trained = graph.trained_inputs(arguments)
     executable = _once((graph.identity(arguments), carried, trained), build)
-    return CBackend(graph.bind(executable), graph=graph, executable=executable)
+    run = executable.bind(dict(enumerate(graph.aliases, len(arguments))))
+    return CBackend(
+        lambda *given: run([*given, *graph.noise(0)]), graph=graph, executable=executable
+    )
 
 
 def inductor_backend(graph: Graph, arguments: Tensors) -> Backend:
@@ -102,10 +109,10 @@ def _once(identity: Hashable, build: Callable[[], _Built]) -> _Built:
     return built
 
 
-def _checked(candidates: Iterable[_Built], graph: Graph, arguments: Tensors) -> _Built:
+def _checked(candidates: Iterable[Code], graph: Graph, arguments: Tensors) -> Code:
     """Native code is trusted only after a comparison with the graph."""
     for code in candidates:
-        functions = graph.bind(graph.plain), graph.bind(code)  # type: ignore[arg-type]
+        functions = graph.bind(graph.plain), graph.bind(code)
         if graph.agree(*functions, arguments, _TOLERANCE, graph.smooth):
             return code
     raise ArithmeticError("the compiled code gave another result")

@@ -53,7 +53,7 @@ class Graph:
         self.operations = sum(node.op == "call_function" for node in graph.nodes)
         self.elements = sum(map(_fusable_elements, graph.nodes))
         self._captured = recording.captured
-        self._aliases = [tensor.detach() for tensor in self._captured]
+        self.aliases = [tensor.detach() for tensor in self._captured]
         self._dense = [tensor for tensor in self._captured if tensor.layout is torch.strided]
         examples = (node.meta["example"] for node in graph.nodes if "example" in node.meta)
         # Inductor takes no sparse tensor, and only those lack strides.
@@ -63,7 +63,7 @@ class Graph:
 
     def identity(self, arguments: Sequence[Tensor]) -> Hashable:
         """Equal for two graphs that can share native code."""
-        inputs = map(Example.of, (*arguments, *self._aliases))
+        inputs = map(Example.of, (*arguments, *self.aliases))
         return self.module.code, *inputs
 
     def trained_inputs(self, arguments: Sequence[Tensor]) -> tuple[int, ...]:
@@ -77,7 +77,7 @@ class Graph:
         return list(map(Tensor.data_ptr, self._dense)), list(map(_requires_grad, self._captured))
 
     def inputs(self, arguments: Sequence[Tensor], noise: Sequence[Tensor] = ()) -> list[Tensor]:
-        return [*arguments, *self._aliases, *(noise or self.noise(0))]
+        return [*arguments, *self.aliases, *(noise or self.noise(0))]
 
     def noise(self, step: int) -> Iterator[Tensor]:
         """Fresh draws. Each step of a block has tensors of its own to draw them into."""
@@ -89,7 +89,7 @@ class Graph:
 
     def bind(self, code: Code) -> Function:
         """`code`, a form of this graph, as a function of the arguments alone."""
-        aliases, draws = self._aliases, self._draws
+        aliases, draws = self.aliases, self._draws
         if spare := self._spare_outputs:
             return lambda *arguments: code(self.inputs(arguments))[:-spare]
         if not draws:
@@ -132,7 +132,7 @@ class Graph:
     @contextmanager
     def dry_run(self, arguments: Sequence[Tensor]) -> Iterator[None]:
         """A run inside this context leaves no trace on the state or the random numbers."""
-        inputs = [*arguments, *self._aliases]
+        inputs = [*arguments, *self.aliases]
         originals = [(inputs[index], inputs[index].clone()) for index in self.written]
         try:
             with forked_random_state():

@@ -19,7 +19,7 @@ from pyrobnn.core.devices import autocasting
 from pyrobnn.core.snapshot import Names, Resumable
 from pyrobnn.engine.backends import Backend, CBackend, c_backend, inductor_backend
 from pyrobnn.engine.graph import ALL_OUTPUTS, Graph
-from pyrobnn.engine.recorder import Example, Function, UntraceableError, record
+from pyrobnn.engine.recorder import Function, UntraceableError, layout_of, record
 from pyrobnn.engine.watch import Watch
 from pyrobnn.errors import warn
 from pyrobnn.native.build import BuildError
@@ -158,7 +158,7 @@ class Program(Resumable):
         self.route = "eager"
         if not self._enabled or self._is_intercepted() or any(t.requires_grad for t in arguments):
             return None
-        signature = (key, *[tuple(Example.of(t)) for t in arguments])
+        signature = (key, *map(layout_of, arguments))
         variant = self._variants.get(signature) or self._add_variant(signature)
         try:
             if variant.graph is not None:

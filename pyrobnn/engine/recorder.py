@@ -40,8 +40,12 @@ class Example(NamedTuple):
 
     @classmethod
     def of(cls, tensor: Tensor) -> "Example":
-        stride = tensor.stride() if tensor.layout is torch.strided else ()
-        return cls(tensor.shape, stride, tensor.dtype, tensor.device)
+        return cls(*layout_of(tensor))
+
+
+def layout_of(tensor: Tensor) -> tuple[torch.Size, tuple[int, ...], torch.dtype, torch.device]:
+    stride = tensor.stride() if tensor.layout is torch.strided else ()
+    return tensor.shape, stride, tensor.dtype, tensor.device
 
 
 @dataclass

@@ -1,6 +1,6 @@
-"""The states after each step of a block."""
+"""The states after each step of a block, or the inputs of those steps."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
@@ -41,6 +41,9 @@ class States(Sequence[State]):
         return replace(
             self, rows=rows[index] if isinstance(index, slice) else [rows[i] for i in index]
         )
+
+    def __iter__(self) -> Iterator[State]:
+        return map(self.named, zip(*self.columns, strict=True) if self.columns else self.rows)
 
     def stacked(self, field: Callable[[State], Tensor]) -> Tensor:
         """One field of every state, along a new first axis."""

@@ -1,7 +1,7 @@
 """A kernel from a user's own transition."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -156,10 +156,10 @@ class Custom(MinibatchKernel):
         own = (part.detach().clone(memory_format=torch.contiguous_format) for part in state)
         return _scaled(type(state)(*own), self._temperature)
 
-    def inputs(self, first: int, most: int) -> tuple[int, Iterable[Tensors]]:
+    def inputs(self, first: int, most: int) -> tuple[int, States[Any]]:
         count, others = super().inputs(first, most)
         numbers = torch.arange(first, first + count, device=self.position.device)
-        return count, [(number, *rest) for number, rest in zip(numbers, others, strict=True)]
+        return count, States(columns=[numbers, *others.columns])
 
     def apply(self, state: Any, *inputs: Tensor) -> Any:
         number, _, noise, *batch = inputs

@@ -8,8 +8,7 @@ and accepts their end with probability exp(-ΔH / T), for H = U + |m|² / 2. It 
 exactly.
 """
 
-import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -24,6 +23,7 @@ from pyrobnn.kernels.draws import DIVERGENCE, temperatures
 from pyrobnn.kernels.integrators import End, choose, leapfrog
 from pyrobnn.kernels.metropolis import MetropolisKernel
 from pyrobnn.kernels.stepping import Point, StepInputs, StepSize, stacked
+from pyrobnn.run.method import with_first
 
 _JITTER = 0.2  # of the step size; paths of one length can return to their start
 
@@ -85,13 +85,10 @@ class HMC(MetropolisKernel):
         )
         return tuple(tensor.contiguous() for tensor in (*end, work, value))
 
-    def scan(self, inputs: Iterator[Tensors], count: int, upcoming: int) -> States[Any]:
+    def scan(self, inputs: Iterable[Tensors], count: int, upcoming: int) -> States[Any]:
         """One leapfrog step is compiled, so the number of steps costs no compile time."""
-        state, steps, first = self.state, self.num_steps, next(inputs)
-        inputs, end = (
-            itertools.chain([first], inputs),
-            (state.position, state.momentum, state.gradient),
-        )
+        state, steps, (inputs, first) = self.state, self.num_steps, with_first(inputs)
+        end = state.position, state.momentum, state.gradient
         if self.has_plain_paths:
             start, ends = (*state, *end, state.value), self._path_ends()
             example, total = (*start, ends[0], state.value, *first), self.steps_taken + upcoming
@@ -131,7 +128,7 @@ class HMC(MetropolisKernel):
         return (*choose(is_last, decided, state), *end, work)
 
     def _whole_paths(
-        self, backend: CBackend, start: Tensors, ends: Tensors, inputs: Iterator[Tensors]
+        self, backend: CBackend, start: Tensors, ends: Tensors, inputs: Iterable[Tensors]
     ) -> States[Any]:
         def steps() -> Iterator[Tensors]:
             for own in inputs:

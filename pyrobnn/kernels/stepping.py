@@ -1,7 +1,7 @@
 """Kernels whose transition is a pure step: their schedule, preconditioner, inputs and draws."""
 
 import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, NamedTuple, TypeAlias
 
 import torch
@@ -193,10 +193,10 @@ class SteppingKernel(Kernel, PureMethod[ChainState]):
             self.refit(self._windows.take())
         self.tune_step_size(step)
 
-    def inputs(self, first: int, most: int) -> tuple[int, Iterable[Tensors]]:
+    def inputs(self, first: int, most: int) -> tuple[int, States[Any]]:
         random = self._inputs.take(first, most)
-        controls = self._controls(range(first, first + len(random)))
-        return len(random), map(operator.add, zip(controls), random)
+        controls = self._controls(range(first, first + len(random[0])))
+        return len(controls), States(columns=[controls, *random])
 
     def apply(self, state: ChainState, *inputs: Tensor) -> ChainState:
         return self.step(state, self.step_inputs(*inputs))
@@ -252,18 +252,18 @@ class SteppingKernel(Kernel, PureMethod[ChainState]):
         factor = checks.positive("The schedule's factor", self.step_size.factor(step))
         return float(factor**self.rate_power)
 
-    def _controls(self, steps: range) -> Tensors:
+    def _controls(self, steps: range) -> Tensor:
         """For each step, the first three fields of its `StepInputs`, as one vector."""
         schedule, is_warming = self.plan.schedule, steps[0] < self.plan.warmup
         levels = [self.adaptation(step) for step in steps] if is_warming else [0.0] * len(steps)
         if type(schedule) is Constant and not callable(self.step_size) and not any(levels):
-            return [self._temperature.new_tensor([1.0, 1.0, 0.0])] * len(steps)
+            return self._temperature.new_tensor([1.0, 1.0, 0.0]).expand(len(steps), 3)
         rows = [
             # A step that tunes itself would undo the schedule.
             [1.0 if level else self._factor(step), not schedule.explores(step), level]
             for step, level in zip(steps, levels, strict=True)
         ]
-        return self._temperature.new_tensor(rows).unbind()
+        return self._temperature.new_tensor(rows)
 
 
 def stacked(states: States[ChainState], field: str) -> Tensor:

@@ -23,7 +23,7 @@ _EMITTERS = {
     "copy": copy,
 }
 _SIGNATURE = "(char *shared, char *local, const i64 *at, i64 first, i64 count)"
-_TILES, _TILE_BYTES = (256, 128, 64, 32), 2**17  # a tile's values should stay in the core's cache
+_TILES, _TILE_BYTES = (128, 64), 2**18  # a tile's values should stay in the core's cache
 _ALIGNMENT = 64
 # Beyond these BLAS is as fast, and has more threads.
 _WIDEST_PRODUCT, _MOST_UNTILED_WORK = 2**16, 2**25

@@ -26,7 +26,34 @@ def copy(out: Function, loop: Loop) -> None:
         out.line(f"__builtin_memset(&{out.element(whole, {}, True)}, 0, {out.number(size)});")
     for nest in node.nests:
         with out.scope():
-            _nest(out, node, nest)
+            (_transpose if _is_transposition(out, node, nest) else _nest)(out, node, nest)
+
+
+def _is_transposition(out: Function, node: Node, nest: Nest) -> bool:
+    """Whether it brings into a tile rows that are each a run of four numbers or more."""
+    source, last = next(iter(nest.operands), None), len(nest.domain) - 1
+    if node.op != "copy" or not source or not node.has_rows or node in out.external or last < 0:
+        return False
+    steps = [dict(out.address(a).steps).get(last) for a in (source, Access(node, nest.target))]
+    is_fixed = not any(last in index.variables for index in nest.operands[1:])
+    is_wide = node.dtype.is_floating_point and nest.domain[last] >= 4
+    return is_fixed and is_wide and steps == [1, out.machine.tile]
+
+
+def _transpose(out: Function, node: Node, nest: Nest) -> None:
+    own, last = TYPES[node.dtype], len(nest.domain) - 1
+    with (
+        out.scope("for (i64 i = 0; i < count; i += 4)"),
+        out.loops(range(last), dict(enumerate(nest.domain))) as outer,
+    ):
+        rows = []
+        for row in range(4):
+            values = outer | {ROW: out.variable("i64", f"minimum_i64(i + {row}, count - 1)")}
+            _look_up(out, nest, values)
+            rows.append(f"&{out.element(nest.operands[0], values)}")
+        written = out.element(Access(node, nest.target), outer | {ROW: "i"}, True)
+        sizes = f"{out.machine.tile}, {nest.domain[last]}"
+        out.line(f"transpose_{own}(&{written}, {', '.join(rows)}, {sizes});")
 
 
 def _nest(out: Function, node: Node, nest: Nest) -> None:

@@ -32,10 +32,7 @@ def elementwise(out: Function, loop: Loop) -> None:
     sums = [node for node in loop.members if not node.is_pointwise]
     totals = [_accumulator(out, node) for node in sums]
     with out.loops(list(sizes), sizes) as values:
-        for operand in (o for node in loop.members for o in node.operands):
-            is_invariant = lanes.variable not in dict(out.address(operand).steps)
-            if is_invariant and operand.node not in loop.members:
-                _load(out, operand, values, lanes)
+        _load_invariants(out, loop, values, lanes)
         with out.scope(f"for (i64 i = 0; i < {lanes.length}; i += LANES)"):
             values[lanes.variable], names = "i", dict[Node, str]()
             _pointwise(out, loop, values, lanes, names)
@@ -57,6 +54,7 @@ def product_block(out: Function, loop: Loop) -> None:
     width = min(width, (machine.tile if head.has_rows else lanes.length) // machine.lanes) or 1
     own = {axis: index.steps[0][0] for axis, index in enumerate(nest.target)} | {ROW: ROW}
     inner = _Lanes(own[lanes.variable], lanes.length)
+    result, bias = _with_bias(loop)
     with out.loops(axes[:-1], dict(enumerate(head.sizes))) as outer:
         for units in _blocks(out, [(axis, head.sizes[axis], height) for axis in axes[-1:]]):
             with out.scope(f"for (i64 i = 0; i < {lanes.length}; i += {width} * LANES)"):
@@ -65,7 +63,12 @@ def product_block(out: Function, loop: Loop) -> None:
                     out.line(f"if (i > {last}) i = {last};")
                 starts = [{lanes.variable: f"(i + {v} * LANES)"} for v in range(width)]
                 block = [outer | unit | start for unit in units for start in starts]
-                totals = [_accumulator(out, head) for _ in block]
+                totals = [
+                    out.variable(c_type(head.dtype, True), _load(out, bias, values, lanes))
+                    if bias
+                    else _accumulator(out, head)
+                    for values in block
+                ]
                 reduced = {f"k{v}": nest.domain[v] for v in reduced_variables(head)}
                 with out.loops(list(reduced), reduced):
                     for values, total in zip(block, totals, strict=True):
@@ -73,30 +76,47 @@ def product_block(out: Function, loop: Loop) -> None:
                         at |= {v: f"ik{v}" for v in reduced_variables(head)}
                         _accumulate(out, head, total, at, inner, {}, is_masked=False)
                 for values, total in zip(block, totals, strict=True):
-                    _pointwise(out, loop, values, lanes, {head: total})
+                    _pointwise(out, loop, values, lanes, {result: total})
+
+
+def _with_bias(loop: Loop) -> tuple[Node, Access | None]:
+    """A sum that is only added to something may as well start from that."""
+    head, *rest = loop.members
+    users = [node for node in rest for operand in node.operands if operand.node is head]
+    if head.op == "sum" and head not in loop.stored and [node.op for node in users] == ["add"]:
+        other = next(operand for operand in users[0].operands if operand.node is not head)
+        if other.node not in rest:
+            return users[0], other
+    return head, None
 
 
 def fold_block(out: Function, loop: Loop) -> None:
-    """A reduction across the lanes, such as a weight's gradient, in blocks of registers."""
-    (node,) = loop.members
-    (nest,), reduced = node.nests, reduced_variables(node)
+    """Reductions across the lanes, such as a weight's gradient, in blocks of registers."""
+    folds = [node for node in loop.members if not node.is_pointwise]
+    (nest,), reduced = folds[0].nests, reduced_variables(folds[0])
     sizes, kept = dict(enumerate(nest.domain)), [index.steps[0][0] for index in nest.target]
     lanes = _Lanes(ROW, "count") if nest.has_rows else _Lanes(reduced[-1], sizes[reduced.pop()])
     room = 20 if out.machine.registers > 16 else 12
-    width = min(sizes[kept[-1]], 4 if len(kept) > 1 else 8)
+    width = min(sizes[kept[-1]], 8 if len(kept) == len(loop.members) == 1 else 4)
     shape = [(v, sizes[v], _block_height(sizes[v], min(room // width, 5))) for v in kept[-2:-1]]
     with out.loops(kept[:-2], sizes) as outer:
         for units in _blocks(out, [*shape, (kept[-1], sizes[kept[-1]], width)]):
-            block = [(outer | unit, _accumulator(out, node)) for unit in units]
+            block = [outer | unit for unit in units]
+            totals = {node: [_accumulator(out, node) for _ in block] for node in folds}
             with out.loops(reduced, sizes) as inner:
+                for values in block:
+                    _load_invariants(out, loop, values | inner, lanes)
                 out.line("i64 i = 0;")
                 whole = f"for (; i + LANES <= {lanes.length}; i += LANES)"
                 for head in (whole, f"if (i < {lanes.length})"):
                     with out.scope(head):
-                        for values, total in block:
-                            at = values | inner | {lanes.variable: "i"}
-                            _accumulate(out, node, total, at, lanes, {}, head is not whole)
-            _flush(out, node, block)
+                        for unit, values in enumerate(block):
+                            at, names = values | inner | {lanes.variable: "i"}, dict[Node, str]()
+                            _pointwise(out, loop, at, lanes, names)
+                            for node, own in totals.items():
+                                _accumulate(out, node, own[unit], at, lanes, names, head != whole)
+            for node, own in totals.items():
+                _flush(out, node, list(zip(block, own, strict=True)))
 
 
 def _block_height(size: int, most: int) -> int:
@@ -149,6 +169,14 @@ def _load(out: Function, access: Access, values: Values, lanes: _Lanes) -> str:
     return out.let(own, f"strided_{own}(&{element}, {step}, {left})")
 
 
+def _load_invariants(out: Function, loop: Loop, values: Values, lanes: _Lanes) -> None:
+    """The compiler cannot tell that the loop's stores leave these alone."""
+    for operand in (o for node in loop.members for o in node.operands):
+        is_invariant = lanes.variable not in dict(out.address(operand).steps)
+        if is_invariant and operand.node not in loop.members:
+            _load(out, operand, values, lanes)
+
+
 def _operands(
     out: Function, node: Node, values: Values, lanes: _Lanes, names: Mapping[Node, str]
 ) -> list[str]:
@@ -161,7 +189,7 @@ def _pointwise(
     is_vector = lanes.variable is not None
     for node in loop.members:
         own = c_type(node.dtype, is_vector)
-        if node.is_pointwise:
+        if node.is_pointwise and node not in names:
             operands = _operands(out, node, values, lanes, names)
             names[node] = out.variable(own, expression(node, operands, is_vector))
         if node in loop.stored and node in names:

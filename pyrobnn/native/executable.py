@@ -2,9 +2,10 @@
 
 import ctypes
 import threading
-from collections.abc import Callable, Sequence
-from functools import cache
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache, partial
 from itertools import accumulate, chain
+from operator import attrgetter, call
 from typing import Any
 
 import numpy as np
@@ -18,13 +19,14 @@ from pyrobnn.native.nodes import Node
 from pyrobnn.native.simplify import NUMPY_TYPES
 
 Tensors = Sequence[Tensor]
+Column = Tensor | Tensors  # one input of each step, stacked or not
 
 OUT_OF_RANGE = "An index is out of range."
 _READ, _READ_ANEW, _POINTED_TO, _WRITTEN, _WRITTEN_IF_A_NUMBER = range(5)  # as in runtime.c
 # In operations: what repays a thread, and what may pass before Python looks for Ctrl-C.
 _THREAD_WORK, _SEGMENT_WORK, _UNINTERRUPTED_WORK = 2**22, 2**23, 2**31
 _MOST_SEGMENTS, _MOST_THREADS = 16, 64
-_address = Tensor.data_ptr
+_address, _nbytes, _CPU = Tensor.data_ptr, attrgetter("nbytes"), torch.device("cpu")
 
 
 class Executable:
@@ -47,49 +49,62 @@ class Executable:
         ]
         self._broadcast = [i for i, w in enumerate(self._wanted) if w.shape != self._results[i][0]]
         self.plan = self._plan()
-        self._row: Any = (ctypes.c_int64 * (len(self._read) + len(self._results)))()
-        self._row_address = ctypes.addressof(self._row)
         self._memory, self._starts = np.zeros(0, np.uint8), list[int]()
 
-    def __call__(self, inputs: list[Tensor]) -> Tensors:
-        results = [torch.empty(shape, dtype=dtype, device="cpu") for shape, dtype in self._results]
-        with self.lock:
-            self._row[:], _held = self.addresses(inputs, results)
-            threads, work = self.workspaces(1)
-            if not self._scan(self.plan, work[0], self._row_address, 1, threads, 0):
-                raise IndexError(OUT_OF_RANGE)
-        for index in self._broadcast:
-            wanted = self._wanted[index]
-            results[index] = results[index].expand(wanted.shape)
-            if is_contiguous(wanted):
-                results[index] = results[index].contiguous()
-        return results
+    def bind(self, fixed: Mapping[int, Tensor]) -> Callable[[list[Tensor]], Any]:
+        """One call, as a function of the other inputs. The `fixed` ones must keep their memory."""
+        free = [position for position in range(len(self._examples)) if position not in fixed]
+        row: Any = (ctypes.c_int64 * (len(self._read) + len(self._results)))()
+        row[: len(self._read)] = [_address(fixed[p]) if p in fixed else 0 for p in self._read]
+        slots = [(slot, free.index(p)) for slot, p in enumerate(self._read) if p in free]
+        gappy = [(slot, p) for slot, p in enumerate(self._read) if p in self._gappy]
+        makers = [partial(torch.empty, shape, dtype=t, device=_CPU) for shape, t in self._results]
+        first_result, tensors = len(self._read), ctypes.addressof(row)
+
+        def run(inputs: list[Tensor]) -> Tensors:
+            results, held = list(map(call, makers)), []
+            with self.lock:
+                for slot, index in slots:
+                    row[slot] = inputs[index].data_ptr()
+                for slot, p in gappy:
+                    given = fixed[p] if p in fixed else inputs[free.index(p)]
+                    held.append(_packed(given, self._examples[p]))
+                    row[slot] = held[-1].data_ptr()
+                row[first_result:] = list(map(_address, results))
+                threads, work = self.workspaces(1)
+                if not self._scan(self.plan, work[0], tensors, 1, threads, 0):
+                    raise IndexError(OUT_OF_RANGE)
+            for index in self._broadcast:
+                results[index] = results[index].expand(self._wanted[index].shape)
+                if is_contiguous(self._wanted[index]):
+                    results[index] = results[index].contiguous()
+            return results
+
+        return run
 
     def scan(
         self,
         first: list[Tensor],
-        changing: Sequence[int],
-        steps: Sequence[Tensors],
-        every: int,
-        stops_at_nan: bool,
+        changing: Mapping[int, Column],
+        count: int,
+        every: int = 1,
+        stops_at_nan: bool = False,
     ) -> tuple[list[Tensor], int]:
-        """Each result after `every` so many steps, and the number of steps that went well.
+        """Each result after `every` so many of `count` steps, and the number that went well.
 
-        `first` are all inputs of the first step, and `steps` those at the positions `changing`.
+        `first` are all inputs of the first step, and `changing` has those that differ later.
         With `stops_at_nan`, a step whose first result is NaN writes nothing, and is the last.
         """
-        count, kept = len(steps), -(-len(steps) // every)
-        results = [torch.empty((kept, *s), dtype=t, device="cpu") for s, t in self._results]
-        starts, _held = self.addresses(first, results)
+        kept = -(-count // every)
+        results = [torch.empty((kept, *s), dtype=t, device=_CPU) for s, t in self._results]
+        starts, held = self.addresses(first, results)
         strides = [0] * len(self._read) + [result.nbytes // kept for result in results]
         table = np.array(starts) + np.arange(count)[:, None] // every * np.array(strides)
-        columns: dict[int, Tensors] = dict(zip(changing, zip(*steps, strict=True), strict=True))
         for slot, position in enumerate(self._read):
             if position < self.translation.carried:
                 table[1:, slot] = table[:-1, len(self._read) + position]
-            elif position in columns:
-                columns[position] = self._as_recorded(position, columns[position])
-                table[:, slot] = list(map(_address, columns[position]))
+            elif position in changing:
+                table[:, slot] = _addresses(changing[position], self._examples[position], held)
         done, length = 0, self.steps_between_interrupts
         while done < count:
             asked = min(length, count - done)
@@ -124,27 +139,10 @@ class Executable:
 
     def addresses(self, inputs: list[Tensor], results: Tensors) -> tuple[list[int], list[Tensor]]:
         """Of each slot, and the tensors that must be held while those are in use."""
-        held = self._dense(inputs)
+        held = list(inputs)
+        for position in self._gappy:
+            held[position] = _packed(held[position], self._examples[position])
         return [*map(_address, map(held.__getitem__, self._read)), *map(_address, results)], held
-
-    def _dense(self, inputs: list[Tensor]) -> list[Tensor]:
-        if self._gappy:
-            inputs = list(inputs)
-            for position in self._gappy:
-                inputs[position] = _packed(inputs[position], self._examples[position])
-        return inputs
-
-    def _as_recorded(self, position: int, tensors: Tensors) -> Tensors:
-        """C reads them by their addresses alone, so each must be laid out as the first was."""
-        example = self._examples[position]
-        size = example.shape.numel() * example.dtype.itemsize
-        if {tensor.nbytes for tensor in tensors} != {size}:
-            raise ValueError("The steps of a block have inputs of different shapes or types.")
-        if is_contiguous(example) and all(map(Tensor.is_contiguous, tensors)):
-            return tensors
-        packed = {id(tensor): tensor for tensor in tensors}
-        packed = {key: _packed(tensor, example) for key, tensor in packed.items()}
-        return [packed[id(tensor)] for tensor in tensors]
 
     def _write_constants(self, workspace: np.ndarray) -> None:
         memory = self.translation.memory
@@ -216,6 +214,23 @@ def c_function(source: str, name: str, arguments: int) -> Callable[..., int]:
     function = build.library(source)[name]
     function.argtypes, function.restype = [ctypes.c_int64] * arguments, ctypes.c_int64
     return function
+
+
+def _addresses(column: Column, example: Any, held: list[Tensor]) -> Any:
+    """C reads an input by its address alone, so each step's must be laid out as the first was."""
+    sizes = {column[0].nbytes} if isinstance(column, Tensor) else set(map(_nbytes, column))
+    if sizes != {example.shape.numel() * example.dtype.itemsize}:
+        raise ValueError("The steps of a block have inputs of different shapes or types.")
+    if isinstance(column, Tensor):
+        if not (is_contiguous(example) and column[0].is_contiguous()):
+            # One tensor that every step reads is packed once.
+            own = column if column.stride(0) else column[:1]
+            held.append(torch.stack([_packed(step, example) for step in own]))
+            column = held[-1].expand(len(column), *held[-1].shape[1:])
+        return column.data_ptr() + np.arange(len(column)) * column.stride(0) * column.itemsize
+    if not (is_contiguous(example) and all(map(Tensor.is_contiguous, column))):
+        held += (column := [_packed(step, example) for step in column])
+    return list(map(_address, column))
 
 
 def _packed(tensor: Tensor, example: Any) -> Tensor:

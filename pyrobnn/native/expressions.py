@@ -17,8 +17,9 @@ TYPES = {
 _INFIX = {"add": "+", "sub": "-", "mul": "*", "div": "/", "and": "&", "or": "|", "xor": "^"}
 _PREFIX = {"neg": "-", "not": "~"}
 _COMPARED = {"eq": "==", "ne": "!=", "lt": "<", "le": "<="}
-_OWN = ("where", "abs", "maximum", "minimum", "remainder", "floor_divide", "digamma")
-_ANY_VECTOR = ("where", "abs", "maximum", "minimum", "sqrt", "exp", "expm1", "log", "log1p", "tanh")
+_ANY_TYPE = ("where", "abs", "maximum", "minimum", "relu")
+_OWN = (*_ANY_TYPE, "remainder", "floor_divide", "digamma")
+_ANY_VECTOR = (*_ANY_TYPE, "sqrt", "exp", "expm1", "log", "log1p", "tanh")
 _FLOAT32_VECTOR = ("erf", "lgamma", "digamma", "sin", "cos")
 # Other numbers are read from memory, since they may follow from the number of rows.
 _LITERALS = {0: "0", 1: "1", -1: "-1", 0.5: "0.5", math.inf: "INF", -math.inf: "-INF"}

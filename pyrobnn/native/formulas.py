@@ -118,7 +118,7 @@ def _logical(op: str, *operands: Any) -> View:
 
 _IN_C = ("exp", "expm1", "log", "log1p", "sqrt", "tanh", "erf", "erfc", "lgamma", "digamma", "sin")
 _ALSO_IN_C = ("cos", "tan", "asin", "acos", "atan", "atan2", "sinh", "cosh", "asinh", "atanh")
-_EXACT = ("abs", "neg", "floor", "ceil", "trunc", "maximum", "minimum", "remainder")
+_EXACT = ("abs", "neg", "floor", "ceil", "trunc", "maximum", "minimum", "remainder", "relu")
 
 POINTWISE: dict[str, Callable[..., View]] = {
     **{name: partial(pointwise, name) for name in (*_IN_C, *_ALSO_IN_C, *_EXACT)},
@@ -149,7 +149,6 @@ POINTWISE: dict[str, Callable[..., View]] = {
     "xlogy": partial(_times_log, log),
     "special_xlog1py": partial(_times_log, log1p),
     "nan_to_num": _nan_to_num,
-    "relu": lambda x: (x <= 0).where(0, x),
     "threshold": lambda x, limit, value: (x <= limit).where(value, x),
     "threshold_backward": lambda g, x, limit: (x <= limit).where(0, g),
     "leaky_relu": lambda x, slope: (x > 0).where(x, x * slope),

@@ -19,13 +19,16 @@ INLINE T SCALAR(abs)(T x) { return LIBM(fabs)(x); }
 INLINE V OF(abs)(V x) { return (V)((I)x & ~(I)SPLAT(-0.0)); }
 INLINE V OF(copysign)(V x, V sign) { return (V)((I)x | ((I)sign & (I)SPLAT(-0.0))); }
 
-INLINE V OF(sqrt)(V x) {
+INLINE T SCALAR(relu)(T x) { return x < 0 ? 0 : x; }
+
+/* Compilers do not find these two instructions by themselves. */
 #if defined(__AVX__) && LANES == 8 && DIGITS == 23 && !defined(__clang__)
-  return __builtin_ia32_sqrtps256(x);
+INLINE V OF(relu)(V x) { return __builtin_ia32_maxps256(SPLAT(0), x); }
+INLINE V OF(sqrt)(V x) { return __builtin_ia32_sqrtps256(x); }
 #else
-  return EACH_LANE(V, LIBM(sqrt)(x[lane]));
+INLINE V OF(relu)(V x) { return WHERE(x < 0, SPLAT(0), x); }
+INLINE V OF(sqrt)(V x) { return EACH_LANE(V, LIBM(sqrt)(x[lane])); }
 #endif
-}
 
 INLINE T SCALAR(remainder)(T a, T b) {
   T rest = LIBM(fmod)(a, b);
@@ -157,6 +160,22 @@ SHARED V OF(wave)(V x, int quarter) {
 INLINE V OF(sin)(V x) { return OF(wave)(x, 0); }
 INLINE V OF(cos)(V x) { return OF(wave)(x, 1); }
 #endif
+
+/* Four rows of n numbers, where n is 4 or more, become columns of `out`. */
+INLINE void SCALAR(transpose)(T *out, const T *a, const T *b, const T *c, const T *d, i64 pitch, i64 n) {
+  typedef T Four VECTOR(T, 4);
+  typedef __typeof__((I){0}[0]) Lanes VECTOR(T, 4);
+  for (i64 next = 0; next < n; next += 4) {
+    i64 k = next + 4 < n ? next : n - 4;
+    Four p = *(Four *)(a + k), q = *(Four *)(b + k), r = *(Four *)(c + k), s = *(Four *)(d + k);
+    Four pq0 = SHUFFLE(Lanes, p, q, 0, 4, 1, 5), pq2 = SHUFFLE(Lanes, p, q, 2, 6, 3, 7);
+    Four rs0 = SHUFFLE(Lanes, r, s, 0, 4, 1, 5), rs2 = SHUFFLE(Lanes, r, s, 2, 6, 3, 7);
+    *(Four *)(out + k * pitch) = SHUFFLE(Lanes, pq0, rs0, 0, 1, 4, 5);
+    *(Four *)(out + (k + 1) * pitch) = SHUFFLE(Lanes, pq0, rs0, 2, 3, 6, 7);
+    *(Four *)(out + (k + 2) * pitch) = SHUFFLE(Lanes, pq2, rs2, 0, 1, 4, 5);
+    *(Four *)(out + (k + 3) * pitch) = SHUFFLE(Lanes, pq2, rs2, 2, 3, 6, 7);
+  }
+}
 
 /* Both read the lower triangles of `count` matrices. A factorisation that fails gives NaN. */
 SHARED void SCALAR(cholesky)(T *out, const T *in, i64 n, i64 count) {

@@ -25,8 +25,8 @@ from pyrobnn.native.nodes import (
 # A product keeps its own axis in the vector lanes, and a fold adds the lanes up.
 Kind = Literal["elementwise", "product", "fold", "copy"]
 
-_CHEAP = ("add", "sub", "mul", "neg", "where", "lt", "le", "maximum", "minimum")
-_LONGEST_EPILOGUE = 6  # it is written out for every register of a product's block
+_CHEAP = ("add", "sub", "mul", "neg", "where", "lt", "le", "maximum", "minimum", "relu")
+_LONGEST_EPILOGUE = 6  # it is written out for every register of a block
 _MOST_RECOMPUTING = 4.0
 
 
@@ -43,6 +43,7 @@ class Stage(NamedTuple):
 
 def schedule(results: Sequence[Node]) -> list[Stage]:
     nodes = [node for node in ancestors(results) if node.op not in LEAVES]
+    _lay_out_as_read(nodes, results)
     passes_before: dict[Node, int] = defaultdict(int)
     ends: dict[int, list[Node]] = defaultdict(list)
     for node in nodes:
@@ -67,6 +68,29 @@ def schedule(results: Sequence[Node]) -> list[Stage]:
         if own is not results:
             stages.append(Stage(_loops(own, set(results)), True))
     return [stage for stage in stages if stage.loops]
+
+
+def _lay_out_as_read(nodes: Sequence[Node], results: Sequence[Node]) -> None:
+    """A sum over rows that is only read transposed, as a weight's gradient is, is stored so."""
+    reads: dict[Node, set[tuple[Index, ...]]] = defaultdict(set)
+    for operand in (operand for node in nodes for operand in node.operands):
+        reads[operand.node].add(operand.at)
+    sums = (node for node in nodes if node.op == "sum" and node.sums_rows and node not in results)
+    turned = {node for node in sums if reads[node] == {identity(2)[::-1]}}
+    for node in nodes:
+        order = -1 if node in turned else 1
+        node.sizes, node.nests = (
+            node.sizes[::order],
+            tuple(
+                nest._replace(
+                    operands=tuple(
+                        Access(n, at[::-1] if n in turned else at) for n, at in nest.operands
+                    ),
+                    target=nest.target[::order],
+                )
+                for nest in node.nests
+            ),
+        )
 
 
 def kind_of(node: Node) -> Kind:
@@ -110,10 +134,9 @@ def _loops(nodes: Sequence[Node], needed_outside: set[Node]) -> list[Loop]:
     waiting, loops = dict.fromkeys(reversed(nodes)), list[Loop]()
     while waiting:
         ready = [n for n in waiting if not any(user in waiting for user, _ in users[n])]
-        # Scalars wait for each other, since any number of them make one loop.
-        seed = next((node for node in ready if not _is_scalar(node)), ready[0])
-        if not loops:
-            seed = next(filter(_is_scalar, ready), seed)
+        # Scalars wait for each other, since any number of them make one loop. A sum for each unit
+        # waits too, so that what it adds up can join it.
+        seed = min(ready, key=lambda n: _is_unit_sum(n) + (2 if loops else -1) * _is_scalar(n))
         members = _gathered(seed, waiting, users, kinds)
         for node in members:
             del waiting[node]
@@ -133,6 +156,10 @@ def _is_scalar(node: Node) -> bool:
     return node.is_pointwise and not node.sizes and not node.has_rows
 
 
+def _is_unit_sum(node: Node) -> bool:
+    return node.op == "sum" and node.sums_rows and len(node.sizes) == len(node.nests[0].domain) == 1
+
+
 def _gathered(
     seed: Node,
     waiting: dict[Node, None],
@@ -140,7 +167,7 @@ def _gathered(
     kinds: dict[Node, Kind],
 ) -> dict[Node, None]:
     """The nodes that share the seed's loop, from the last to the first."""
-    if kinds[seed] != "elementwise":
+    if kinds[seed] != "elementwise" and not _is_unit_sum(seed):
         return {seed: None}
     domain, has_rows = seed.nests[0].domain, seed.nests[0].has_rows
     every, members = identity(len(domain)), dict[Node, None]()
@@ -151,20 +178,29 @@ def _gathered(
             return not inside
         return all(user in members and access.at == every for user, access in inside)
 
+    def is_of_kind(node: Node) -> bool:
+        if _is_unit_sum(seed):
+            return node.is_pointwise or (_is_unit_sum(node) and node.sizes == domain)
+        return kinds[node] == "elementwise"
+
     for node in waiting:
         nest = node.nests[0]
-        is_alike = (nest.domain, nest.has_rows) == (domain, has_rows)
-        if kinds[node] == "elementwise" and is_alike and can_join(node):
+        if (
+            (nest.domain, nest.has_rows) == (domain, has_rows)
+            and is_of_kind(node)
+            and can_join(node)
+        ):
             members[node] = None
     if _is_scalar(seed):
         return members
-    members = _connected(seed, members)
-    if len(members) <= _LONGEST_EPILOGUE and all(node.op in _CHEAP for node in members):
-        for node in (o.node for member in members for o in member.operands if o.node in waiting):
-            is_alike = (node.sizes, node.has_rows) == (domain, has_rows)
-            if kinds[node] == "product" and is_alike and can_join(node):
-                return {**members, node: None}
-    return members
+    members = _connected(seed, members) or {seed: None}
+    others = [node for node in members if not _is_unit_sum(node)]
+    is_cheap = len(members) <= _LONGEST_EPILOGUE and all(node.op in _CHEAP for node in others)
+    read = (o.node for member in others for o in member.operands if o.node in waiting)
+    products = [n for n in read if (kinds[n], n.sizes, n.has_rows) == ("product", domain, has_rows)]
+    if _is_unit_sum(seed):
+        return members if is_cheap and not products else {seed: None}
+    return members | dict.fromkeys([*filter(can_join, products)][:is_cheap])
 
 
 def _connected(seed: Node, members: dict[Node, None]) -> dict[Node, None]:

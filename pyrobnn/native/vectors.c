@@ -77,6 +77,8 @@ INLINE vmask first_lanes(i64 count) {
   return *(const vmask *)(window + 16 - (count < LANES ? count : LANES));
 }
 
+INLINE i64 relu_i64(i64 x) { return maximum_i64(x, 0); }
+INLINE vi64 relu_vi64(vi64 x) { return maximum_vi64(x, (vi64){0}); }
 INLINE i64 abs_i64(i64 x) { return x < 0 ? -x : x; }
 INLINE vi64 abs_vi64(vi64 x) { return maximum_vi64(x, -x); }
 

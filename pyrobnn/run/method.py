@@ -26,6 +26,16 @@ def block_length(elements: int) -> int:
     return min(max(_BLOCK_ELEMENTS // elements, 1), _LONGEST_BLOCK)
 
 
+def with_first(inputs: Iterable[Tensors]) -> tuple[Iterable[Tensors], Tensors]:
+    inputs, other = _twice(inputs)
+    return inputs, other[0] if isinstance(other, States) else next(iter(other))
+
+
+def _twice(inputs: Iterable[Tensors]) -> Sequence[Iterable[Tensors]]:
+    """Inputs that are drawn as the steps go stay lazy, and stacked ones stay stacked."""
+    return [inputs] * 2 if isinstance(inputs, States) else itertools.tee(inputs)
+
+
 class Block(NamedTuple):
     """What a method tells the driver after some steps."""
 
@@ -122,9 +132,9 @@ class PureMethod(Method, Generic[State]):
     def named(self, tensors: Tensors) -> State:
         return tuple.__new__(type(self.state), tensors)
 
-    def scan(self, inputs: Iterator[Tensors], count: int, upcoming: int) -> States[Any]:
+    def scan(self, inputs: Iterable[Tensors], count: int, upcoming: int) -> States[Any]:
         """The flat state after each step of a block."""
-        start, first = self.flat(self.state), next(inputs)
+        start, (inputs, first) = self.flat(self.state), with_first(inputs)
 
         def step(*tensors: Tensor) -> tuple[Tensor, ...]:
             state = self.apply(self.named(tensors[: len(start)]), *tensors[len(start) :])
@@ -139,7 +149,7 @@ class PureMethod(Method, Generic[State]):
             smooth=self.smooth_fields,
             carried=len(start),
         )
-        return backend.scan(start, itertools.chain([first], inputs))
+        return backend.scan(start, inputs)
 
     def advance(self, goal: int, end: int) -> Iterator[Block]:
         while (first := self.steps_taken) < goal:
@@ -151,7 +161,7 @@ class PureMethod(Method, Generic[State]):
 
     def _run_block(self, first: int, count: int, inputs: Iterable[Tensors], upcoming: int) -> Block:
         """If a step fails, the steps before it are kept."""
-        inputs, used = itertools.tee(inputs)
+        inputs, used = _twice(inputs)
         states = replace(self.scan(inputs, count, upcoming), named=self.named)
         error = states.error  # perhaps only because an earlier step gave NaN
         good = self._count_finite(states)

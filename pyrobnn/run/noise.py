@@ -27,7 +27,6 @@ class RandomInputs(Resumable):
         elements = like.numel() + sum(part.numel() for part in example)
         self._length = block_length(elements)
         self._columns = self._empty_columns(example)
-        self._steps = list(zip(*self._columns, strict=True))
         self._block = -1
         self._origin: Any = None  # the sources as they were before this block
 
@@ -35,13 +34,13 @@ class RandomInputs(Resumable):
         uniforms = [self._like[:, 0]] if self._has_uniforms else []
         return [t.new_empty(self._length, *t.shape) for t in (self._like, *uniforms, *batch)]
 
-    def take(self, first: int, most: int) -> list[tuple[Tensor, ...]]:
-        """For one or more steps from `first` on; valid until the next call."""
+    def take(self, first: int, most: int) -> list[Tensor]:
+        """Each input, stacked for one or more steps from `first` on; valid until the next call."""
         block, offset = divmod(first, self._length)
         if block != self._block:
             self._block, self._origin = block, {"sources": capture(self._sources)}
             self._fill()
-        return self._steps[offset : offset + most]
+        return [column[offset : offset + most] for column in self._columns]
 
     def restored(self) -> None:
         if self._origin is not None:

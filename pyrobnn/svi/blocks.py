@@ -4,9 +4,9 @@ A block follows an ordinary step, which has checked that the compiled code is cu
 it on other batches of the same shape. It draws the random numbers that ordinary steps would.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
-from itertools import islice, repeat
+from itertools import islice
 
 import numpy as np
 import torch
@@ -49,26 +49,23 @@ def repeat_step(
     numbers = np.hstack(
         [np.array([own for own, _ in controls[: len(drawn)]], float), *coefficients]
     )
-    batches = _batches(example, take(torch.cat(indices)) if take else call)
-    columns = zip(torch.from_numpy(numbers), *batches, strict=False)
-    found = backend.run((), [(*a, *b) for a, b in zip(columns, noise, strict=True)], 1, True)
+    batches = _batches(example, take(torch.cat(indices)) if take else call, len(drawn))
+    columns: list[Any] = [torch.from_numpy(numbers), *batches, *zip(*noise, strict=True)]
+    found = backend.run((), columns, stops_at_nan=True)
     losses: list[float] = found.columns[0].tolist()
     if compiled.fused:
         compiled.fused.commit(len(losses))
     svi.program.count(len(losses))
-    for loss, (_, annealing) in zip(losses, controls, strict=False):
-        svi.count_step(loss, annealing)
+    svi.count_steps(losses, [annealing for _, annealing in controls])
     # From a step that failed on, Python takes over, and says what is wrong.
     return losses + [
         svi.step_on(take(own) if take else call, scale) for own in indices[len(losses) :]
     ]
 
 
-def _batches(example: Sequence[Tensor], joined: Call) -> list[Iterable[Tensor]]:
-    pairs = zip(example, joined.flatten().tensors, strict=True)
-    return [
-        repeat(every) if every.shape == one.shape else every.split(len(one)) for one, every in pairs
-    ]
+def _batches(example: Sequence[Tensor], joined: Call, count: int) -> Iterator[Tensor]:
+    for one, every in zip(example, joined.flatten().tensors, strict=True):
+        yield (every.expand if every.shape == one.shape else every.reshape)(count, *one.shape)
 
 
 def _controls_ahead(svi: Stepper, count: int, phase: object) -> list[_Controls]:

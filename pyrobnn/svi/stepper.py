@@ -183,18 +183,20 @@ class Stepper(pyro.infer.SVI):
             self.step_number = step
             raise
         self.step_number = step
-        self.count_step(loss, annealing)
+        self.count_steps([loss], [annealing])
         return loss
 
     def steps_until_notice(self) -> int:
         return -self.steps_taken % _STEPS_BETWEEN_NOTICES if self._listeners else sys.maxsize
 
-    def count_step(self, loss: Any, annealing: list[float]) -> None:
-        self.step_number, self.steps_taken = self.step_number + 1, self.steps_taken + 1
-        if isinstance(loss, float):  # some of Pyro's losses give several numbers
-            self.course.add(loss, annealing)
-            if self.course.steps == 1:
-                self.publish_course()
+    def count_steps(self, losses: Sequence[Any], annealing: Sequence[list[float]]) -> None:
+        self.step_number += len(losses)
+        self.steps_taken += len(losses)
+        for loss, controls in zip(losses, annealing, strict=False):
+            if isinstance(loss, float):  # some of Pyro's losses give several numbers
+                self.course.add(loss, controls)
+                if self.course.steps == 1:
+                    self.publish_course()
 
     def own_step(
         self, call: Call, scale: ScaleData | None, controls: tuple[float, ...], upcoming: int
