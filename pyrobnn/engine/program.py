@@ -29,11 +29,10 @@ CompileMode = bool | Literal["auto", "graph"]
 Route = Literal["eager", "graph", "native"]
 
 # Recording costs about as much as 50 eager calls.
-_CALLS_WORTH_RECORDING, _FEWEST_CALLS_WORTH_C = 100, 2000
-# What native code saves over the interpreter in one call, and what it costs to build, in seconds.
-_SAVING_PER_OPERATION = 2e-6
-_SAVING_PER_ELEMENT = 1e-9
-_C_SECONDS, _INDUCTOR_SECONDS = 2.0, 25.0
+_CALLS_WORTH_RECORDING, _FEWEST_CALLS_WORTH_C = 100, 1000
+# In seconds: what native code saves over the graph in one call, and what it costs to build.
+_SAVING_PER_OPERATION, _SAVING_PER_ELEMENT = 3e-6, 1.5e-9
+_C_SECONDS, _C_SECONDS_PER_OPERATION, _INDUCTOR_SECONDS = 0.2, 5e-4, 25.0
 _FIRST_AUDIT, _LONGEST_AUDIT_GAP = 100, 4000
 _MOST_SIGNATURES = 32
 _CHANGES_BEFORE_WARNING = 3
@@ -373,7 +372,8 @@ class Program(Resumable):
         if (graph := variant.graph) is None or not graph.is_dense:
             return
         try:
-            if not variant.unfit_for_c and self._repays(variant, upcoming, _C_SECONDS):
+            cost = _C_SECONDS + graph.operations * _C_SECONDS_PER_OPERATION
+            if not variant.unfit_for_c and self._repays(variant, upcoming, cost):
                 try:
                     variant.backend, variant.route = c_backend(graph, arguments, carried), "native"
                 except UnsupportedError as reason:

@@ -128,10 +128,11 @@ class Memory:
 
 
 def _refuse_large_products(nodes: Sequence[Node]) -> None:
-    nests = [nest for node in nodes if node.op == "sum" for nest in node.nests]
-    widest = max((math.prod(nest.domain) for nest in nests if nest.has_rows), default=0)
+    products = [node for node in nodes if node.op == "sum" and len(node.nests[0].operands) == 2]
+    parts = (part for node in products for part in (node, *(o.node for o in node.operands)))
+    widest = max((part.size for part in parts), default=0)
     if widest > _WIDEST_PRODUCT:
-        raise UnsupportedError(f"it has a layer of {widest:,} weights, which suits BLAS")
+        raise UnsupportedError(f"it multiplies a matrix of {widest:,} numbers, which suits BLAS")
     untiled = sum(math.prod(n.domain) for node in nodes for n in node.nests if not n.has_rows)
     if untiled > _MOST_UNTILED_WORK:
         raise UnsupportedError("it has large operations that cannot be cut into tiles of rows")

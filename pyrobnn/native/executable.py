@@ -29,6 +29,10 @@ _MOST_SEGMENTS, _MOST_THREADS = 16, 64
 _address, _nbytes, _CPU = Tensor.data_ptr, attrgetter("nbytes"), torch.device("cpu")
 
 
+class Alike(tuple[Tensor, ...]):
+    """A column whose tensors one operation has made, so that the first speaks for them all."""
+
+
 class Executable:
     def __init__(self, translation: Translation, graph: fx.Graph) -> None:
         one = translation.graph
@@ -218,17 +222,18 @@ def c_function(source: str, name: str, arguments: int) -> Callable[..., int]:
 
 def _addresses(column: Column, example: Any, held: list[Tensor]) -> Any:
     """C reads an input by its address alone, so each step's must be laid out as the first was."""
-    sizes = {column[0].nbytes} if isinstance(column, Tensor) else set(map(_nbytes, column))
-    if sizes != {example.shape.numel() * example.dtype.itemsize}:
+    sample = [column[0]] if isinstance(column, Tensor | Alike) else column
+    is_as_recorded = is_contiguous(example) and all(map(Tensor.is_contiguous, sample))
+    if set(map(_nbytes, sample)) != {example.shape.numel() * example.dtype.itemsize}:
         raise ValueError("The steps of a block have inputs of different shapes or types.")
     if isinstance(column, Tensor):
-        if not (is_contiguous(example) and column[0].is_contiguous()):
+        if not is_as_recorded:
             # One tensor that every step reads is packed once.
             own = column if column.stride(0) else column[:1]
             held.append(torch.stack([_packed(step, example) for step in own]))
             column = held[-1].expand(len(column), *held[-1].shape[1:])
         return column.data_ptr() + np.arange(len(column)) * column.stride(0) * column.itemsize
-    if not (is_contiguous(example) and all(map(Tensor.is_contiguous, column))):
+    if not is_as_recorded:
         held += (column := [_packed(step, example) for step in column])
     return list(map(_address, column))
 

@@ -105,7 +105,7 @@ SHARED T SCALAR(digamma)(T given) {
   if (x == 0) return __builtin_copysign(INF, -x);
   if (x < 0) {
     if (x == __builtin_floor(x)) return __builtin_nan("");
-    y = -pi / __builtin_tan(pi * (x - __builtin_floor(x)));
+    y = -pi / __builtin_tan(pi * (x - __builtin_rint(x)));
     x = 1 - x;
   }
   for (; x < 10; x++) y -= 1 / x;

@@ -11,7 +11,7 @@ from torch import fx
 from pyrobnn.native import arrays, simplify
 from pyrobnn.native.formulas import POINTWISE, TESTS
 from pyrobnn.native.nodes import Access, Index, Node, UnsupportedError, dense_strides
-from pyrobnn.native.operators import OPERATORS, VIEWS, Result
+from pyrobnn.native.operators import OPERATORS, VIEWS, Result, as_strided
 from pyrobnn.native.views import View, axes_of, made, nest, new_dims
 
 
@@ -107,12 +107,17 @@ class _Tensors:
         schema = getattr(node.target, "_schema", None)
         name = schema.name.removeprefix("aten::") if schema else ""
         plain = name.removesuffix("_")
-        if not schema or not any(plain in table for table in (VIEWS, OPERATORS, POINTWISE, TESTS)):
+        is_known = any(plain in table for table in (VIEWS, OPERATORS, POINTWISE, TESTS))
+        if name == "as_strided" and (first := self._base(first)).op != "placeholder":
+            example = first.meta["example"]
+            is_known = len(node.args) == 4 and is_dense(example) and 0 not in example.stride
+        if not (schema and is_known) or "out" in node.kwargs or name in ("t_", "transpose_"):
             raise UnsupportedError(f"it calls {node.target}, which the C back end lacks")
         given = [*node.args]
         given += [node.kwargs.get(a.name, a.default_value) for a in schema.arguments[len(given) :]]
-        if "out" in node.kwargs or (name != plain and plain in ("t", "transpose", "permute")):
-            raise UnsupportedError(f"it calls {node.target}, which the C back end lacks")
+        if name == "as_strided":
+            self._views[node] = first, lambda x: as_strided(x, example.stride, *given[1:])
+            return
         if plain in VIEWS:
             self._views[node] = first, lambda x: VIEWS[plain](_result(node), x, *given[1:])
             return

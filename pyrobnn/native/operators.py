@@ -61,6 +61,21 @@ def _flip(x: View, dims: Sequence[int]) -> View:
     return x
 
 
+def as_strided(
+    x: View, own: Sequence[int], shape: Sequence[int], strides: Sequence[int], offset: int | None
+) -> View:
+    """Of a dense `x` with the strides `own`. Autograd calls it after a write through a view."""
+    dims, new = [dim for dim in range(x.rank) if x.shape[dim] > 1], new_dims(shape)
+    x = x.reshape([x.shape[dim] for dim in dims])
+    for stride, size in zip([own[dim] for dim in dims], x.shape, strict=True):
+        steps = [(axes, s // stride % size) for axes, s in zip(new, strides, strict=True) if axes]
+        place = Index.total([(position_in(a), s) for a, s in steps], (offset or 0) // stride % size)
+        if place.offset + sum((axis.size - 1) * step for axis, step in place.steps) >= size:
+            raise UnsupportedError("it reads across a tensor's dimensions with as_strided")
+        x = x.at(0, place, ())
+    return View(x.access, new)
+
+
 def _reshape(out: Result, x: View, *_: Any) -> View:
     return x.reshape(out.shape)
 
@@ -89,11 +104,10 @@ def _padded(out: Result, values: View, view: Callable[..., View], *given: Any) -
 
 
 def _pad(out: Result, x: View, widths: Sequence[int], value: float) -> View:
-    if min(widths) < 0:
-        raise UnsupportedError("it pads by a negative width")
     part = arrays.blank(out.shape)
-    for back, before in enumerate(widths[::2], 1):
-        part = part.narrow(-back, before, x.shape[-back])
+    for back, (before, after) in enumerate(zip(widths[::2], widths[1::2], strict=True), 1):
+        x = x.narrow(-back, max(-before, 0), x.shape[-back] + min(before, 0) + min(after, 0))
+        part = part.narrow(-back, max(before, 0), x.shape[-back])
     return arrays.overwritten(out.of(value), part, x)
 
 
@@ -361,6 +375,9 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "index_add": lambda _, x, dim, index, values, alpha: (
         x + arrays.scattered(x.shape, _only(x, dim, index), values * alpha)
     ),
+    "index_fill": lambda out, x, dim, index, value: (
+        arrays.scattered(x.shape, _only(x, dim, index), View.full((), 1, torch.float32), True) > 0
+    ).where(out.of(value), x),
     "embedding_dense_backward": _embedding_backward,
     "linalg_cholesky_ex": _cholesky,
     "linalg_solve_triangular": _solve_triangular,

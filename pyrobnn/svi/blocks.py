@@ -7,12 +7,14 @@ it on other batches of the same shape. It draws the random numbers that ordinary
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import islice
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from pyrobnn.core.calls import Call
+from pyrobnn.native.executable import Alike
 from pyrobnn.run.method import block_length
 from pyrobnn.svi.defaults import steps_until_new_rates
 from pyrobnn.svi.stepper import Stepper
@@ -50,7 +52,11 @@ def repeat_step(
         [np.array([own for own, _ in controls[: len(drawn)]], float), *coefficients]
     )
     batches = _batches(example, take(torch.cat(indices)) if take else call, len(drawn))
-    columns: list[Any] = [torch.from_numpy(numbers), *batches, *zip(*noise, strict=True)]
+    columns: list[Any] = [
+        torch.from_numpy(numbers),
+        *batches,
+        *map(Alike, zip(*noise, strict=True)),
+    ]
     found = backend.run((), columns, stops_at_nan=True)
     losses: list[float] = found.columns[0].tolist()
     if compiled.fused:

@@ -11,6 +11,7 @@ from torch import Tensor
 from pyrobnn.core import checks, data
 from pyrobnn.core.calls import Call, Model
 from pyrobnn.core.randomness import forked_random_state
+from pyrobnn.engine.torch_private import is_mapped
 from pyrobnn.errors import warn
 from pyrobnn.primitives import sites
 from pyrobnn.primitives.sites import Site, plate_frame
@@ -63,9 +64,19 @@ class Rows:
             raise ValueError(f"batch_args names {argument!r}; the arguments are {self._names}.")
         return str(argument)
 
-    def take(self, index: Tensor | slice) -> Call:
+    def take(self, index: Any) -> Call:
+        # index_select is several times faster, but `vmap` would make a slow gather of it.
+        is_list = isinstance(index, Tensor) and index.dim() == 1 and not is_mapped(index)
+
         def cut(tensor: Tensor, path: str) -> Tensor:
-            return tensor[index] if self.lengths.get(path) == self.count else tensor
+            if self.lengths.get(path) != self.count:
+                return tensor
+            is_plain = is_list and tensor.is_cpu and tensor.layout is torch.strided
+            return (
+                tensor.index_select(0, index)
+                if is_plain and tensor.is_contiguous()
+                else tensor[index]
+            )
 
         return self.call.map(lambda value, name: data.map_arrays(cut, value, name))
 
