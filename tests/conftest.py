@@ -1,5 +1,6 @@
 import gc
 import os
+from pathlib import Path
 
 import pyro
 import pytest
@@ -10,6 +11,7 @@ from pyrobnn.engine import program
 from pyrobnn.engine.backends import Backend
 
 os.environ.setdefault("MPLBACKEND", "Agg")
+os.environ.setdefault("PYROBNN_CACHE", str(Path(__file__).parents[1] / "output" / "compiled"))
 torch.set_num_threads(1)
 settings.register_profile(
     "quick",

@@ -6,8 +6,9 @@ Every choice depends on counts, never on the clock or on the cache, so a seed re
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import cache
+from operator import attrgetter
 from typing import Any, Literal
 
 import torch
@@ -20,20 +21,16 @@ from pyrobnn.core.snapshot import Names, Resumable
 from pyrobnn.engine.backends import Backend, CBackend, c_backend, inductor_backend
 from pyrobnn.engine.graph import ALL_OUTPUTS, Graph
 from pyrobnn.engine.recorder import Function, UntraceableError, layout_of, record
+from pyrobnn.engine.variant import CALLS_WORTH_RECORDING, Route, Variant
 from pyrobnn.engine.watch import Watch
 from pyrobnn.errors import warn
 from pyrobnn.native.build import BuildError
 from pyrobnn.native.nodes import UnsupportedError
 
 CompileMode = bool | Literal["auto", "graph"]
-Route = Literal["eager", "graph", "native"]
 
-# Recording costs about as much as 50 eager calls.
-_CALLS_WORTH_RECORDING, _FEWEST_CALLS_WORTH_C = 100, 1000
-# In seconds: what native code saves over the graph in one call, and what it costs to build.
-_SAVING_PER_OPERATION, _SAVING_PER_ELEMENT = 3e-6, 1.5e-9
-_C_SECONDS, _C_SECONDS_PER_OPERATION, _INDUCTOR_SECONDS = 0.2, 5e-4, 25.0
 _FIRST_AUDIT, _LONGEST_AUDIT_GAP = 100, 4000
+_requires_grad = attrgetter("requires_grad")
 _MOST_SIGNATURES = 32
 _CHANGES_BEFORE_WARNING = 3
 _USE_A_TENSOR = " (a number that changes often compiles if it is a tensor)"
@@ -47,34 +44,6 @@ def check_mode(mode: Any) -> CompileMode:
     return checked
 
 
-@dataclass
-class _Variant:
-    """The state of one signature of the arguments."""
-
-    compiles_at_once: bool  # compile on sight, whatever it costs
-    calls: int = 0
-    record_after: int = 0
-    changes: int = 0
-    graph: Graph | None = None
-    watch: Watch = field(default_factory=lambda: Watch([]))
-    backend: Backend | None = None
-    route: Route = "eager"
-    saving: float = 0.0  # of native code, in seconds for each call
-    unfit_for_c: str | None = None  # why
-    recorded_at: int = 0
-    audit_after: int = 0
-    earlier_use: int = 0  # calls of the graph before a run was resumed
-    audited_at: int = 0
-    last_call: tuple[Function, Sequence[Tensor]] | None = None
-    is_current: Callable[[], bool] = lambda: True
-
-    def can_repeat(self) -> bool:
-        """Whether its last call would still do the same, as far as can be seen."""
-        if self.graph is None or self.last_call is None or not self.is_current():
-            return False
-        return not self.watch.changed() and self.graph.is_intact()
-
-
 class Program(Resumable):
     """Fast stand-ins for a tensor function that runs a Pyro program.
 
@@ -86,6 +55,7 @@ class Program(Resumable):
 
     saved: Names = ("history",)
     _obstacle: str | None = None  # what keeps it from a faster route
+    _hindrance: str | None = None  # what last kept it in Python, and may have passed
 
     def __init__(
         self,
@@ -103,9 +73,10 @@ class Program(Resumable):
         self._compiles_at_once = check_mode(mode) in (True, "graph")
         self._enabled = mode is not False
         self._has_compiler = mode != "graph"
+        self._obstacle = None if self._enabled and self._has_compiler else f"of compile={mode!r}"
         self._has_warned_of_changes = False
-        self._variants: dict[Hashable, _Variant] = {}
-        self._latest = _Variant(compiles_at_once=False)
+        self._variants: dict[Hashable, Variant] = {}
+        self._latest = Variant(compiles_at_once=False)
         self._resumed: dict[str, Any] = {}
         _live.add(self)
 
@@ -114,7 +85,7 @@ class Program(Resumable):
         return vars(self) | {"_variants": {}, "_latest": None, "_resumed": self.history}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _latest=_Variant(compiles_at_once=False))
+        vars(self).update(state, _latest=Variant(compiles_at_once=False))
         _live.add(self)
 
     @property
@@ -155,14 +126,17 @@ class Program(Resumable):
         In a `scan`, the first `carried` results are the next call's first arguments.
         """
         self.route = "eager"
-        if not self._enabled or self._is_intercepted() or any(t.requires_grad for t in arguments):
+        if not self._enabled:
+            return None
+        if self._is_intercepted() or any(map(_requires_grad, arguments)):
+            self._hindrance = "of a Pyro handler, autocasting, or data that need a gradient"
             return None
         signature = (key, *map(layout_of, arguments))
         variant = self._variants.get(signature) or self._add_variant(signature)
         try:
             if variant.graph is not None:
                 self._drop_if_stale(variant, variant.graph)
-            if variant.graph is None and self._should_record(variant, upcoming, only_c):
+            if variant.graph is None and variant.should_record(upcoming, only_c):
                 self._record(variant, function, arguments, extra_roots, smooth)
             if variant.graph is not None:
                 if variant.calls >= variant.audit_after:
@@ -215,7 +189,7 @@ class Program(Resumable):
 
         Graphs that differ without having run in the meantime are simply recorded anew.
         """
-        variant = next(filter(_Variant.can_repeat, (self._latest, *self._variants.values())), None)
+        variant = next(filter(Variant.can_repeat, (self._latest, *self._variants.values())), None)
         if variant is None or self._is_intercepted():
             return
         assert variant.graph is not None
@@ -235,7 +209,7 @@ class Program(Resumable):
     def _give_up(self, reason: UntraceableError) -> None:
         self._enabled, self._obstacle = False, str(reason)
         self._variants.clear()
-        self._latest = _Variant(compiles_at_once=False)
+        self._latest = Variant(compiles_at_once=False)
         self._warn(f"runs eagerly, at Pyro's speed, because {reason}.")
 
     @property
@@ -243,6 +217,13 @@ class Program(Resumable):
         """That of the last `prepare`, if it was our own C."""
         backend = self._latest.backend
         return backend if self.route == "native" and isinstance(backend, CBackend) else None
+
+    def explain(self) -> str:
+        """Which route the last call took, and why."""
+        is_hindered = self.route == "eager" and self._enabled
+        return self._latest.explanation(
+            self.route, self._hindrance if is_hindered else self._obstacle
+        )
 
     def count(self, calls: int) -> None:
         """Add calls whose number was not known at the last `prepare`."""
@@ -259,14 +240,14 @@ class Program(Resumable):
         is_handled = am_i_wrapped() and not self._blocks_handlers
         return is_handled or autocasting() is not None
 
-    def _add_variant(self, signature: Hashable) -> _Variant:
+    def _add_variant(self, signature: Hashable) -> Variant:
         if len(self._variants) >= _MOST_SIGNATURES:
             del self._variants[min(self._variants, key=lambda s: self._variants[s].calls)]
             self.warn_while(CHANGING_ARGUMENTS)
         # Only the first few shapes are compiled on sight: each one takes seconds.
         compiles_at_once = self._compiles_at_once and len(self._variants) < 4
-        variant = _Variant(
-            compiles_at_once, record_after=0 if compiles_at_once else _CALLS_WORTH_RECORDING
+        variant = Variant(
+            compiles_at_once, record_after=0 if compiles_at_once else CALLS_WORTH_RECORDING
         )
         route, variant.calls, use = self._resumed.get(repr(signature), ("eager", 0, 0))
         if route != "eager":
@@ -275,24 +256,14 @@ class Program(Resumable):
         self._variants[signature] = variant
         return variant
 
-    def _should_record(self, variant: _Variant, upcoming: float, only_c: bool) -> bool:
-        fewest = _FEWEST_CALLS_WORTH_C if only_c else _CALLS_WORTH_RECORDING
-        is_long_run = upcoming >= fewest and not variant.changes
-        return variant.calls >= variant.record_after or is_long_run
-
-    def _repays(self, variant: _Variant, upcoming: float, seconds: float) -> bool:
-        so_far = variant.earlier_use + variant.calls - variant.recorded_at
-        use = max(so_far, upcoming if not variant.changes else 0)
-        return self._has_compiler and (variant.compiles_at_once or use * variant.saving >= seconds)
-
-    def _drop_if_stale(self, variant: _Variant, graph: Graph) -> None:
+    def _drop_if_stale(self, variant: Variant, graph: Graph) -> None:
         changed = variant.watch.changed() or (None if graph.is_intact() else "a tensor's storage")
         if changed is None:
             return
         lasted = variant.calls - variant.recorded_at
         variant.graph, variant.backend, variant.route = None, None, "eager"
         variant.changes += 1
-        is_brief = lasted < _CALLS_WORTH_RECORDING and variant.changes > 1
+        is_brief = lasted < CALLS_WORTH_RECORDING and variant.changes > 1
         variant.record_after = variant.calls + (4**variant.changes if is_brief else 1)
         variant.compiles_at_once = variant.compiles_at_once and variant.changes == 1
         if is_brief and variant.changes >= _CHANGES_BEFORE_WARNING:
@@ -302,6 +273,7 @@ class Program(Resumable):
 
     def warn_while(self, reason: str) -> None:
         """Say, once, that something which may pass keeps the function in Python."""
+        self._hindrance = reason
         if not self._has_warned_of_changes:
             self._has_warned_of_changes = True
             self._warn(f"runs eagerly, at Pyro's speed, while {reason}.")
@@ -312,7 +284,7 @@ class Program(Resumable):
 
     def _record(
         self,
-        variant: _Variant,
+        variant: Variant,
         function: Function,
         arguments: Sequence[Tensor],
         extra_roots: Sequence[Any],
@@ -340,11 +312,10 @@ class Program(Resumable):
         )
         variant.recorded_at = variant.audited_at = variant.calls
         variant.audit_after = variant.calls + _FIRST_AUDIT
-        saving = graph.operations * _SAVING_PER_OPERATION + graph.elements * _SAVING_PER_ELEMENT
-        variant.saving, variant.unfit_for_c = saving, None
+        variant.unfit_for_c = None
 
     def _audit(
-        self, variant: _Variant, graph: Graph, function: Function, arguments: Sequence[Tensor]
+        self, variant: Variant, graph: Graph, function: Function, arguments: Sequence[Tensor]
     ) -> None:
         """The backstop for values that the watch cannot reach."""
         self._compare(variant, graph, function, arguments)
@@ -352,7 +323,7 @@ class Program(Resumable):
         variant.audit_after = variant.calls + min(age, _LONGEST_AUDIT_GAP)
 
     def _compare(
-        self, variant: _Variant, graph: Graph, function: Function, arguments: Sequence[Tensor]
+        self, variant: Variant, graph: Graph, function: Function, arguments: Sequence[Tensor]
     ) -> None:
         if not graph.agree(function, graph.bind(graph.plain), arguments):
             raise UntraceableError(
@@ -363,23 +334,21 @@ class Program(Resumable):
 
     def _compile_if_it_pays(
         self,
-        variant: _Variant,
+        variant: Variant,
         arguments: Sequence[Tensor],
         upcoming: float,
         carried: int,
         only_c: bool,
     ) -> None:
-        if (graph := variant.graph) is None or not graph.is_dense:
+        if (graph := variant.graph) is None or not (graph.is_dense and self._has_compiler):
             return
         try:
-            cost = _C_SECONDS + graph.operations * _C_SECONDS_PER_OPERATION
-            if not variant.unfit_for_c and self._repays(variant, upcoming, cost):
+            if not variant.unfit_for_c and variant.should_compile(upcoming):
                 try:
                     variant.backend, variant.route = c_backend(graph, arguments, carried), "native"
                 except UnsupportedError as reason:
                     variant.unfit_for_c = str(reason)
-            is_left = variant.unfit_for_c and not only_c
-            if is_left and self._repays(variant, upcoming, _INDUCTOR_SECONDS):
+            if variant.unfit_for_c and not only_c and variant.should_compile(upcoming):
                 variant.backend, variant.route = inductor_backend(graph, arguments), "native"
         except torch.linalg.LinAlgError:
             raise

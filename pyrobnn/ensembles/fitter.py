@@ -10,7 +10,7 @@ from torch import Tensor
 from pyrobnn.core import checks
 from pyrobnn.core.calls import ABSENT, Call, Model
 from pyrobnn.engine.backends import Tensors
-from pyrobnn.engine.program import CompileMode, Program, Route
+from pyrobnn.engine.program import CompileMode, Program
 from pyrobnn.ensembles.members import Members
 from pyrobnn.kernels.starts import Init, described, learned_state
 from pyrobnn.posterior import Posterior
@@ -53,8 +53,8 @@ class Training(Descent):
         super().__init__(name, program, members.layout, gradient, batches, start, steps, rate)
 
     @property
-    def route(self) -> Route:
-        return self._compiled.route
+    def model_program(self) -> Program:
+        return self._compiled
 
     def values(self) -> Draws:
         return self.members.values(self.state.position, self.state.buffers)

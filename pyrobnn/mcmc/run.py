@@ -9,7 +9,7 @@ from torch import Tensor
 from pyrobnn.core.processes import Processes
 from pyrobnn.core.randomness import RandomState
 from pyrobnn.core.snapshot import Names
-from pyrobnn.engine.program import Route
+from pyrobnn.engine.program import Program
 from pyrobnn.errors import warn
 from pyrobnn.kernels.base import Kernel
 from pyrobnn.kernels.draws import Keep, KeptDraws
@@ -44,9 +44,9 @@ class Sampling(Method):
         self._joined: tuple[Record, Tensor] | None = None
 
     @property
-    def route(self) -> Route:
+    def model_program(self) -> Program:
         potential = self.kernel.potential
-        return (potential.shared if isinstance(potential, SplitPotential) else self).program.route
+        return (potential.shared if isinstance(potential, SplitPotential) else self).program
 
     @property
     def name(self) -> str:  # type: ignore[override]

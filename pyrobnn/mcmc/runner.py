@@ -13,7 +13,8 @@ from pyrobnn.core.calls import ABSENT, keyword_parameters
 from pyrobnn.core.processes import Processes
 from pyrobnn.core.randomness import RandomState, seeded
 from pyrobnn.diagnostics import ess_and_rhat
-from pyrobnn.engine.program import CompileMode, Route
+from pyrobnn.engine.program import CompileMode
+from pyrobnn.engine.variant import Route
 from pyrobnn.errors import NotFittedError, warn
 from pyrobnn.kernels.base import Kernel
 from pyrobnn.kernels.in_pyro import summarise
@@ -172,7 +173,11 @@ class MCMC:
     @property
     def route(self) -> Route:
         """How the last step ran: "eager" in Pyro, as a recorded "graph", or as "native" code."""
-        return self._started().route
+        return self._started().model_program.route
+
+    def explain_route(self) -> str:
+        """Says what ran the last step, and why nothing faster did."""
+        return self._started().model_program.explain()
 
     @property
     def last_state(self) -> dict[str, Tensor]:

@@ -123,6 +123,10 @@ class PACOH:
     def route(self) -> Route:
         return self._started().route
 
+    def explain_route(self) -> str:
+        """Says what ran the last step, and why nothing faster did."""
+        return self._started().explain_route()
+
     def _started(self) -> Ensemble:
         if self._ensemble is None:
             raise NotFittedError("This PACOH has not been fitted; call fit first.")

@@ -56,6 +56,11 @@ def reduced(op: str, over: int | Iterable[int] | None, *factors: View) -> View:
     return View(accesses[0], left) * (repeats if op == "sum" else 1)
 
 
+def mean(view: View, over: int | Iterable[int] | None) -> View:
+    total = reduced("sum", over, view)
+    return total / (math.prod(view.shape) // math.prod(total.shape))
+
+
 def matmul(left: View, right: View) -> View:
     total = reduced("sum", -2, left.unsqueeze(-1), right.unsqueeze(-3))
     return View(total.access, (*total.dims[:-2], total.dims[-1]))

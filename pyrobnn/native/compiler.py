@@ -24,6 +24,7 @@ _EMITTERS = {
 }
 _SIGNATURE = "(char *shared, char *local, const i64 *at, i64 first, i64 count)"
 _TILES, _TILE_BYTES = (128, 64), 2**18  # a tile's values should stay in the core's cache
+_LARGEST_TILE_BYTES = 2**22
 _ALIGNMENT = 64
 # Beyond these BLAS is as fast, and has more threads.
 _WIDEST_PRODUCT, _MOST_UNTILED_WORK = 2**16, 2**25
@@ -39,7 +40,7 @@ class Translation:
     memory: "Memory"
     external: Collection[Node]
     carried: int
-    tile: int
+    machine: Machine
     work: int  # the operations of one chain, roughly
 
 
@@ -60,7 +61,7 @@ def translate(
     real_bytes = _usual_real_bytes(nodes)
     processor = build.processor()
     lanes = max(processor.vector_bytes // real_bytes, 4)
-    machine = Machine(lanes, processor.registers, _tile(stages, external))
+    machine = Machine(lanes, processor.registers, _tile(stages))
     memory = Memory(nodes, stages, external, machine, real_bytes)
     texts: dict[str, int] = {}
     calls: list[list[tuple[int, list[int]]]] = []
@@ -73,7 +74,7 @@ def translate(
     nests = (n for s in stages for loop in s.loops for node in loop.members for n in node.nests)
     work = sum(math.prod(nest.domain) * (one.rows if nest.has_rows else 1) for nest in nests)
     source = _source(texts, lanes, real_bytes)
-    return Translation(source, one, stages, calls, memory, external, carried, machine.tile, work)
+    return Translation(source, one, stages, calls, memory, external, carried, machine, work)
 
 
 class Memory:
@@ -153,11 +154,13 @@ def _usual_real_bytes(nodes: Sequence[Node]) -> int:
     return 4 if votes >= 0 else 8
 
 
-def _tile(stages: Sequence[Stage], external: Collection[Node]) -> int:
+def _tile(stages: Sequence[Stage]) -> int:
     row_bytes = [
         sum(n.size * n.dtype.itemsize for loop in stage.loops for n in loop.stored if n.has_rows)
         for stage in stages
     ]
+    if _TILES[-1] * max(row_bytes, default=0) > _LARGEST_TILE_BYTES:
+        raise UnsupportedError("each of its rows has too many activations to keep in the cache")
     return next((t for t in _TILES if t * max(row_bytes, default=0) <= _TILE_BYTES), _TILES[-1])
 
 

@@ -125,6 +125,13 @@ class Executable:
         return max(_UNINTERRUPTED_WORK // (self.chains * (self.work + 1000)), 1)
 
     @property
+    def description(self) -> str:
+        rows, machine = self.translation.graph.rows, self.translation.machine
+        chains = f", for {self.chains} chains, members or draws" * (self.chains > 1)
+        tiles = f"on {rows:,} rows in tiles of {machine.tile}" if rows > 1 else "without tiles"
+        return f"{tiles} with {machine.lanes} vector lanes{chains}"
+
+    @property
     def gives_dense_results(self) -> bool:
         return not self._broadcast
 
@@ -203,11 +210,11 @@ class Executable:
             for number, stage in enumerate(translation.stages)
         ]
         # Segments follow from the work alone, so that sums are the same on any number of threads.
-        most = min(self.work // _SEGMENT_WORK, one.rows // translation.tile, _MOST_SEGMENTS)
+        most = min(self.work // _SEGMENT_WORK, one.rows // translation.machine.tile, _MOST_SEGMENTS)
         segments = 2 ** (max(most, 1).bit_length() - 1)
         self._work_bytes = memory.shared_end + (segments - 1) * memory.local_bytes
         slots = self._slots()
-        sizes = len(stages), len(slots), one.chains, one.rows, translation.tile, segments
+        sizes = len(stages), len(slots), one.chains, one.rows, translation.machine.tile, segments
         parts = memory.local_bytes, memory.shared_end, self._work_bytes
         return table([table(calls), table(stages), table(slots), *sizes, *parts])
 

@@ -24,6 +24,10 @@ def sigmoid(x: View) -> View:
     return 1 / (1 + exp(-x))
 
 
+def _logit(x: View) -> View:
+    return log(x / (1 - x))
+
+
 def sign(x: View) -> View:
     return (x > 0).to(x.dtype) - (x < 0).to(x.dtype)
 
@@ -161,6 +165,10 @@ POINTWISE: dict[str, Callable[..., View]] = {
     ),
     "elu_backward": _elu_backward,
     "sigmoid": sigmoid,
+    "logit": lambda x, eps: _logit(x if eps is None else clamp(x, eps, 1 - eps)),
+    "logit_backward": lambda g, x, eps: ((x < (eps or 0)) | (x > 1 - (eps or 0))).where(
+        math.nan if eps is None else 0, g / (x * (1 - x))
+    ),
     "sigmoid_backward": lambda g, y: g * (1 - y) * y,
     "tanh_backward": lambda g, y: g * (1 - y * y),
     "silu": lambda x: x * sigmoid(x),

@@ -14,6 +14,8 @@ from pyrobnn.native.nodes import Access, Index, Node, UnsupportedError, dense_st
 from pyrobnn.native.operators import OPERATORS, VIEWS, Result, as_strided
 from pyrobnn.native.views import View, axes_of, made, nest, new_dims
 
+_TAKE_EMPTY = (torch.ops.aten.cat.default, torch.ops.aten.native_batch_norm_backward.default)
+
 
 class Output(NamedTuple):
     node: Node
@@ -113,7 +115,7 @@ class _Tensors:
             is_known = len(node.args) == 4 and is_dense(example) and 0 not in example.stride
         if not (schema and is_known) or "out" in node.kwargs or name in ("t_", "transpose_"):
             raise UnsupportedError(f"it calls {node.target}, which the C back end lacks")
-        given = [*node.args]
+        given: list[Any] = [*node.args]
         given += [node.kwargs.get(a.name, a.default_value) for a in schema.arguments[len(given) :]]
         if name == "as_strided":
             self._views[node] = first, lambda x: as_strided(x, example.stride, *given[1:])
@@ -122,6 +124,9 @@ class _Tensors:
             self._views[node] = first, lambda x: VIEWS[plain](_result(node), x, *given[1:])
             return
         value = _computed(plain, node, fx.node.map_arg(tuple(given), cast(Any, self._operand)))
+        if name == "native_batch_norm":  # its schema does not say that it writes
+            for buffer, new in zip(given[3:5], value[3:], strict=False):
+                self._write(buffer, _fitted(new, _result(buffer)))
         if name == plain:
             self._values[node, 0] = value
         else:
@@ -132,7 +137,7 @@ class _Tensors:
         if 0 not in node.meta["example"].shape:
             view: View = self.read(node)
             return view
-        if any(user.target is not torch.ops.aten.cat.default for user in node.users):
+        if any(user.target not in _TAKE_EMPTY for user in node.users):
             raise UnsupportedError("it computes with an empty tensor")
         return None
 

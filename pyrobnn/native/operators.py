@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from pyrobnn.native import arrays
-from pyrobnn.native.arrays import arange, matmul, positions, reduced
+from pyrobnn.native import arrays, normalisation
+from pyrobnn.native.arrays import arange, matmul, mean, positions, reduced
 from pyrobnn.native.formulas import absolute, exp, log, log_sigmoid, power, sqrt
 from pyrobnn.native.nodes import Index, UnsupportedError
 from pyrobnn.native.views import Operand, View, new_dims, position_in
@@ -90,6 +90,7 @@ VIEWS: dict[str, Callable[..., Any]] = {
     "select": lambda _, *given: _select(*given),
     "diagonal": lambda _, *given: _diagonal(*given),
     "split": lambda _, *given: _split(*given),
+    "unsafe_split": lambda _, *given: _split(*given),
     "split_with_sizes": lambda _, *given: _split(*given),
     "unbind": lambda _, x, dim: [_select(x, dim, index) for index in range(x.shape[dim])],
 }
@@ -128,14 +129,9 @@ def _total(out: Result, x: View, dims: Any = None, *_: Any) -> View:
     return _sum(x if x.dtype == torch.bool else x.to(out.dtype), dims)
 
 
-def _mean(x: View, dims: Dims) -> View:
-    total = _sum(x, dims)
-    return total / (math.prod(x.shape) // math.prod(total.shape))
-
-
 def _variance(out: Result, x: View, dims: Dims, correction: Any, *_: Any) -> View:
     count = math.prod(x.shape) // math.prod(out.shape)
-    squares = _sum(power(x - _mean(x, dims), 2), dims)
+    squares = _sum(power(x - mean(x, dims), 2), dims)
     return squares / max(count - (1 if correction is None else correction), 0)
 
 
@@ -182,35 +178,10 @@ def _cumsum(out: Result, x: View, dim: int, *_: Any) -> View:
     return _sum((positions(terms, dim + 1) <= ends).where(terms, 0), dim + 1)
 
 
-def _layer_norm(
-    _: Result, x: View, shape: Sequence[int], weight: Any, bias: Any, eps: float
-) -> Any:
-    dims = range(-len(shape), 0)
-    mean = _mean(x, dims)
-    scale = 1 / sqrt(_mean(power(x - mean, 2), dims) + eps)
-    return (x - mean) * scale * (weight or 1) + (bias or 0), mean, scale
-
-
-def _layer_norm_backward(
-    _: Result,
-    g: View,
-    x: View,
-    shape: Sequence[int],
-    mean: View,
-    scale: View,
-    weight: Any,
-    *__: Any,
-) -> Any:
-    dims, rows = range(-len(shape), 0), range(x.rank - len(shape))
-    unit, scaled = (x - mean) * scale, g * (weight or 1)
-    by_x = (scaled - _mean(scaled, dims) - unit * _mean(scaled * unit, dims)) * scale
-    return by_x, *(_sum(terms, rows) if rows else terms for terms in (g * unit, g))
-
-
 def _cross_entropy(_: Result, x: View, y: View, weight: Any, odds: Any, reduction: int) -> View:
     terms = (1 - y) * x - log_sigmoid(x) * (1 if odds is None else (odds - 1) * y + 1)
     terms = terms * (weight or 1)
-    return (terms, _mean(terms, None), _sum(terms))[reduction]
+    return (terms, mean(terms, None), _sum(terms))[reduction]
 
 
 def _along(x: View, dim: int, index: View) -> list[View]:
@@ -340,7 +311,7 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "triu": lambda _, x, diagonal: _triangle(x, diagonal, True),
     "trace": lambda _, x: _sum(_diagonal(x, 0, 0, 1)),
     "sum": _total,
-    "mean": lambda out, x, dims=None, *_: _mean(
+    "mean": lambda out, x, dims=None, *_: mean(
         x.to(out.dtype), None if isinstance(dims, torch.dtype) else dims
     ),
     "var": _variance,
@@ -360,8 +331,10 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "_log_softmax_backward_data": lambda _, g, y, dim, __: g - exp(y) * _sum(g, dim),
     "linalg_vector_norm": _norm,
     "cumsum": _cumsum,
-    "native_layer_norm": _layer_norm,
-    "native_layer_norm_backward": _layer_norm_backward,
+    "native_layer_norm": lambda _, *given: normalisation.layer_norm(*given),
+    "native_layer_norm_backward": lambda _, *given: normalisation.layer_norm_backward(*given),
+    "native_batch_norm": lambda _, *given: normalisation.batch_norm(*given),
+    "native_batch_norm_backward": lambda _, *given: normalisation.batch_norm_backward(*given),
     **dict.fromkeys(("mm", "bmm"), lambda _, x, y: matmul(x, y)),
     **dict.fromkeys(("mv", "dot"), lambda _, x, y: reduced("sum", -1, x, y)),
     **dict.fromkeys(("addmm", "baddbmm", "addmv"), _add_product),

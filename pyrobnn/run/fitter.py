@@ -121,7 +121,11 @@ class Fitter(ABC):
     @property
     def route(self) -> Route:
         """How the last step ran: "eager" in Pyro, as a recorded "graph", or as "native" code."""
-        return self._driver().method.route
+        return self._driver().method.model_program.route
+
+    def explain_route(self) -> str:
+        """Says what ran the last step, and why nothing faster did."""
+        return self._driver().method.model_program.explain()
 
     @contextmanager
     def _fitting(self, given: Mapping[str, Any], **settings: Any) -> Iterator[Fit]:

@@ -11,7 +11,7 @@ from torch import Tensor
 from pyrobnn.core.snapshot import Names, Resumable
 from pyrobnn.engine.backends import Tensors
 from pyrobnn.engine.graph import ALL_OUTPUTS
-from pyrobnn.engine.program import Program, Route
+from pyrobnn.engine.program import Program
 from pyrobnn.engine.states import States
 from pyrobnn.errors import NonFiniteError
 from pyrobnn.run.guard import all_finite
@@ -72,8 +72,9 @@ class Method(Resumable, ABC):
         """Before its state is saved, write whatever it keeps in files of its own."""
 
     @property
-    def route(self) -> Route:
-        return self.program.route
+    def model_program(self) -> Program:
+        """The one that runs the model, and whose route users see."""
+        return self.program
 
     def held_out_loss(self, validation: Sequence[Any]) -> float:
         raise NotImplementedError(f"{self.name} has no use for validation data.")

@@ -24,8 +24,9 @@ from pyrobnn.core.data import TensorFormat
 from pyrobnn.core.processes import Processes
 from pyrobnn.core.randomness import forked_random_state
 from pyrobnn.diagnostics.losses import LossCourse
-from pyrobnn.engine.program import CHANGING_ARGUMENTS, CompileMode, Program, Route
+from pyrobnn.engine.program import CHANGING_ARGUMENTS, CompileMode, Program
 from pyrobnn.engine.reachable import reachable_modules
+from pyrobnn.engine.variant import Route
 from pyrobnn.errors import NonFiniteError, warn
 from pyrobnn.models import BNN
 from pyrobnn.posterior.methods.from_guides import note_fit
@@ -147,6 +148,10 @@ class Stepper(pyro.infer.SVI):
     def route(self) -> Route:
         """How the last step ran: "eager" in Pyro, as a recorded "graph", or as "native" code."""
         return self.program.route
+
+    def explain_route(self) -> str:
+        """Says what ran the last step, and why nothing faster did."""
+        return self.program.explain()
 
     def step(self, *args: Any, **kwargs: Any) -> float:
         """Take one gradient step on these arguments of the model, and return the loss."""

@@ -28,7 +28,9 @@ from pyrobnn import (
     preconditioners,
     priors,
 )
+from pyrobnn.engine import backends
 from pyrobnn.guides import AutoMeanField
+from pyrobnn.native import compiler
 from pyrobnn.primitives.ownership import local_name
 from pyrobnn.run.optimisers import fuse
 from tests.guides import catalogue
@@ -417,6 +419,12 @@ class TestNativeCode:
 
     @pytest.mark.parametrize("kernel", KERNELS)
     def test_kernels(self, kernel):
+        assert_same(mcmc_run, kernel, dense)
+
+    @pytest.mark.parametrize("kernel", ["SGLD", "NUTS"])
+    def test_kernels_by_inductor(self, kernel, monkeypatch):
+        monkeypatch.setattr(compiler, "_MOST_OPERATIONS", 0)
+        monkeypatch.setattr(backends, "_kept", {})
         assert_same(mcmc_run, kernel, dense)
 
     def test_mclmc(self):

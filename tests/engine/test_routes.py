@@ -1,6 +1,7 @@
 """When native code is built, and what happens where it cannot be."""
 
 import os
+import re
 import subprocess
 import sys
 
@@ -9,6 +10,7 @@ import torch
 
 from pyrobnn import BNN, MCMC, SVI, Ensemble, kernels, likelihoods, models
 from pyrobnn.engine import program
+from pyrobnn.engine.backends import Backend
 from pyrobnn.guides import AutoMeanField
 from tests.problems import ONE_WEIGHT
 
@@ -20,11 +22,13 @@ torch.set_num_threads(2)
 
 def fit(compile):
     torch.manual_seed(0)
-    model = pyrobnn.BNN(torch.nn.Embedding(5, 1), likelihood=pyrobnn.likelihoods.Gaussian(1.0))
+    net = torch.nn.Sequential(torch.nn.Embedding(5, 1), torch.nn.Hardsigmoid())  # not in our own C
+    model = pyrobnn.BNN(net, likelihood=pyrobnn.likelihoods.Gaussian(1.0))
     svi = pyrobnn.SVI(model, pyrobnn.guides.AutoMeanField(model), compile=compile)
     x, y = torch.randint(5, (70_000,)), torch.randn(70_000)
     losses = torch.tensor([svi.step(x, y) for _ in range(4)])
     route = svi.route
+    assert "because it calls aten.hardsigmoid" in svi.explain_route() or not compile
     try:
         svi.step(x + 1, y)
     except IndexError:
@@ -48,12 +52,12 @@ def child(**variables):
 
 
 @pytest.mark.native
-def test_a_second_process_builds_nothing_and_survives_a_bad_index():
+def test_with_inductor_a_second_process_builds_nothing_and_survives_a_bad_index():
     child()
     assert child() == (["native", "0"], 0)
 
 
-def test_without_a_compiler_the_results_are_the_same_after_one_warning():
+def test_without_a_compiler_for_inductor_the_results_are_the_same_after_one_warning():
     (route, _), warnings = child(CXX="no-such-compiler")
     assert (route, warnings) == ("graph", 1)
 
@@ -61,7 +65,11 @@ def test_without_a_compiler_the_results_are_the_same_after_one_warning():
 @pytest.fixture
 def builds(monkeypatch):
     built = []
-    monkeypatch.setattr(program, "native_code", lambda graph, _: built.append(graph) or graph.plain)
+    monkeypatch.setattr(
+        program,
+        "c_backend",
+        lambda graph, *_: built.append(graph) or Backend(graph.bind(graph.plain)),
+    )
     return built
 
 
@@ -72,12 +80,29 @@ def test_auto_records_only_a_run_that_goes_on(builds):
     assert (set(routes[:100]), routes[-1], builds) == ({"eager"}, "graph", [])
 
 
-@pytest.mark.parametrize(("steps", "route"), [(50, "eager"), (1000, "graph"), (10**6, "native")])
+@pytest.mark.parametrize(("steps", "route"), [(50, "eager"), (200, "graph"), (2000, "native")])
 def test_auto_goes_by_the_length_of_a_run_that_is_known(builds, steps, route):
     model = ONE_WEIGHT.model()
     svi, stop = SVI(model, AutoMeanField(model)), lambda history: len(history.losses) == 3
     svi.fit(*ONE_WEIGHT.data, num_steps=steps, callbacks=[stop], progress=False)
     assert (svi.route, len(builds)) == (route, int(route == "native"))
+
+
+@pytest.mark.parametrize(
+    ("compile", "steps", "explanation"),
+    [
+        (False, 200, "eagerly, in Pyro, because of compile=False"),
+        ("auto", 20, "eagerly, in Pyro, because recording pays only from 100 steps"),
+        ("auto", 150, r"recorded graph, because compiling pays only from \d+ steps"),
+        ("graph", 5, "recorded graph, because of compile='graph'"),
+        (True, 5, r"own C code, on 3 rows in tiles of 128 with \d+ vector lanes\.$"),
+    ],
+)
+def test_one_call_explains_the_route(compile, steps, explanation):
+    model = ONE_WEIGHT.model()
+    svi = SVI(model, AutoMeanField(model), compile=compile)
+    svi.fit(*ONE_WEIGHT.data, num_steps=steps, progress=False)
+    assert re.search(explanation, svi.explain_route())
 
 
 def test_a_short_chain_is_never_compiled(builds):

@@ -37,7 +37,7 @@ def with_gradients(function):
 
 
 def assert_same(found, expected, label=""):
-    """To within the rounding of sums. Which of NaN and infinity a sum gives depends on its order."""
+    """To within the rounding of sums. Whether one is NaN or infinite depends on its order."""
     for index, (ours, theirs) in enumerate(zip(found, expected, strict=True)):
         where = f"{label}, result {index}"
         assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype), where
