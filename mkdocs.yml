@@ -76,6 +76,7 @@ nav:
       - methods.md
       - results.md
       - performance.md
+      - native.md
       - limits.md
       - architecture.md
       - internals.md

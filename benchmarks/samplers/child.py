@@ -19,7 +19,7 @@ def in_this_process(method: str, name: str, seed: int) -> list[dict[str, float]]
     # Importing torch reads the cache's place, so that must wait until here.
     with tempfile.TemporaryDirectory() as cache:
         if method in ("MILE", "MCLMC"):
-            os.environ.update(TORCHINDUCTOR_CACHE_DIR=cache, TMPDIR=cache)
+            os.environ.update(PYROBNN_CACHE=cache, TORCHINDUCTOR_CACHE_DIR=cache, TMPDIR=cache)
             tempfile.tempdir = cache
         from benchmarks.samplers import with_pyrobnn
 

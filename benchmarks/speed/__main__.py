@@ -7,7 +7,7 @@ from functools import partial
 
 from benchmarks.common import header, remembered, row
 from benchmarks.speed.workers import Entry, Worker, compare
-from benchmarks.speed.workloads import WORKLOADS, tenfold
+from benchmarks.speed.workloads import WORKLOADS, Workload, tenfold
 
 OURS = Entry("pyrobnn")
 # So small a step fills every tree at any size; otherwise some chains would idle, or diverge.
@@ -28,6 +28,17 @@ OTHERS = {
     },
     "sgld": {"BlackJAX": Entry("blackjax"), "posteriors": Entry("posteriors")},
     "predict": {**PYRO, "NumPyro": Entry("numpyro")},
+}
+GUIDES = {
+    "mean-field, local": ("AutoMeanField", {"estimator": "local"}),
+    **{
+        f"matrix normal, {form}, local": (
+            "AutoMatrixNormal",
+            {"covariance": form, "estimator": "local"},
+        )
+        for form in ("diagonal", "full")
+    },
+    "inducing points": ("AutoInducingPoint", {"num_inducing": 50}),
 }
 SCALED = {
     "SVI step, small": ("rows", "weights"),
@@ -50,20 +61,9 @@ def speed() -> None:
 
 def guides() -> None:
     header("Guide, 784-400-400-10", "µs", "Against local mean-field")
-    settings = {
-        "mean-field, local": ("AutoMeanField", {"estimator": "local"}),
-        **{
-            f"matrix normal, {form}, local": (
-                "AutoMatrixNormal",
-                {"covariance": form, "estimator": "local"},
-            )
-            for form in ("diagonal", "full")
-        },
-        "50 inducing points": ("AutoInducingPoint", {"num_inducing": 50}),
-    }
     entries = {
         name: (Entry("pyrobnn", {"guide": guide, **options}), WORKLOADS["SVI step, large"])
-        for name, (guide, options) in settings.items()
+        for name, (guide, options) in GUIDES.items()
     }
     results = remembered("speed-guides", partial(compare, entries))
     for name, result in results.items():
@@ -83,12 +83,43 @@ def scaling() -> None:
             row(name, kind, f"{growth:.1f}", f"{results[kind]['memory']:.0f}")
 
 
-def first_results(entry: Entry, steps: int, processes: int) -> list[float]:
-    """Seconds for some small SVI steps in each of several processes that share an empty cache."""
+def small_guides() -> None:
+    header("Guide, 8-50-1, in `fit`", "µs", "As a recorded graph")
+    work = replace(WORKLOADS["SVI fit, small"], units=4000)
+    for name, (guide, options) in GUIDES.items():
+        settings = {"guide": guide, **options} | (
+            {"num_inducing": 8} if "Inducing" in guide else {}
+        )
+        entries = {
+            "native": (Entry("pyrobnn", settings), work),
+            "graph": (Entry("pyrobnn", {**settings, "compile": "graph"}), replace(work, units=300)),
+        }
+        results = remembered(f"small-guide-{name}", partial(compare, entries, rounds=2))
+        row(name, *(f"{result['microseconds']:,.0f}" for result in results.values()))
+
+
+def cores() -> None:
+    header("Work", "One core", "Two cores", "Faster by")
+    table = Workload("regressor", (8, 1), 1000, 1000, 1)
+    for name, work, unit, divisor in [
+        *(
+            (name, WORKLOADS[name], "µs", 1)
+            for name in ("NUTS leapfrog, 927 rows", "MCLMC step, 8-50-1")
+        ),
+        ("`BNNRegressor().fit`, 1,000 rows", table, "s", 1e6),
+    ]:
+        entries = {str(count): (Entry("pyrobnn", cores=count), work) for count in (1, 2)}
+        results = remembered(f"cores-{work.task}", partial(compare, entries, rounds=3))
+        one, two = (result["microseconds"] / divisor for result in results.values())
+        row(name, f"{one:.1f} {unit}", f"{two:.1f} {unit}", f"{one / two:.2f}")
+
+
+def first_results(entry: Entry, steps: int, *rows: int) -> list[float]:
+    """Seconds for some small SVI steps, in a process for each batch size, with one new cache."""
     seconds = []
     with tempfile.TemporaryDirectory() as cache:
-        for _ in range(processes):
-            work = replace(WORKLOADS["SVI step, small"], units=steps)
+        for size in rows:
+            work = replace(WORKLOADS["SVI step, small"], units=steps, rows=size)
             worker = Worker(entry, work, PYROBNN_CACHE=cache, TMPDIR=cache)
             seconds.append(worker.run()[0])
             worker.close()
@@ -106,17 +137,20 @@ def start_up() -> None:
         runs = [
             remembered(
                 f"start-{label.strip('`')}-{n}".replace('"', ""),
-                partial(first_results, entry, n, 1),
+                partial(first_results, entry, n, 128),
             )
             for n in lengths
         ]
         row(label, *(f"{seconds[0]:.1f}" for seconds in runs))
-    cold, warm = remembered("start-native", partial(first_results, OURS, 2, 2))
-    row("`compile=True`, empty cache", f"{cold:.1f}", "", "")
-    row("`compile=True`, cache of an earlier process", f"{warm:.1f}", "", "")
+    found = remembered("start-native", partial(first_results, OURS, 2, 128, 128, 93))
+    caches = ("empty cache", "cache of an earlier process", "that cache, and another row count")
+    for cache, seconds in zip(caches, found, strict=True):
+        row(f"`compile=True`, {cache}", f"{seconds:.1f}", "", "")
 
 
 if __name__ == "__main__":
-    tables = {table.__name__: table for table in (speed, guides, scaling, start_up)}
+    tables = {
+        table.__name__: table for table in (speed, guides, small_guides, scaling, cores, start_up)
+    }
     for wanted in sys.argv[1:] or tables:
         tables[wanted]()

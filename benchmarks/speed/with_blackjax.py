@@ -51,7 +51,7 @@ def mclmc(work: Workload, vectorized: bool = False) -> Timed:
     sampler = blackjax.mclmc(
         lambda position: density(work, unflatten(position), x, y), MCLMC_LENGTH, MCLMC_STEP_SIZE
     )
-    chains, steps = CHAINS if vectorized else 1, work.units // 4
+    chains, steps = CHAINS if vectorized else 1, work.units // 16
 
     def chain(key):
         first, keys = sampler.init(flat, key), jax.random.split(key, steps)
@@ -75,6 +75,6 @@ def sgld(work: Workload) -> Timed:
         rows = jax.random.randint(first, (work.rows,), 0, work.total_rows)
         return sampler.step(second, position, rows, SGLD_STEP_SIZE), None
 
-    key, steps = jax.random.key(0), work.units // 5
+    key, steps = jax.random.key(0), work.units // (5 if work.classifies else 10)
     loop = jax.jit(lambda first: jax.lax.scan(step, first, jax.random.split(key, steps)))
     return lambda: jax.block_until_ready(loop(start(work))) and steps

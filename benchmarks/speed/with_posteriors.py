@@ -31,7 +31,7 @@ def sgld(work: Workload) -> Timed:
     layers = [(torch.randn(out, n) / n**0.5, torch.zeros(out)) for n, out in work.layers()]
     sampler = posteriors.sgmcmc.sgld.build(log_density, lr=SGLD_STEP_SIZE)
     state = sampler.init({"layers": layers, "log_scale": torch.zeros(())})
-    steps = max(work.units // 100, 20)
+    steps = max(work.units // 400, 20)
 
     def run() -> int:
         nonlocal state

@@ -51,11 +51,13 @@ def svi(
     return run
 
 
-def fit(work: Workload) -> Timed:
+def fit(
+    work: Workload, compile: bool | str = True, guide: str = "AutoMeanField", **settings: object
+) -> Timed:
     """A whole `fit`, its set-up and its shuffling included."""
     model = build(work)
     optim = pyro.optim.Adam({"lr": 1e-3})
-    stepper = pyrobnn.SVI(model, guides.AutoMeanField(model), optim, compile=True)
+    stepper = pyrobnn.SVI(model, getattr(guides, guide)(model, **settings), optim, compile=compile)
     options = {"num_steps": work.units, "batch_size": work.rows, "progress": False}
     return lambda: len(stepper.fit(*work.data(), **options).losses)
 

@@ -1,6 +1,7 @@
 """The stages in order: from a recorded graph to C source, and a map of the memory that it uses."""
 
 import math
+import os
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -51,6 +52,8 @@ def translate(
     examples = [node.meta["example"] for node in graph.nodes if "example" in node.meta]
     if any(example.device.type != "cpu" for example in examples):
         raise UnsupportedError("it does not run on the CPU")
+    if os.name != "posix":
+        raise UnsupportedError("that needs Linux or macOS")
     if len(examples) > _MOST_OPERATIONS:
         raise UnsupportedError(f"it has more than {_MOST_OPERATIONS:,} operations")
     one = split(lower(graph, written, carried), carried, trained)

@@ -152,9 +152,15 @@ class _Tensors:
 
     def _write(self, node: fx.Node, value: View) -> None:
         base = self._base(node)
-        whole = arrays.blank(base.meta["example"].shape)
-        part = self._taken_of(node, whole)
-        if part is not whole:
+        shape = base.meta["example"].shape
+        whole = arrays.blank(shape)
+        if (part := self._taken_of(node, whole)).access.node is not whole.access.node:
+            # Its dimensions were merged, which only a flat tensor's can be without a copy.
+            part = self._taken_of(node, arrays.blank([shape.numel()]).reshape(shape))
+            value = arrays.overwritten(
+                self.read(base).reshape([shape.numel()]), part, value
+            ).reshape(shape)
+        elif part is not whole:
             value = arrays.overwritten(self.read(base), part, value)
         self.writes[base] = self.writes.get(base, 0) + 1
         self._values[base, self.writes[base]] = value

@@ -105,8 +105,15 @@ class View:
         if len(self.dims[dim]) < 2:
             return self
         dims = (*self.dims[:dim], *new_dims([self.shape[dim]]), *self.dims[dim + 1 :])
-        if not any(axis in used for axis in self.dims[dim]):
-            return View(self.access, dims)
+        *outer, last = self.dims[dim]
+        joined = self.access.substituted(
+            {**dict.fromkeys(outer, Index()), last: position_in(dims[dim])}
+        )
+        apart = joined.substituted({dims[dim][0]: position_in(self.dims[dim])})
+        if all(
+            dict(a.steps) == dict(b.steps) for a, b in zip(apart.at, self.access.at, strict=True)
+        ):
+            return View(joined, dims)
         others = [axis for axis in axes_of(self.dims) if axis in used]
         before = [axis for axis in axes_of(self.dims[:dim]) if axis in others]
         after = [axis for axis in axes_of(self.dims[dim + 1 :]) if axis in others]

@@ -53,7 +53,9 @@ def written_through_views(x, w):
     y[:, 3].mul_(2)
     square = w[:, :3].clone()
     square.diagonal().add_(1)
-    return y, seen + 0, square
+    flat = w.clone()
+    flat.view(-1)[::12] += 2
+    return y, seen + 0, square, flat
 
 
 def factorised(x, w):
