@@ -76,8 +76,8 @@ def c_backend(graph: Graph, arguments: Tensors, carried: int) -> Backend:
     """Raises `UnsupportedError` for a graph that is better left to Inductor."""
 
     def build() -> Executable:
-        translation = translate(graph.module.graph, graph.written, carried, trained)
-        executable = Executable(translation, graph.module.graph)
+        translation = translate(graph.recorded, graph.written, carried, trained)
+        executable = Executable(translation, graph.recorded)
         _checked([executable.bind({})], graph, arguments)
         return executable
 

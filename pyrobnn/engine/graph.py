@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
+from functools import cached_property, partial
 from operator import attrgetter, call
 from typing import Any, cast
 
@@ -15,6 +15,7 @@ from pyrobnn.core.devices import precise
 from pyrobnn.core.randomness import forked_random_state
 from pyrobnn.engine import index_checks, torch_private
 from pyrobnn.engine.recorder import Example, Function, Recording
+from pyrobnn.engine.replay import replaying
 from pyrobnn.engine.rewrites import PRODUCTS, relax_views, with_fast_products
 
 aten = torch.ops.aten
@@ -49,7 +50,8 @@ class Graph:
         self._spare_outputs = _keep_draws_alive(graph)
         graph.eliminate_dead_code(_has_effect)
         relax_views(graph)
-        self.module = fx.GraphModule(nn.Module(), graph)
+        self.recorded = graph
+        self.plain: Code = replaying(graph)  # the operations, called one by one from Python
         self.operations = sum(node.op == "call_function" for node in graph.nodes)
         self.elements = sum(map(_fusable_elements, graph.nodes))
         self._captured = recording.captured
@@ -60,6 +62,10 @@ class Graph:
         self.is_dense = all(len(example.stride) == len(example.shape) for example in examples)
         self.written = recording.written
         self._layout = self._present_layout()
+
+    @cached_property
+    def module(self) -> fx.GraphModule:
+        return fx.GraphModule(nn.Module(), self.recorded)
 
     def identity(self, arguments: Sequence[Tensor]) -> Hashable:
         """Equal for two graphs that can share native code."""
@@ -95,10 +101,6 @@ class Graph:
         if not draws:
             return lambda *arguments: code([*arguments, *aliases])
         return lambda *arguments: code([*arguments, *aliases, *map(call, draws)])
-
-    def plain(self, inputs: list[Tensor]) -> Any:
-        """The operations, called one by one from Python."""
-        return self.module.forward(*inputs)
 
     def compiled(self, arguments: Sequence[Tensor], native_wrapper: bool) -> list[Code]:
         with self.dry_run(arguments):

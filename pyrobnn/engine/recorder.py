@@ -135,6 +135,8 @@ class _Recorder(torch_private.DispatchMode):
         kwargs = kwargs or {}
         if func is aten.lift_fresh.default:
             return self._literal(args[0])
+        if func is aten.normal.Tensor_Tensor and _is_plain_draw(args, kwargs):
+            return self._normal(*args)
         _refuse_data_dependence(func, args)
         node_args, node_kwargs = fx.node.map_aggregate((args, kwargs), self._node)
         for tensor in torch_private.written_arguments(func, args, kwargs):
@@ -157,15 +159,23 @@ class _Recorder(torch_private.DispatchMode):
             return tensor
         return self.__torch_dispatch__(aten.clone.default, (), (tensor,))
 
+    def _apply(self, func: Any, *args: Any) -> Any:
+        return self.__torch_dispatch__(func, (), args)
+
+    def _normal(self, mean: Tensor, deviation: Tensor) -> Any:
+        """As torch draws it, but from standard noise, which can be drawn ahead."""
+        shape = torch.broadcast_shapes(mean.shape, deviation.shape)
+        options = {"dtype": mean.dtype, "device": mean.device}
+        noise = self.__torch_dispatch__(aten.randn.default, (), (list(shape),), options)
+        return self._apply(aten.add.Tensor, self._apply(aten.mul.Tensor, noise, deviation), mean)
+
     def _poison_where_failed(self, check: Any, info: Tensor) -> None:
         """A graph cannot raise, so a factorisation that fails gives NaN instead."""
         source = self._node(info)
         if not torch_private.checks_factorisation(check) or source.target is not operator.getitem:
             raise UntraceableError(f"it calls {check}, which has no result to record")
 
-        def apply(func: Any, *args: Any) -> Any:
-            return self.__torch_dispatch__(func, (), args)
-
+        apply = self._apply
         for tensor, node in list(self._nodes.values()):
             if node in source.args[0].users and tensor.is_floating_point():
                 shape = [*info.shape, *[1] * (tensor.dim() - info.dim())]
@@ -214,6 +224,10 @@ class _Recorder(torch_private.DispatchMode):
         self._graph.output(tuple(map(self._node, outputs)))
         captured = self._inputs[self._argument_count :]
         return Recording(self._graph, captured, sorted(self._originals))
+
+
+def _is_plain_draw(args: Any, kwargs: Any) -> bool:
+    return args[0].is_cpu and args[0].dtype == args[1].dtype and kwargs.get("generator") is None
 
 
 def _refuse_data_dependence(func: Any, args: Any) -> None:

@@ -16,7 +16,7 @@ Route = Literal["eager", "graph", "native"]
 # Recording costs about as much as 50 eager calls.
 CALLS_WORTH_RECORDING, _FEWEST_CALLS_WORTH_C = 100, 1000
 # In seconds: what native code saves over the graph in one call, and what it costs to build.
-_SAVING_PER_OPERATION, _SAVING_PER_ELEMENT = 3e-6, 1.5e-9
+_SAVING_PER_OPERATION, _SAVING_PER_ELEMENT = 2e-6, 1.5e-9
 _C_SECONDS, _C_SECONDS_PER_OPERATION, _INDUCTOR_SECONDS = 0.2, 5e-4, 25.0
 
 

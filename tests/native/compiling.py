@@ -10,13 +10,13 @@ from pyrobnn.native.executable import Executable
 
 def translated(function, *arguments):
     graph = Graph(record(function, arguments))
-    return graph, translate(graph.module.graph, graph.written, 0, graph.trained_inputs(arguments))
+    return graph, translate(graph.recorded, graph.written, 0, graph.trained_inputs(arguments))
 
 
 def compiled(function, *arguments):
     """The function in C, and its translation."""
     graph, translation = translated(function, *arguments)
-    return graph.bind(Executable(translation, graph.module.graph).bind({})), translation
+    return graph.bind(Executable(translation, graph.recorded).bind({})), translation
 
 
 def with_gradients(function):
