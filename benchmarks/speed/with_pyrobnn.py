@@ -35,12 +35,15 @@ def build(work: Workload) -> pyrobnn.BNN:
     return pyrobnn.BNN(nn.Sequential(*layers[:-1]), likelihood=likelihood, num_data=work.total_rows)
 
 
-def svi(
-    work: Workload, compile: bool | str = True, guide: str = "AutoMeanField", **options: object
-) -> Timed:
-    model = build(work)
-    optim = pyro.optim.Adam({"lr": 1e-3})
-    stepper = pyrobnn.SVI(model, getattr(guides, guide)(model, **options), optim, compile=compile)
+def _stepper(
+    work: Workload, compile: bool | str = True, guide: str = "AutoMeanField", **settings: object
+) -> pyrobnn.SVI:
+    model, optim = build(work), pyro.optim.Adam({"lr": 1e-3})
+    return pyrobnn.SVI(model, getattr(guides, guide)(model, **settings), optim, compile=compile)
+
+
+def svi(work: Workload, **settings) -> Timed:
+    stepper = _stepper(work, **settings)
     batches = cycle([tuple(map(torch.tensor, batch)) for batch in work.batches()])
 
     def run() -> int:
@@ -51,13 +54,9 @@ def svi(
     return run
 
 
-def fit(
-    work: Workload, compile: bool | str = True, guide: str = "AutoMeanField", **settings: object
-) -> Timed:
+def fit(work: Workload, **settings) -> Timed:
     """A whole `fit`, its set-up and its shuffling included."""
-    model = build(work)
-    optim = pyro.optim.Adam({"lr": 1e-3})
-    stepper = pyrobnn.SVI(model, getattr(guides, guide)(model, **settings), optim, compile=compile)
+    stepper = _stepper(work, **settings)
     options = {"num_steps": work.units, "batch_size": work.rows, "progress": False}
     return lambda: len(stepper.fit(*work.data(), **options).losses)
 

@@ -30,7 +30,12 @@ _FILL_IN_PLACE: dict[Any, Any] = {
     aten.exponential_.default: Tensor.exponential_,
     aten.cauchy_.default: Tensor.cauchy_,
 }
-_DRAW_ALIKE = (aten.randn_like.default, aten.rand_like.default, aten.randint_like.default)
+_DRAW_ALIKE = (
+    aten.randn_like.default,
+    aten.rand_like.default,
+    aten.randint_like.default,
+    aten.bernoulli.p,
+)
 _requires_grad = attrgetter("requires_grad")
 
 
@@ -46,7 +51,9 @@ class Graph:
         self._samplers = _lift_noise(graph)
         self._draws = [sampler() for sampler in self._samplers]
         self._draws_by_step, self.noise_count = [self._draws], len(self._draws)
-        self.noise_elements = sum(n.meta["example"].shape.numel() for n in _noise_inputs(graph))
+        self.noise_elements = sum(
+            n.meta["example"].shape.numel() for n in graph.nodes if "is_noise" in n.meta
+        )
         self._spare_outputs = _keep_draws_alive(graph)
         graph.eliminate_dead_code(_has_effect)
         relax_views(graph)
@@ -119,11 +126,17 @@ class Graph:
         tolerance: float = 1e-5,
         compared: slice = ALL_OUTPUTS,
     ) -> bool:
-        """Whether two forms of the function give the same outputs from the same state and noise."""
-        results = []
+        """Whether two forms of the function give the same outputs from the same state and noise.
+
+        Where all outputs are `compared`, so is what they write, except parameters: Adam magnifies
+        the rounding of a gradient that is zero. Its moments show that gradient instead.
+        """
+        results, inputs = [], [*arguments, *self._captured]
+        written = [inputs[index] for index in self.written if not inputs[index].requires_grad]
         for function in (first, second):
             with self.dry_run(arguments), pyro.validation_enabled(False):
                 outputs = [*function(*arguments)][compared]
+                outputs += written if compared == ALL_OUTPUTS else []
                 outputs.append(1e3 * torch.rand(()))  # the state of the generator
                 results.append([precise(o.detach()).nan_to_num(0, 0, 0) for o in outputs])
         return len(results[0]) == len(results[1]) and all(
@@ -181,7 +194,7 @@ def _lift_noise(graph: fx.Graph) -> list[Callable[[], Callable[[], Tensor]]]:
         inputs = [graph.placeholder(f"noise_{index}") for index in range(len(nodes))]
     samplers: list[Callable[[], Callable[[], Tensor]]] = []
     for node, noise in zip(nodes, inputs, strict=True):
-        example = noise.meta["example"] = node.meta["example"]
+        noise.meta.update(example=(example := node.meta["example"]), is_noise=True)
         samplers.append(partial(_sampler, node.target, node.args, node.kwargs, example))
         if node.target in _FILL_IN_PLACE and not _is_scratch(node.args[0]):
             node.target, node.args, node.kwargs = aten.copy_.default, (node.args[0], noise), {}
@@ -189,10 +202,6 @@ def _lift_noise(graph: fx.Graph) -> list[Callable[[], Callable[[], Tensor]]]:
             node.replace_all_uses_with(noise)
             graph.erase_node(node)
     return samplers
-
-
-def _noise_inputs(graph: fx.Graph) -> list[fx.Node]:
-    return [node for node in graph.find_nodes(op="placeholder") if node.name.startswith("noise")]
 
 
 def _sampler(operator: Any, args: Any, kwargs: Any, example: Example) -> Callable[[], Tensor]:

@@ -14,7 +14,7 @@ from pyrobnn.engine.watch import Watch
 Route = Literal["eager", "graph", "native"]
 
 # Recording costs about as much as 50 eager calls.
-CALLS_WORTH_RECORDING, _FEWEST_CALLS_WORTH_C = 100, 1000
+CALLS_WORTH_RECORDING, _FEWEST_CALLS_WORTH_C = 100, 300
 # In seconds: what native code saves over the graph in one call, and what it costs to build.
 _SAVING_PER_OPERATION, _SAVING_PER_ELEMENT = 2e-6, 1.5e-9
 _C_SECONDS, _C_SECONDS_PER_OPERATION, _INDUCTOR_SECONDS = 0.2, 5e-4, 25.0
@@ -69,7 +69,10 @@ class Variant:
     def explanation(self, route: Route, obstacle: str | None) -> str:
         """`obstacle` is what keeps the whole program from a faster route."""
         if route == "eager":
-            short = f"recording pays only from {CALLS_WORTH_RECORDING} steps of one shape on"
+            short = (
+                "a step is recorded only after the first of its shape and, with compile='auto', "
+                f"only in a run of {CALLS_WORTH_RECORDING} or more"
+            )
             return f"It ran eagerly, in Pyro, because {obstacle or short}."
         if isinstance(self.backend, CBackend):
             return f"It ran as pyrobnn's own C code, {self.backend.executable.description}."

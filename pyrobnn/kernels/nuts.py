@@ -170,7 +170,7 @@ class NUTS(Kernel):
             yield Block()
 
     def _native_trees(self, end: int) -> NativeTrees | None:
-        upcoming = end * self._steps_per_tree
+        upcoming = end * max(self._steps_per_tree, 3)  # the estimate starts at one
         backend = self.program.in_c(self._target, [self.position], key="target", upcoming=upcoming)
         if backend is None or not NativeTrees.can_use(backend, len(self._steps)):
             return None
@@ -195,7 +195,9 @@ class NUTS(Kernel):
     def _grow_until_a_tree_ends(self, trees_to_come: int) -> None:
         while True:
             upcoming = trees_to_come * self._steps_per_tree
-            grow = self.program.backend(self._grow, (), calls=0, upcoming=upcoming)
+            grow = self.program.backend(
+                self._grow, (), calls=0, upcoming=upcoming, smooth=slice(1, 2)
+            )
             for count in range(1, _LONGEST_BURST + 1):
                 if grow()[0]:
                     self.program.count(count)

@@ -241,7 +241,8 @@ class SteppingKernel(Kernel, PureMethod[ChainState]):
         )
 
     def _point(self, position: Tensor, evaluate: Callable[..., Tensors]) -> Point:
-        position, batch = position.clone(), self.fresh_batch() if self.takes_batches else ()
+        position = position.clone(memory_format=torch.contiguous_format)
+        batch = self.fresh_batch() if self.takes_batches else ()
         return Point(position, *(tensor.contiguous() for tensor in evaluate(position, *batch)))
 
     def _factor(self, step: int) -> float:

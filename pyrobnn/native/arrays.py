@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from pyrobnn.native.nodes import Access, Index, UnsupportedError
+from pyrobnn.native.nodes import Access, Index, Nest, UnsupportedError
 from pyrobnn.native.views import (
     Axis,
     View,
@@ -98,14 +98,16 @@ def blank(shape: Sequence[int]) -> View:
 
 def overwritten(base: View, part: View, values: View) -> View:
     """`base`, with `values` in a `part` of a `blank` of its shape."""
-    whole = blank(base.shape)
-    nests = []
-    for source, region in ((base, whole), (values.to(base.dtype).expand(part.shape), part)):
-        (access, place), dims = aligned([source, region])
-        if place.node is not whole.access.node:
-            raise UnsupportedError("it writes into a reshaped part of a tensor")
-        nests.append(nest(axes_of(dims), [access], place.at))
+    whole, values = blank(base.shape), values.to(base.dtype).expand(part.shape)
+    nests = _to_part(base, whole, whole), _to_part(values, part, whole)
     return View(made("copy", base.dtype, axes_of(whole.dims), *nests), whole.dims)
+
+
+def _to_part(values: View, part: View, whole: View) -> Nest:
+    (access, place), dims = aligned([values, part])
+    if place.node is not whole.access.node:
+        raise UnsupportedError("it writes into a reshaped part of a tensor")
+    return nest(axes_of(dims), [access], place.at)
 
 
 class _Places(NamedTuple):
@@ -150,12 +152,25 @@ def scattered(
     shape: Sequence[int], indices: Sequence[View], values: View, wraps: bool = False
 ) -> View:
     """Zeros, to which `values` are added at `indices`."""
+    dims, adding = new_dims(shape), _to_indices(shape, indices, values, wraps)
+    return View(made("scatter", values.dtype, axes_of(dims), adding), dims)
+
+
+def assigned(base: View, indices: Sequence[View], values: View, wraps: bool = False) -> View:
+    """`base`, with `values` at `indices`. Of several for one place, the last stays."""
+    whole = blank(base.shape)
+    nests = (
+        _to_part(base, whole, whole),
+        _to_indices(base.shape, indices, values.to(base.dtype), wraps),
+    )
+    return View(made("copy", base.dtype, axes_of(whole.dims), *nests), whole.dims)
+
+
+def _to_indices(shape: Sequence[int], indices: Sequence[View], values: View, wraps: bool) -> Nest:
     (access, *accesses), dims = aligned([values, *indices])
     places, lookups, bounds = _places(shape, accesses, wraps)
-    result = new_dims(shape)
-    target = [place for axes, place in zip(result, places, strict=True) if axes]
-    adding = nest(axes_of(dims), [access, *lookups], target, bounds)
-    return View(made("scatter", values.dtype, axes_of(result), adding), result)
+    target = [place for size, place in zip(shape, places, strict=True) if size > 1]
+    return nest(axes_of(dims), [access, *lookups], target, bounds)
 
 
 def factorised(op: str, matrices: View) -> View:

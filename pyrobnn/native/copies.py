@@ -36,6 +36,7 @@ def _is_transposition(out: Function, node: Node, nest: Nest) -> bool:
         return False
     steps = [dict(out.address(a).steps).get(last) for a in (source, Access(node, nest.target))]
     is_fixed = not any(last in index.variables for index in nest.operands[1:])
+    is_fixed &= all(variable <= last for variable in Access(node, nest.target).variables)
     is_wide = node.dtype.is_floating_point and nest.domain[last] >= 4
     return is_fixed and is_wide and steps == [1, out.machine.tile]
 

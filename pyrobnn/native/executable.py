@@ -129,7 +129,7 @@ class Executable:
         rows, machine = self.translation.graph.rows, self.translation.machine
         chains = f", for {self.chains} chains, members or draws" * (self.chains > 1)
         tiles = f"on {rows:,} rows in tiles of {machine.tile}" if rows > 1 else "without tiles"
-        return f"{tiles} with {machine.lanes} vector lanes{chains}"
+        return f"{tiles}, with {machine.lanes} vector lanes{chains}"
 
     @property
     def gives_dense_results(self) -> bool:

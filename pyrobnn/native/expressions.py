@@ -50,7 +50,7 @@ def expression(node: Node, operands: Sequence[str], is_vector: bool) -> str:
     op, given = node.op, node.nests[0].operands[-1].node.dtype
     own = c_type(node.dtype, is_vector)
     if op == "sub" and operands[0] == operands[1]:
-        return f"{operands[0]} * 0"  # a fused multiply-add could leave a rounding error of x - x
+        return f"{operands[0]} * 0 + 0"  # a fused multiply-add could leave an error in x - x
     if op in _INFIX:
         return f" {_INFIX[op]} ".join(operands)
     if op in _PREFIX:

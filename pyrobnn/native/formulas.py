@@ -47,7 +47,10 @@ def power(x: Operand, exponent: Operand) -> View:
             return (
                 sqrt(x) if exponent == 0.5 else x if exponent == 1 else power(x, exponent - 1) * x
             )
-    return pointwise("pow", x, exponent)
+    result = pointwise("pow", x, exponent)
+    if not result.dtype.is_floating_point:
+        raise UnsupportedError("it takes a high power of integers")
+    return result
 
 
 def _divide(x: View, y: Operand, rounding: str | None = None) -> View:
@@ -55,7 +58,14 @@ def _divide(x: View, y: Operand, rounding: str | None = None) -> View:
         return x / y
     if rounding != "floor" or x.dtype.is_floating_point:
         raise UnsupportedError("it divides with rounding")
-    return x.apply("floor_divide", y)
+    return _quotient("floor_divide", x, y)
+
+
+def _quotient(op: str, x: Operand, y: Operand) -> View:
+    result = pointwise(op, x, y)
+    if not result.dtype.is_floating_point and (isinstance(y, View) or not y):
+        raise UnsupportedError("it divides by integers that may be zero")
+    return result
 
 
 def _lerp(start: View, end: View, weight: Any) -> View:
@@ -122,7 +132,7 @@ def _logical(op: str, *operands: Any) -> View:
 
 _IN_C = ("exp", "expm1", "log", "log1p", "sqrt", "tanh", "erf", "erfc", "lgamma", "digamma", "sin")
 _ALSO_IN_C = ("cos", "tan", "asin", "acos", "atan", "atan2", "sinh", "cosh", "asinh", "atanh")
-_EXACT = ("abs", "neg", "floor", "ceil", "trunc", "maximum", "minimum", "remainder", "relu")
+_EXACT = ("abs", "neg", "floor", "ceil", "trunc", "maximum", "minimum", "relu")
 
 POINTWISE: dict[str, Callable[..., View]] = {
     **{name: partial(pointwise, name) for name in (*_IN_C, *_ALSO_IN_C, *_EXACT)},
@@ -133,6 +143,7 @@ POINTWISE: dict[str, Callable[..., View]] = {
     "rsub": lambda x, y, alpha=1: y - x * alpha,
     "mul": View.__mul__,
     "div": _divide,
+    "remainder": partial(_quotient, "remainder"),
     "floor_divide": partial(_divide, rounding="floor"),
     "addcmul": lambda x, y, z, value: x + y * value * z,
     "addcdiv": lambda x, y, z, value: x + y * value / z,

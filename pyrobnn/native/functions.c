@@ -13,7 +13,8 @@
 #endif
 #define LN2_HIGH ((T)0.693145751953125) /* so short that its multiples are exact */
 #define LN2_LOW ((T)1.42860682030941723212e-6)
-#define ROUNDER ((T)(3LL << (DIGITS - 1))) /* adding it leaves the nearest integer in the low bits */
+#define ROUNDER \
+  ((T)(3LL << (DIGITS - 1))) /* adding it leaves the nearest integer in the low bits */
 
 INLINE T SCALAR(abs)(T x) { return LIBM(fabs)(x); }
 INLINE V OF(abs)(V x) { return (V)((I)x & ~(I)SPLAT(-0.0)); }
@@ -41,8 +42,10 @@ INLINE V OF(reduce_exp)(V x, I *n) {
   V r = (x - whole * LN2_HIGH) - whole * LN2_LOW, q = r * r, p = SPLAT(1.0 / 5040);
   *n = (I)shifted - (I)SPLAT(ROUNDER);
 #if DIGITS > 23
-  p += r * (1.0 / 40320 + r * (1.0 / 362880 + r * (1.0 / 3628800 + r * (1.0 / 39916800
-       + r * (1.0 / 479001600 + r * (1.0 / 6227020800))))));
+  p += r * (1.0 / 40320 +
+            r * (1.0 / 362880 +
+                 r * (1.0 / 3628800 +
+                      r * (1.0 / 39916800 + r * (1.0 / 479001600 + r * (1.0 / 6227020800))))));
 #endif
   p = ((T)(1.0 / 24) + r * (T)(1.0 / 120)) + q * ((T)(1.0 / 720) + r * p);
   return r + q * (((T)0.5 + r * (T)(1.0 / 6)) + q * p);
@@ -85,7 +88,8 @@ SHARED V OF(log)(V x) {
   V m = (V)(bits - (n << DIGITS)), s = (m - 1) / (m + 1), q = s * s, p = SPLAT(2.0 / 9);
   V whole = (V)(n - (is_subnormal & 60) + (I)SPLAT(ROUNDER)) - ROUNDER;
 #if DIGITS > 23
-  p += q * (2.0 / 11 + q * (2.0 / 13 + q * (2.0 / 15 + q * (2.0 / 17 + q * (2.0 / 19 + q * (2.0 / 21))))));
+  p += q * (2.0 / 11 +
+            q * (2.0 / 13 + q * (2.0 / 15 + q * (2.0 / 17 + q * (2.0 / 19 + q * (2.0 / 21))))));
 #endif
   p = (T)(2.0 / 3) + q * ((T)(2.0 / 5) + q * ((T)(2.0 / 7) + q * p));
   V y = whole * LN2_HIGH + (2 * s + (s * q * p + whole * LN2_LOW));
@@ -110,8 +114,11 @@ SHARED T SCALAR(digamma)(T given) {
   }
   for (; x < 10; x++) y -= 1 / x;
   f64 q = 1 / (x * x);
-  return y + __builtin_log(x) - 0.5 / x - q * (1.0 / 12 - q * (1.0 / 120 - q * (1.0 / 252
-         - q * (1.0 / 240 - q * (1.0 / 132 - q * (691.0 / 32760 - q / 12))))));
+  return y + __builtin_log(x) - 0.5 / x -
+         q * (1.0 / 12 -
+              q * (1.0 / 120 -
+                   q * (1.0 / 252 -
+                        q * (1.0 / 240 - q * (1.0 / 132 - q * (691.0 / 32760 - q / 12))))));
 }
 
 #if DIGITS == 23
@@ -138,10 +145,19 @@ SHARED V OF(digamma)(V x) {
 /* Taylor's series below 1. Above, a least-squares fit of exp(x²) erfc(x) in 1 / (1 + x / 2). */
 SHARED V OF(erf)(V x) {
   V size = WHERE(OF(abs)(x) > 4, SPLAT(4), OF(abs)(x)), q = size * size, t = 1 / (1 + size / 2);
-  V near = 1 - q * (1.0f / 3 - q * (1.0f / 10 - q * (1.0f / 42 - q * (1.0f / 216 - q * (1.0f / 1320
-           - q * (1.0f / 9360 - q * (1.0f / 75600 - q * (1.0f / 685440 - q / 6894720))))))));
-  V far = 0.00115271779f + t * (0.267030758f + t * (0.363566248f + t * (0.0154789412f
-          + t * (0.529074265f + t * (-0.15391973f + t * -0.0227838925f)))));
+  V near =
+      1 - q * (1.0f / 3 -
+               q * (1.0f / 10 -
+                    q * (1.0f / 42 -
+                         q * (1.0f / 216 -
+                              q * (1.0f / 1320 -
+                                   q * (1.0f / 9360 - q * (1.0f / 75600 -
+                                                           q * (1.0f / 685440 - q / 6894720))))))));
+  V far =
+      0.00115271779f +
+      t * (0.267030758f +
+           t * (0.363566248f + t * (0.0154789412f +
+                                    t * (0.529074265f + t * (-0.15391973f + t * -0.0227838925f)))));
   return OF(copysign)(WHERE(size < 1, 1.1283791670955126f * size * near, 1 - OF(exp)(-q) * far), x);
 }
 
@@ -162,7 +178,8 @@ INLINE V OF(cos)(V x) { return OF(wave)(x, 1); }
 #endif
 
 /* Four rows of n numbers, where n is 4 or more, become columns of `out`. */
-INLINE void SCALAR(transpose)(T *out, const T *a, const T *b, const T *c, const T *d, i64 pitch, i64 n) {
+INLINE void SCALAR(transpose)(T *out, const T *a, const T *b, const T *c, const T *d, i64 pitch,
+                              i64 n) {
   typedef T Four VECTOR(T, 4);
   typedef __typeof__((I){0}[0]) Lanes VECTOR(T, 4);
   for (i64 next = 0; next < n; next += 4) {
@@ -189,7 +206,9 @@ SHARED void SCALAR(cholesky)(T *out, const T *in, i64 n, i64 count) {
           sums += OF(where)(first_lanes(j - k), terms, SPLAT(0));
         }
         T rest = in[i * n + j] - OF(sum)(sums);
-        out[i * n + j] = j < i ? rest / out[j * n + j] : rest > 0 ? LIBM(sqrt)(rest) : __builtin_nan("");
+        out[i * n + j] = j < i      ? rest / out[j * n + j]
+                         : rest > 0 ? LIBM(sqrt)(rest)
+                                    : __builtin_nan("");
       }
   }
 }

@@ -14,7 +14,10 @@ from pyrobnn.native.nodes import Access, Index, Node, UnsupportedError, dense_st
 from pyrobnn.native.operators import OPERATORS, VIEWS, Result, as_strided
 from pyrobnn.native.views import View, axes_of, made, nest, new_dims
 
-_TAKE_EMPTY = (torch.ops.aten.cat.default, torch.ops.aten.native_batch_norm_backward.default)
+aten = torch.ops.aten
+
+_TAKE_EMPTY = (aten.cat.default, aten.native_batch_norm_backward.default)
+_REFUSED = (aten.t_.default, aten.transpose_.default, aten.view.dtype)  # unlike their namesakes
 
 
 class Output(NamedTuple):
@@ -37,7 +40,15 @@ def lower(graph: fx.Graph, written: Collection[int], carried: int) -> Lowered:
                 tensors.run(node)
         results: Any = graph.output_node().args[0]
         outputs = [_output(tensors.read(n), i >= carried) for i, n in enumerate(results)]
-        changed = {i: node for i, node in enumerate(tensors.placeholders) if node in tensors.writes}
+        placeholders = dict(enumerate(tensors.placeholders))
+        if not all(is_contiguous(placeholders[i].meta["example"]) for i in range(carried)):
+            raise UnsupportedError("its state is not contiguous")
+        # Noise is drawn anew for each call, so nothing sees a change to it.
+        changed = {
+            i: n
+            for i, n in placeholders.items()
+            if n in tensors.writes and "is_noise" not in n.meta
+        }
         if set(written) != set(changed):
             raise UnsupportedError("it writes to a tensor that it also reads under another name")
         for position, node in changed.items():
@@ -113,7 +124,7 @@ class _Tensors:
         if name == "as_strided" and (first := self._base(first)).op != "placeholder":
             example = first.meta["example"]
             is_known = len(node.args) == 4 and is_dense(example) and 0 not in example.stride
-        if not (schema and is_known) or "out" in node.kwargs or name in ("t_", "transpose_"):
+        if not (schema and is_known) or "out" in node.kwargs or node.target in _REFUSED:
             raise UnsupportedError(f"it calls {node.target}, which the C back end lacks")
         given: list[Any] = [*node.args]
         given += [node.kwargs.get(a.name, a.default_value) for a in schema.arguments[len(given) :]]

@@ -1,8 +1,12 @@
-/* The NUTS tree of kernels/trajectory.py, on the same tensors, for one chain and with real branches.
- * It follows runtime.c, and `real` is the type of the positions. */
+/* The NUTS tree of kernels/trajectory.py, on the same tensors, for one chain and with real
+ * branches. It follows runtime.c, and `real` is the type of the positions. */
 
-typedef struct { real *position, *momentum, *gradient; } End;
-typedef struct { real *position, *gradient, *potential, *energy; } Leaf;
+typedef struct {
+  real *position, *momentum, *gradient;
+} End;
+typedef struct {
+  real *position, *gradient, *potential, *energy;
+} Leaf;
 
 /* One chain's part of each tensor of a `Tree`, and then of its `Controls`. */
 typedef struct {
@@ -21,7 +25,8 @@ typedef struct {
 
 static real log_add_exp(real a, real b) {
   real larger = a > b ? a : b;
-  return a == b ? a + 0.6931471805599453 : larger + __builtin_log1p(__builtin_exp(-__builtin_fabs(a - b)));
+  return a == b ? a + 0.6931471805599453
+                : larger + __builtin_log1p(__builtin_exp(-__builtin_fabs(a - b)));
 }
 
 static void copy_leaf(const Tree *tree, Leaf to, Leaf from) {
@@ -63,7 +68,8 @@ static int has_turned(const Tree *tree, const real *position, const real *moment
   return sign * first <= 0 || last <= 0;
 }
 
-/* A half step of the momentum, and then a step of the position or none. Returns the kinetic energy. */
+/* A half step of the momentum, and then a step of the position or none. Returns the kinetic energy.
+ */
 static real kick(const Tree *tree, int drifts) {
   real *position = tree->near.position, *momentum = tree->near.momentum, squares = 0;
   const real *gradient = tree->near.gradient, *scale = tree->scale, step_size = *tree->step_size;
@@ -73,18 +79,22 @@ static real kick(const Tree *tree, int drifts) {
     squares += momentum[i] * momentum[i];
   }
 #pragma omp simd
-  for (i64 i = 0; i < (drifts ? tree->size : 0); i++) position[i] += step_size * scale[i] * momentum[i];
+  for (i64 i = 0; i < (drifts ? tree->size : 0); i++)
+    position[i] += step_size * scale[i] * momentum[i];
   return squares / 2;
 }
 
 /* Takes the point at the near end into the growing branch, as its leaf number `leaf`. */
 static void add_leaf(const Tree *tree, i64 leaf, real energy) {
-  real merge = tree->uniforms[2 * *tree->depth + 1], pick = tree->uniforms[2 * tree->max_depth + *tree->steps];
+  real merge = tree->uniforms[2 * *tree->depth + 1],
+       pick = tree->uniforms[2 * tree->max_depth + *tree->steps];
   real log_weight = __builtin_isfinite(energy) ? *tree->start_energy - energy : -__builtin_inf();
-  real branch = *tree->branch_log_weight = leaf ? log_add_exp(*tree->branch_log_weight, log_weight) : log_weight;
+  real branch = *tree->branch_log_weight =
+      leaf ? log_add_exp(*tree->branch_log_weight, log_weight) : log_weight;
   int failed = *tree->diverging = log_weight < -tree->divergence;
   if (pick < __builtin_exp(log_weight - branch))
-    copy_leaf(tree, tree->candidate, (Leaf){tree->near.position, tree->near.gradient, tree->potential, &energy});
+    copy_leaf(tree, tree->candidate,
+              (Leaf){tree->near.position, tree->near.gradient, tree->potential, &energy});
   for (i64 length = 2, at = 0; length <= *tree->branch_size; length *= 2, at += tree->size) {
     if (leaf % length == 0) {
       COPY(tree->first_position + at, tree->near.position);
@@ -98,16 +108,19 @@ static void add_leaf(const Tree *tree, i64 leaf, real energy) {
   *tree->acceptance_sum += log_weight < 0 ? __builtin_exp(log_weight) : 1;
   *tree->steps += 1, *tree->finished = failed;
   if (failed || leaf + 1 < *tree->branch_size) return;
-  if (merge < __builtin_exp(branch - *tree->log_weight)) copy_leaf(tree, tree->draw, tree->candidate);
+  if (merge < __builtin_exp(branch - *tree->log_weight))
+    copy_leaf(tree, tree->draw, tree->candidate);
   *tree->log_weight = log_add_exp(*tree->log_weight, branch);
   *tree->depth += 1, *tree->branch_size *= 2;
-  *tree->finished = *tree->depth == tree->max_depth || has_turned(tree, tree->far.position, tree->far.momentum, -1);
+  *tree->finished = *tree->depth == tree->max_depth ||
+                    has_turned(tree, tree->far.position, tree->far.momentum, -1);
 }
 
 /* Leapfrog steps until the tree is finished, but no more than `most`. Returns their number, or -1
  * if an index is out of range. The plan reads the near position, and writes the potential and the
  * near gradient; `tensors` has its slots, and then the same without the position. */
-i64 grow(const Plan *plan, char *work, char **tensors, const Tree *tree, i64 chain, i64 most, i64 threads) {
+i64 grow(const Plan *plan, char *work, char **tensors, const Tree *tree, i64 chain, i64 most,
+         i64 threads) {
   if (*tree->finished) restart(tree);
   for (i64 taken = 1;; taken++) {
     i64 leaf = *tree->steps + 1 - *tree->branch_size;

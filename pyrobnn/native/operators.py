@@ -19,7 +19,7 @@ from pyrobnn.native.views import Operand, View, new_dims, position_in
 
 Dims = int | Sequence[int] | None
 
-_LONGEST_RUNNING_SUM = 128  # it takes quadratic work
+_LONGEST_PAIRED = 128  # sorting and running sums look at every pair
 
 
 class Result(NamedTuple):
@@ -139,6 +139,7 @@ def _extreme(op: str, out: Result, x: View, dim: Any = None, *_: Any) -> Any:
     """The value, and the first position at which it or a NaN stands."""
     if isinstance(dim, View):
         return x.to(out.dtype).apply(f"{op}imum", dim.to(out.dtype))
+    x = x.to(torch.int64) if x.dtype == torch.bool else x
     best = reduced(op, dim, x)
     if dim is None or not x.rank:
         return best if dim is None else (best, View.full((), 0, torch.int64))
@@ -170,12 +171,45 @@ def _norm(out: Result, x: View, order: float, dims: Dims, *_: Any) -> View:
     return _sum(absolute(x), dims) if order == 1 else sqrt(_sum(x * x, dims))
 
 
+def _require_short(x: View, dim: int, what: str) -> int:
+    if not x.rank or x.shape[dim] > _LONGEST_PAIRED:
+        raise UnsupportedError(f"it {what} more than {_LONGEST_PAIRED} numbers")
+    return dim % x.rank
+
+
 def _cumsum(out: Result, x: View, dim: int, *_: Any) -> View:
-    if not x.rank or x.shape[dim] > _LONGEST_RUNNING_SUM:
-        raise UnsupportedError("it takes a long running sum")
-    terms = x.to(out.dtype).unsqueeze(dim := dim % x.rank)
-    ends = arange(x.shape[dim]).reshape([x.shape[dim]] + [1] * (x.rank - dim))
+    terms = x.to(out.dtype).unsqueeze(dim := _require_short(x, dim, "takes a running sum of"))
+    ends = positions(terms.transpose(dim, dim + 1), dim)
     return _sum((positions(terms, dim + 1) <= ends).where(terms, 0), dim + 1)
+
+
+def _cumprod(out: Result, x: View, dim: int, *_: Any) -> View:
+    """Each round doubles the number of factors that every product has."""
+    x, reach = x.to(out.dtype), 1
+    while x.rank and reach < (size := x.shape[dim]):
+        later = x.narrow(dim, reach, size - reach) * x.narrow(dim, 0, size - reach)
+        x, reach = arrays.concatenated([x.narrow(dim, 0, reach), later], dim), 2 * reach
+    return x
+
+
+def _product(out: Result, x: View, dim: Any = None, *_: Any) -> View:
+    x, dim = (x, dim) if isinstance(dim, int) and x.rank else (x.reshape([math.prod(x.shape)]), 0)
+    return _select(_cumprod(out, x, dim), dim, -1)
+
+
+def _sort(_: Result, x: View, *given: Any) -> Any:
+    """A number's rank is how many come before it. NaN is the largest."""
+    dim, is_descending = given[-2:]
+    dim = _require_short(x, dim, "sorts")
+    own, other = x.unsqueeze(dim + 1), x.unsqueeze(dim)
+    low, high = (own, other) if is_descending else (other, own)
+    is_tie = low.eq(high) | (low.ne(low) & high.ne(high))
+    is_lower = (low < high) | high.ne(high)
+    is_before = is_tie.where(positions(other, dim + 1) < positions(own, dim), is_lower)
+    ranks = _along(x, dim, _sum(is_before, dim + 1).reshape(x.shape).to(torch.int64))
+    return [
+        arrays.assigned(View.full(x.shape, 0, v.dtype), ranks, v) for v in (x, positions(x, dim))
+    ]
 
 
 def _cross_entropy(_: Result, x: View, y: View, weight: Any, odds: Any, reduction: int) -> View:
@@ -207,25 +241,29 @@ def _only(x: View, dim: int, index: View) -> list[View]:
     return _advanced(x, [*[None] * (dim % x.rank), index.reshape([math.prod(index.shape)])])
 
 
+def _covered(values: View, index: View) -> View:
+    for dim, size in enumerate(index.shape if values.rank else ()):
+        values = values.narrow(dim, 0, size)
+    return values
+
+
 def _scatter_add(_: Result, x: View, dim: int, index: View, values: View) -> View:
-    for own, size in enumerate(index.shape):
-        values = values.narrow(own, 0, size)
-    return x + arrays.scattered(x.shape, _along(x, dim, index), values)
+    return x + arrays.scattered(x.shape, _along(x, dim, index), _covered(values, index))
 
 
 def _scatter(out: Result, x: View, dim: int, index: View, values: Operand, *how: Any) -> View:
-    if how or (isinstance(values, View) and (index.shape[dim] > 1 or values.shape != index.shape)):
-        raise UnsupportedError("it scatters values that may collide")
-    ones = View.full(index.shape, 1, torch.float32)
-    is_hit = arrays.scattered(x.shape, _along(x, dim, index), ones) > 0
-    if isinstance(values, View):
-        values = _scatter_add(out, out.of(0), dim, index, values)
-    return is_hit.where(values, x)
+    if how:
+        raise UnsupportedError("it scatters with a reduction")
+    return arrays.assigned(x, _along(x, dim, index), _covered(_as_view(values, x), index))
+
+
+def _as_view(value: Operand, like: View) -> View:
+    return value if isinstance(value, View) else View.full((), value, like.dtype)
 
 
 def _index_put(out: Result, x: View, given: Any, values: View, adds: bool, *_: Any) -> View:
     if not adds:
-        raise UnsupportedError("it assigns to indexed elements")
+        return arrays.assigned(x, _advanced(x, given), values, wraps=True)
     return x + arrays.scattered(x.shape, _advanced(x, given), values.to(x.dtype), wraps=True)
 
 
@@ -255,14 +293,20 @@ def _solve_triangular(
     """By the inverse, so that each of the given rows is solved alone."""
     if is_unit:
         matrix = positions(matrix, -1).eq(positions(matrix, -2)).where(1, matrix)
-    inverse = arrays.factorised("invert_lower", matrix.transpose() if is_upper else matrix)
-    inverse = inverse.transpose() if is_upper else inverse
+    inverse, given = _inverse(matrix, is_upper), given.to(torch.float64)
     return matmul(inverse, given) if is_left else matmul(given, inverse)
 
 
 def _cholesky_solve(out: Result, given: View, factor: View, is_upper: bool) -> View:
-    inverse = arrays.factorised("invert_lower", factor.transpose() if is_upper else factor)
-    return matmul(inverse.transpose(), matmul(inverse, given))
+    inverse = _inverse(factor.transpose() if is_upper else factor, False)
+    return matmul(inverse.transpose(), matmul(inverse, given.to(torch.float64)))
+
+
+def _inverse(triangle: View, is_upper: bool) -> View:
+    """In float64, since a product with an inverse loses more digits than substitution does."""
+    lower = (triangle.transpose() if is_upper else triangle).to(torch.float64)
+    inverse = arrays.factorised("invert_lower", lower)
+    return inverse.transpose() if is_upper else inverse
 
 
 def _add_product(_: Result, bias: View, x: View, y: View, beta: float, alpha: float) -> View:
@@ -331,6 +375,9 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "_log_softmax_backward_data": lambda _, g, y, dim, __: g - exp(y) * _sum(g, dim),
     "linalg_vector_norm": _norm,
     "cumsum": _cumsum,
+    "cumprod": _cumprod,
+    "prod": _product,
+    "sort": _sort,
     "native_layer_norm": lambda _, *given: normalisation.layer_norm(*given),
     "native_layer_norm_backward": lambda _, *given: normalisation.layer_norm_backward(*given),
     "native_batch_norm": lambda _, *given: normalisation.batch_norm(*given),
@@ -348,9 +395,9 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "index_add": lambda _, x, dim, index, values, alpha: (
         x + arrays.scattered(x.shape, _only(x, dim, index), values * alpha)
     ),
-    "index_fill": lambda out, x, dim, index, value: (
-        arrays.scattered(x.shape, _only(x, dim, index), View.full((), 1, torch.float32), True) > 0
-    ).where(out.of(value), x),
+    "index_fill": lambda _, x, dim, index, value: arrays.assigned(
+        x, _only(x, dim, index), _as_view(value, x), wraps=True
+    ),
     "embedding_dense_backward": _embedding_backward,
     "linalg_cholesky_ex": _cholesky,
     "linalg_solve_triangular": _solve_triangular,

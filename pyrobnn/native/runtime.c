@@ -9,15 +9,22 @@ typedef long long i64;
 /* One generated loop. It returns 1 if an index is out of range. */
 typedef int Loop(char *shared, char *local, const i64 *at, i64 first, i64 count);
 
-typedef struct { Loop *loop; const i64 *at; } Call;
+typedef struct {
+  Loop *loop;
+  const i64 *at;
+} Call;
 
 /* The sums over rows of a stage lie together, the doubles and then the floats. */
-typedef struct { i64 first_call, end_call, has_rows, sums, doubles, floats; } Stage;
+typedef struct {
+  i64 first_call, end_call, has_rows, sums, doubles, floats;
+} Stage;
 
 enum { READ, READ_ANEW, POINTED_TO, WRITTEN, WRITTEN_IF_A_NUMBER };
 
 /* An input or a result: its place in the workspace, and the bytes from one chain's to the next. */
-typedef struct { i64 role, offset, bytes, chain_stride; } Slot;
+typedef struct {
+  i64 role, offset, bytes, chain_stride;
+} Slot;
 
 /* A workspace is the first segment's local part, the shared part, and the other local parts. */
 typedef struct {
@@ -29,8 +36,15 @@ typedef struct {
 
 #define MOST_THREADS 64
 
-typedef struct { void (*task)(void *, i64 item, i64 thread); void *job; i64 items, next; } Queue;
-typedef struct { Queue *queue; i64 thread; } Worker;
+typedef struct {
+  void (*task)(void *, i64 item, i64 thread);
+  void *job;
+  i64 items, next;
+} Queue;
+typedef struct {
+  Queue *queue;
+  i64 thread;
+} Worker;
 
 static void *work_through(void *argument) {
   Worker *worker = argument;
@@ -54,13 +68,20 @@ static void in_parallel(void (*task)(void *, i64, i64), void *job, i64 items, i6
   while (--started) pthread_join(handles[started], 0);
 }
 
-static int run_calls(const Plan *plan, const Stage *stage, char *shared, char *local, i64 first, i64 count) {
-  for (const Call *call = plan->calls + stage->first_call; call < plan->calls + stage->end_call; call++)
+static int run_calls(const Plan *plan, const Stage *stage, char *shared, char *local, i64 first,
+                     i64 count) {
+  for (const Call *call = plan->calls + stage->first_call; call < plan->calls + stage->end_call;
+       call++)
     if (call->loop(shared, local, call->at, first, count)) return 1;
   return 0;
 }
 
-typedef struct { const Plan *plan; const Stage *stage; char *work; int failed; } Pass;
+typedef struct {
+  const Plan *plan;
+  const Stage *stage;
+  char *work;
+  int failed;
+} Pass;
 
 static char *local_part(const Pass *pass, i64 segment) {
   const Plan *plan = pass->plan;
@@ -88,8 +109,10 @@ static int run_stages(const Plan *plan, char *work, i64 threads) {
       continue;
     }
     Pass pass = {plan, stage, work, 0};
-    if (plan->segments > 1) in_parallel(run_segment, &pass, plan->segments, threads);
-    else run_segment(&pass, 0, 0);
+    if (plan->segments > 1)
+      in_parallel(run_segment, &pass, plan->segments, threads);
+    else
+      run_segment(&pass, 0, 0);
     if (pass.failed) return 1;
     double *doubles = (double *)(work + stage->sums);
     float *floats = (float *)(doubles + stage->doubles);
@@ -107,8 +130,10 @@ static void read_inputs(const Plan *plan, char *work, char **tensors, char **pre
   for (i64 s = 0; s < plan->slot_count; s++) {
     const Slot *slot = plan->slots + s;
     char *own = tensors[s] + chain * slot->chain_stride;
-    if (slot->role == POINTED_TO) *(char **)(work + slot->offset) = own;
-    else if (slot->role == READ_ANEW || (slot->role == READ && !(previous && previous[s] == tensors[s])))
+    if (slot->role == POINTED_TO)
+      *(char **)(work + slot->offset) = own;
+    else if (slot->role == READ_ANEW ||
+             (slot->role == READ && !(previous && previous[s] == tensors[s])))
       memcpy(work + slot->offset, own, slot->bytes);
   }
 }
@@ -149,10 +174,13 @@ static void scan_chain(void *job, i64 chain, i64 thread) {
     if (write_results(plan, work, tensors, chain, scan->stops_at_nan)) break;
   }
   i64 done = __atomic_load_n(&scan->done, __ATOMIC_RELAXED);
-  while (step < done && !__atomic_compare_exchange_n(&scan->done, &done, step, 0, __ATOMIC_RELAXED, __ATOMIC_RELAXED)) {}
+  while (step < done && !__atomic_compare_exchange_n(&scan->done, &done, step, 0, __ATOMIC_RELAXED,
+                                                     __ATOMIC_RELAXED)) {
+  }
 }
 
-/* `tensors` has each slot's address in each step. Returns the number of steps that all chains took. */
+/* `tensors` has each slot's address in each step. Returns the number of steps that all chains took.
+ */
 i64 scan(const Plan *plan, char *work, char **tensors, i64 steps, i64 threads, i64 stops_at_nan) {
   Scan job = {plan, work, tensors, steps, threads, stops_at_nan, steps};
   in_parallel(scan_chain, &job, plan->chains, threads);

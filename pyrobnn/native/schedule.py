@@ -193,14 +193,15 @@ def _gathered(
             members[node] = None
     if _is_scalar(seed):
         return members
-    members = _connected(seed, members) or {seed: None}
+    members = _connected(seed, members)
     others = [node for node in members if not _is_unit_sum(node)]
     is_cheap = len(members) <= _LONGEST_EPILOGUE and all(node.op in _CHEAP for node in others)
     read = (o.node for member in others for o in member.operands if o.node in waiting)
     products = [n for n in read if (kinds[n], n.sizes, n.has_rows) == ("product", domain, has_rows)]
     if _is_unit_sum(seed):
         return members if is_cheap and not products else {seed: None}
-    return members | dict.fromkeys([*filter(can_join, products)][:is_cheap])
+    product = next(filter(can_join, products), None)
+    return members | {product: None} if product and is_cheap else members
 
 
 def _connected(seed: Node, members: dict[Node, None]) -> dict[Node, None]:

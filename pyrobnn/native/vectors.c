@@ -19,7 +19,11 @@ typedef i64 mask;
 #define CONVERT __builtin_convertvector
 #define MASK(test) CONVERT(test, vmask)
 #define EACH_LANE(V, value) \
-  ({ V lanes; for (int lane = 0; lane < LANES; lane++) lanes[lane] = value; lanes; })
+  ({ \
+    V lanes; \
+    for (int lane = 0; lane < LANES; lane++) lanes[lane] = value; \
+    lanes; \
+  })
 #ifdef __clang__
 #define SHUFFLE(I, a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
 #else
@@ -42,13 +46,20 @@ typedef mask vmask VECTOR(mask, LANES);
   } \
   INLINE T maximum_##T(T a, T b) { return a > b || a != a ? a : b; } \
   INLINE T minimum_##T(T a, T b) { return a < b || a != a ? a : b; } \
-  INLINE v##T maximum_v##T(v##T a, v##T b) { return where_v##T(MASK(a > b) | MASK(a != a), a, b); } \
-  INLINE v##T minimum_v##T(v##T a, v##T b) { return where_v##T(MASK(a < b) | MASK(a != a), a, b); } \
+  INLINE v##T maximum_v##T(v##T a, v##T b) { \
+    return where_v##T(MASK(a > b) | MASK(a != a), a, b); \
+  } \
+  INLINE v##T minimum_v##T(v##T a, v##T b) { \
+    return where_v##T(MASK(a < b) | MASK(a != a), a, b); \
+  } \
   SHARED v##T strided_v##T(const T *p, i64 step, i64 count) { \
     return EACH_LANE(v##T, lane < count ? p[lane * step] : 0); \
   } \
   INLINE four_##T quarters_v##T(v##T x) { \
-    union { v##T whole; four_##T part[LANES / 4]; } u = {x}; \
+    union { \
+      v##T whole; \
+      four_##T part[LANES / 4]; \
+    } u = {x}; \
     for (int k = 1; k < LANES / 4; k++) u.part[0] += u.part[k]; \
     return u.part[0]; \
   } \
@@ -56,7 +67,9 @@ typedef mask vmask VECTOR(mask, LANES);
     four_##T q = quarters_v##T(x); \
     return (q[0] + q[1]) + (q[2] + q[3]); \
   } \
-  INLINE v##T pairs_v##T(v##T a, v##T b) { return SHUFFLE(I, a, b, EVEN) + SHUFFLE(I, a, b, ODD); } \
+  INLINE v##T pairs_v##T(v##T a, v##T b) { \
+    return SHUFFLE(I, a, b, EVEN) + SHUFFLE(I, a, b, ODD); \
+  } \
   INLINE four_##T four_sums_v##T(v##T a, v##T b, v##T c, v##T d) { \
     return quarters_v##T(pairs_v##T(pairs_v##T(a, b), pairs_v##T(c, d))); \
   } \
@@ -82,11 +95,11 @@ INLINE vi64 relu_vi64(vi64 x) { return maximum_vi64(x, (vi64){0}); }
 INLINE i64 abs_i64(i64 x) { return x < 0 ? -x : x; }
 INLINE vi64 abs_vi64(vi64 x) { return maximum_vi64(x, -x); }
 
-/* The sign follows the divisor, as in Python. An idle lane may hold a divisor that would trap. */
+/* The sign follows the divisor, as in Python. That is not 0, and -1 could trap. */
 INLINE i64 remainder_i64(i64 a, i64 b) {
-  i64 rest = b == 0 || b == -1 ? 0 : a % b;
+  i64 rest = b == -1 ? 0 : a % b;
   return rest != 0 && (rest < 0) != (b < 0) ? rest + b : rest;
 }
 INLINE i64 floor_divide_i64(i64 a, i64 b) {
-  return b == 0 || b == -1 ? a * b : (a - remainder_i64(a, b)) / b;
+  return b == -1 ? a * b : (a - remainder_i64(a, b)) / b;
 }

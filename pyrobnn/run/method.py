@@ -135,7 +135,8 @@ class PureMethod(Method, Generic[State]):
 
     def scan(self, inputs: Iterable[Tensors], count: int, upcoming: int) -> States[Any]:
         """The flat state after each step of a block."""
-        start, (inputs, first) = self.flat(self.state), with_first(inputs)
+        start = [tensor.contiguous() for tensor in self.flat(self.state)]
+        inputs, first = with_first(inputs)
 
         def step(*tensors: Tensor) -> tuple[Tensor, ...]:
             state = self.apply(self.named(tensors[: len(start)]), *tensors[len(start) :])

@@ -151,7 +151,7 @@ class Stepper(pyro.infer.SVI):
 
     def explain_route(self) -> str:
         """Says what ran the last step, and why nothing faster did."""
-        return self.program.explain()
+        return self.program.explain() if self.steps_taken else "No step has been taken yet."
 
     def step(self, *args: Any, **kwargs: Any) -> float:
         """Take one gradient step on these arguments of the model, and return the loss."""

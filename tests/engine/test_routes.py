@@ -92,10 +92,10 @@ def test_auto_goes_by_the_length_of_a_run_that_is_known(builds, steps, route):
     ("compile", "steps", "explanation"),
     [
         (False, 200, "eagerly, in Pyro, because of compile=False"),
-        ("auto", 20, "eagerly, in Pyro, because recording pays only from 100 steps"),
+        ("auto", 20, "eagerly, in Pyro, because a step is recorded only after the first"),
         ("auto", 150, r"recorded graph, because compiling pays only from \d+ steps"),
         ("graph", 5, "recorded graph, because of compile='graph'"),
-        (True, 5, r"own C code, on 3 rows in tiles of 128 with \d+ vector lanes\.$"),
+        (True, 5, r"own C code, on 3 rows in tiles of 128, with \d+ vector lanes\.$"),
     ],
 )
 def test_one_call_explains_the_route(compile, steps, explanation):

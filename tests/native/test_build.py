@@ -87,6 +87,15 @@ def test_without_native_code_there_is_one_warning_and_the_graph_runs(
     assert found == pytest.approx(expected, rel=1e-5)
 
 
+def test_code_that_writes_something_else_is_never_used(monkeypatch):
+    total, right = torch.zeros(3), emit.expression
+    monkeypatch.setattr(emit, "expression", lambda *given: right(*given).replace(" - ", " + "))
+    with pytest.warns(PyrobnnWarning, match="gave another result"):
+        program.Program("It", [], True).prepare(
+            lambda x: (total.sub_(x), 2 * x)[1:], [torch.ones(3)]
+        )
+
+
 def test_code_that_gives_another_result_is_never_used(monkeypatch):
     expected, _ = losses(False)
     right = emit.expression

@@ -19,9 +19,11 @@ from pyrobnn import (
     Ensemble,
     NonFiniteError,
     kernels,
+    likelihoods,
     linear_warmup,
 )
 from pyrobnn.engine import backends
+from pyrobnn.engine.program import Program
 from pyrobnn.estimators import networks, noise
 from pyrobnn.guides import AutoMeanField
 from pyrobnn.native import build, executable
@@ -216,6 +218,48 @@ def test_the_estimators_model_is_tiled(kind):
     model = BNN(networks.build([8, 8], 3, likelihood.outputs, True), likelihood=likelihood)
     mcmc = MCMC(kernels.MCLMC(model, 0.01), 2, 0, num_chains=2, compile=True, progress=False)
     assert "on 200 rows in tiles" in mcmc.run(*regression_data(200)).explain_route()
+
+
+def simplex_mixture(x, y):
+    shares = pyro.sample("shares", dist.Dirichlet(torch.ones(3, dtype=x.dtype)))
+    slopes = pyro.sample("slopes", dist.Normal(x.new_zeros(3), 1.0).to_event(1))
+    with pyro.plate("data", len(x)):
+        part = pyro.sample("part", dist.Categorical(shares))
+        pyro.sample("y", dist.Normal(slopes[part] * x[:, 0], 1.0), obs=y)
+
+
+def with_layer(layer):
+    return BNN(nn.Sequential(nn.Linear(3, 6), layer, nn.Tanh(), nn.Linear(6, 1)).double())
+
+
+MODELS = {
+    "dropout": lambda: with_layer(nn.Dropout(0.2)),
+    "batch normalisation": lambda: with_layer(nn.BatchNorm1d(6)),
+    "layer normalisation": lambda: with_layer(nn.LayerNorm(6)),
+    "ordinal": lambda: BNN(mlp(3, 4, 1).double(), likelihood=likelihoods.Ordinal(3)),
+    "a simplex, and a discrete site": lambda: simplex_mixture,
+}
+
+
+@pytest.mark.parametrize("method", ["SVI", "Ensemble"])
+@pytest.mark.parametrize("name", MODELS)
+def test_ordinary_models_reach_c_and_do_as_pyro_does(name, method):
+    def fit(compile):
+        _, (x, y) = problem()
+        model, y = MODELS[name](), y.abs().long() % 3 if name == "ordinal" else y
+        fitter = SVI(model, AutoMeanField(model)) if method == "SVI" else Ensemble(model, 2)
+        found = fitter.fit(x, y, num_steps=8, progress=False, seed=0, compile=compile)
+        return fitter.explain_route(), (found if method == "SVI" else fitter.history).losses
+
+    (route, found), (_, expected) = fit(True), fit(False)
+    assert f"{OWN_C}, on 150 rows" in route
+    assert found == pytest.approx(expected, rel=1e-7)
+
+
+def test_a_state_that_is_not_contiguous_is_never_carried():
+    state, given = torch.randn(4, 3).T, torch.ones(3, 4)
+    program = Program(None, [], True)
+    assert not program.in_c(lambda a, b: ((a + b).contiguous(),), (state, given), carried=1)
 
 
 def test_no_text_of_the_user_reaches_the_source(sources):

@@ -146,6 +146,11 @@ CASES = {
         x.norm(dim=1),
         w.norm(p=1),
         x.cumsum(1),
+        x.cumprod(1),
+        x.detach().prod(1),
+        *x.sort(1),
+        *x.detach().floor().sqrt().sort(dim=1, descending=True, stable=True),
+        *(x > 0).max(1),
         x[:, :1].expand(-1, 3).sum(1),
         F.layer_norm(x, [5], w[:, 0], w[:, 1]),
         F.binary_cross_entropy_with_logits(x, x.detach().sigmoid().flip(1), reduction="none"),
@@ -195,6 +200,10 @@ CASES = {
         F.embedding(labels(x), w, padding_idx=1),
         w[:, 0].index_add(0, labels(x), x[:, 1]),
         x.scatter(1, labels(x)[:, None], 7.0),
+        x.index_put((torch.arange(len(x)), labels(x)), w[0, 0]),
+        x.detach()[:, :, None]
+        .repeat(1, 1, 4)
+        .index_put((torch.arange(len(x)), labels(x)), x.detach()[:, 1:]),
         torch.arange(len(x)) * x[:, 0] / len(x),
         w[:, :10].reshape(5, 2, 5)[labels(x), :, labels(x)],
     ],
@@ -224,6 +233,18 @@ def test_an_index_out_of_range_is_an_error_and_nothing_is_written(index):
     assert not total.any()
 
 
+def test_an_ill_conditioned_triangular_solve_is_as_accurate_as_torchs():
+    x = torch.rand(100)
+    factor = torch.linalg.cholesky((-((x - x[:, None]) ** 2) / 0.1).exp() + 1e-4 * torch.eye(100))
+
+    def solve(given):
+        return (torch.linalg.solve_triangular(factor.to(given.dtype), given, upper=False),)
+
+    given = factor @ torch.randn(100, 1)
+    (exact,), (native, _) = solve(given.double()), compiled(solve, given)
+    assert (native(given)[0] - exact).norm() <= (solve(given)[0] - exact).norm()
+
+
 def test_a_factorisation_that_fails_gives_nan_as_the_graph_does():
     native, _ = compiled(lambda a: (torch.linalg.cholesky(a),), torch.eye(3).repeat(2, 1, 1))
     (found,) = native(torch.stack([4 * torch.eye(3), -torch.eye(3)]))
@@ -234,7 +255,10 @@ def test_a_factorisation_that_fails_gives_nan_as_the_graph_does():
 @pytest.mark.parametrize(
     ("function", "reason"),
     [
-        (lambda x: (x.sort()[0],), "aten.sort"),
+        (lambda x: (x.sort()[0],), "sorts more than 128"),
+        (lambda x: (x.double().view(torch.int64) + 1,), "aten.view.dtype"),
+        (lambda x: (x.long() ** 5,), "power of integers"),
+        (lambda x: (7 % (x.long().abs() + 1),), "may be zero"),
         (lambda x: (x.half() + 1,), "float16"),
         (lambda x: (x @ x[:300],), "suits BLAS"),
         (lambda x: (F.conv1d(x[:, None], torch.ones(1, 1, 3)),), "aten.convolution"),
