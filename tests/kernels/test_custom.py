@@ -26,7 +26,7 @@ def test_a_users_step_is_recorded_and_reaches_the_exact_posterior(temperature):
     kernel = kernels.Custom(TWO_WEIGHTS.model(), crank_nicolson, temperature=temperature)
     mcmc = MCMC(kernel, 1500, 100, num_chains=16, progress=False).run(*TWO_WEIGHTS.data)
     draws = mcmc.get_samples(group_by_chain=True)["weight"][:, :, 0]
-    assert mcmc.route == "graph"
+    assert mcmc.route == "native"
     assert_moments(draws, TWO_WEIGHTS.mean, temperature * TWO_WEIGHTS.covariance, chained=True)
 
 
@@ -89,7 +89,7 @@ def walked(draws, warmup, transition=None, temperature=1.0, **options):
 def test_a_transition_has_its_own_state_clock_and_statistics():
     mcmc = walked(600, 400, temperature=0.5, num_chains=16, thinning=3)
     draws, stats = mcmc.get_samples(True)["weight"][:, :, 0], mcmc.sample_stats()
-    assert mcmc.route == "graph"
+    assert mcmc.route == "native"
     assert_moments(draws, TWO_WEIGHTS.mean, 0.5 * TWO_WEIGHTS.covariance, chained=True)
     assert stats["steps"][5].equal(400 + 3 * torch.arange(1, 601))
     assert (stats["log_step"] == stats["log_step"][:, :1]).all()

@@ -12,7 +12,6 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset, TensorDataset
 
 from pyrobnn import BNN, MCMC, kernels, likelihoods, load, priors, schedules
-from pyrobnn.engine import program
 from pyrobnn.run.checkpoint import Checkpoint
 from tests.kernels.test_custom import crank_nicolson
 
@@ -136,13 +135,12 @@ def test_a_loader_of_other_rows_is_refused(tmp_path):
         attempt(-Y)
 
 
-def test_a_resumed_run_keeps_the_route_that_it_had(tmp_path, monkeypatch, no_compiler_needed):
-    monkeypatch.setattr(program, "_COMPILE_SECONDS", 0.1)
+def test_a_resumed_run_keeps_the_route_that_it_had(tmp_path, no_compiler_needed):
     assert (
-        sampler(kernels.SGLD(build(), 1e-5), 500, checkpoint=tmp_path).run(X, Y).route == "native"
+        sampler(kernels.SGLD(build(), 1e-5), 1000, checkpoint=tmp_path).run(X, Y).route == "native"
     )
     assert (
-        sampler(kernels.SGLD(build(), 1e-5), 501, checkpoint=tmp_path).run(X, Y).route == "native"
+        sampler(kernels.SGLD(build(), 1e-5), 1001, checkpoint=tmp_path).run(X, Y).route == "native"
     )
     assert sampler(kernels.SGLD(build(), 1e-5), 1).run(X, Y).route == "graph"
 

@@ -122,7 +122,7 @@ def test_the_defaults_fit_a_network_and_its_noise(method):
     x, y = regression_data(600, 2)
     stepper = method(BNN(models.MLP(2, 16, 1, activation=nn.Tanh)))
     stepper.fit(x[:400], y[:400], batch_size=100, num_steps=2500, progress=False)
-    assert stepper.route == "graph"
+    assert stepper.route == "native"
     assert evaluation.log_likelihood(stepper.posterior().predict(x[400:]), y[400:]) > 0.4
 
 

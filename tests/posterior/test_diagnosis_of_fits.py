@@ -97,12 +97,15 @@ def test_the_spread_check_finds_the_factor_that_mean_field_loses():
     scales = problem.precision.diagonal().rsqrt()
     draws = {"weight": problem.mean + scales * torch.randn(4000, 1, 2)}
     posterior = pyrobnn.Posterior.from_samples(problem.model(), draws)
-    found = check_spread(posterior, *problem.data, at=new, seed=0, progress=False)
+    runs = [
+        check_spread(posterior, *problem.data, at=new, seed=s, progress=False) for s in range(4)
+    ]
     for name, rows in ("Spread", x), ("Spread at new inputs", new):
         exact = (rows @ problem.covariance * rows).sum(1) / (rows * scales).square().sum(1)
-        # Four standard errors of a deviation from some 200 effective draws.
-        assert found[name].value == pytest.approx(float(exact.sqrt().median()), rel=0.2)
-    assert found["Spread at new inputs"].status == "bad"
+        # Four standard errors: from seed to seed, the factor has a deviation of 7%.
+        mean = sum(found[name].value for found in runs) / len(runs)
+        assert mean == pytest.approx(float(exact.sqrt().median()), rel=0.14)
+    assert {found["Spread at new inputs"].status for found in runs} == {"bad"}
 
 
 def test_the_spread_check_passes_an_exact_posterior_and_refuses_bad_input():

@@ -56,7 +56,7 @@ def svi_fits(folder):
     for batch_size in (None, 3):
         svi = mean_field(BNN(mlp(2, 3, 1)))
         history = svi.fit(X, Y, batch_size=batch_size, num_steps=151, seed=0, **QUIET)
-        assert svi.route == "graph"
+        assert svi.route != "eager"
         found.append([svi.tensors(), torch.tensor(history.losses)])
     return found
 
@@ -125,7 +125,7 @@ def shared_chains_loader(folder):
     torch.manual_seed(RANK)
     kernel = kernels.SGLD(PROBLEM.model(), 0.02)
     mcmc = MCMC(kernel, 800, 100, num_chains=8, split="data", **QUIET).run(loader(4))
-    assert mcmc.route == "graph"
+    assert mcmc.route != "eager"
     return mcmc.get_samples(group_by_chain=True)["weight"][:, :, 0]
 
 
@@ -156,7 +156,7 @@ def natural_gradients(folder):
         )
         stepper.guide(X, Y)
         stepper.fit(X, Y, batch_size=5, num_steps=24, seed=0, **QUIET)
-        assert stepper.route == "graph"
+        assert stepper.route != "eager"
         found.append(stepper.tensors())
     return found
 
@@ -171,7 +171,7 @@ def shared_descents(folder):
     ):
         options = {"batch_size": 5, "num_steps": 110, "validation": (X, Y), "seed": 0, **QUIET}
         found += [fitter.fit(X, Y, **options).sample(3, seed=0), fitter.losses[:110]]
-        assert fitter.route == "graph" or isinstance(fitter, SWAG)
+        assert fitter.route != "eager" or isinstance(fitter, SWAG)
     return found
 
 

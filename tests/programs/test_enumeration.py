@@ -58,7 +58,7 @@ def mixture_data(rows=30):
 def test_every_family_of_method_finds_the_marginal_posterior():
     x, y, (mean, variance) = mixture_data()
     mcmc = nuts(mixture, x, y)
-    assert mcmc.route == "graph"
+    assert mcmc.route == "native"
     assert list(mcmc.get_samples()) == ["b"]
     assert_posterior(mcmc.get_samples(True)["b"], mean, variance)
     sgld = MCMC(kernels.SGLD(mixture, batch_size=15), 3000, num_chains=2, progress=False).run(x, y)

@@ -141,7 +141,7 @@ def test_each_output_is_the_regression_on_its_observed_rows(how, tmp_path):
     model, (data, mean, variance) = two_outputs(how), with_gaps()
     mcmc = nuts(model, *data)
     assert_posterior(mcmc.get_samples(True)["weight"][..., 0], mean, variance)
-    assert mcmc.route == "graph"
+    assert mcmc.route == "native"
     assert_near(fitted_guide(model, *data).posterior(), "weight", mean, variance)
 
     posterior, (x, y, seen) = reloaded(mcmc.posterior(), tmp_path, two_outputs(how)), data
