@@ -115,4 +115,8 @@ def _checked(candidates: Iterable[Code], graph: Graph, arguments: Tensors) -> Co
         functions = graph.bind(graph.plain), graph.bind(code)
         if graph.agree(*functions, arguments, _TOLERANCE, graph.smooth):
             return code
+        # An optimiser leaves ReLUs on their kinks, where rounding alone changes the gradient.
+        with graph.nearby(arguments) as moved:
+            if graph.agree(*functions, moved, _TOLERANCE, graph.smooth):
+                return code
     raise ArithmeticError("the compiled code gave another result")

@@ -22,6 +22,7 @@ aten = torch.ops.aten
 Code = Callable[[list[Tensor]], Any]  # takes all the graph's inputs
 
 ALL_OUTPUTS = slice(None)
+_NEARBY = 0.01
 
 _FILL_IN_PLACE: dict[Any, Any] = {
     aten.normal_.default: Tensor.normal_,
@@ -77,7 +78,7 @@ class Graph:
     def identity(self, arguments: Sequence[Tensor]) -> Hashable:
         """Equal for two graphs that can share native code."""
         inputs = map(Example.of, (*arguments, *self.aliases))
-        return self.module.code, *inputs
+        return *((n.target, repr((n.args, n.kwargs))) for n in self.recorded.nodes), *inputs
 
     def trained_inputs(self, arguments: Sequence[Tensor]) -> tuple[int, ...]:
         return tuple(i for i, t in enumerate(self._captured, len(arguments)) if t.requires_grad)
@@ -143,6 +144,26 @@ class Graph:
             a.shape == b.shape and (a - b).norm() <= tolerance * (a.norm() + 1)
             for a, b in zip(*results, strict=True)
         )
+
+    @contextmanager
+    def nearby(self, arguments: Sequence[Tensor]) -> Iterator[Sequence[Tensor]]:
+        """Moves the weights a little: the parameters, and a copy of the first argument."""
+        moved = list(arguments)
+        if moved and moved[0].is_contiguous():  # a copy must have the same layout
+            moved[0] = moved[0].clone()
+        own = [
+            first for first, given in zip(moved[:1], arguments, strict=False) if first is not given
+        ]
+        trained = [self.aliases[index - len(arguments)] for index in self.trained_inputs(arguments)]
+        originals = [tensor.clone() for tensor in trained]
+        try:
+            with forked_random_state():
+                for tensor in filter(torch.is_floating_point, (*own, *trained)):
+                    tensor.mul_(1 + _NEARBY * torch.randn_like(tensor))
+            yield moved
+        finally:
+            for tensor, original in zip(trained, originals, strict=True):
+                tensor.copy_(original)
 
     @contextmanager
     def dry_run(self, arguments: Sequence[Tensor]) -> Iterator[None]:

@@ -21,27 +21,37 @@ _FUNCTIONS = {
     aten.transpose.int: torch.transpose,
     aten.select.int: torch.select,
 }
-_METHODS = {aten.copy_.default: "copy_", aten.expand.default: "expand", aten.view.default: "view"}
+_FUNCTIONS |= {aten.copy_.default: Tensor.copy_, aten.expand.default: Tensor.expand}
 
 
-def replaying(recorded: fx.Graph) -> Callable[[list[Tensor]], Any]:
-    graph, numbers = fx.Graph(), dict[tuple[str, torch.dtype], tuple[fx.Node, Tensor]]()
-    graph.output(graph.graph_copy(recorded, {}))
-    for node in list(graph.nodes):
+def replaying(graph: fx.Graph) -> Callable[[list[Tensor]], Any]:
+    """The source holds only our own names. Each operator and constant is bound to one."""
+    bound: dict[str, Any] = {}
+    names = {node: f"v{number}" for number, node in enumerate(graph.nodes)}
+    last_user = {operand: node for node in graph.nodes for operand in node.all_input_nodes}
+
+    def text(value: Any) -> str:
+        if isinstance(value, fx.Node):
+            return names[value]
+        if isinstance(value, list | tuple):
+            return f"[{', '.join(map(text, value))}]"
+        bound[name := f"c{len(bound)}"] = value
+        return name
+
+    lines = ["def run(inputs):", f"{text(graph.find_nodes(op='placeholder'))} = inputs"]
+    for node in graph.nodes:
+        if node.op != "call_function":
+            continue
+        args: list[Any] = list(node.args)
         if node.target in _ARITHMETIC and _has_plain_number(node):
-            number, dtype = node.args[1], node.meta["example"].dtype
-            if (key := (repr(number), dtype)) not in numbers:
-                with graph.inserting_before(None):
-                    given = graph.placeholder(f"number_{len(numbers)}")
-                numbers[key] = given, torch.tensor(number, dtype=dtype, device="cpu")
-            node.update_arg(1, numbers[key][0])
-        if node.target in _METHODS:
-            node.op, node.target = "call_method", _METHODS[node.target]
-        elif node.op == "call_function":
-            node.target = _FUNCTIONS.get(node.target, node.target)
-    forward = fx.GraphModule(torch.nn.Module(), graph).forward
-    constants = [tensor for _, tensor in reversed(numbers.values())]
-    return lambda inputs: forward(*constants, *inputs)
+            args[1] = torch.tensor(args[1], dtype=node.meta["example"].dtype, device="cpu")
+        given = [*map(text, args), *(f"{key}={text(value)}" for key, value in node.kwargs.items())]
+        function = text(_FUNCTIONS.get(node.target, node.target))
+        lines.append(f"{names[node]} = {function}({', '.join(given)})")
+        lines += [f"del {names[o]}" for o in node.all_input_nodes if last_user[o] is node]
+    exec("\n    ".join([*lines, f"return {text(graph.output_node().args[0])}"]), bound)
+    run: Callable[[list[Tensor]], Any] = bound.pop("run")
+    return run
 
 
 def _has_plain_number(node: Any) -> bool:

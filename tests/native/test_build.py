@@ -96,6 +96,18 @@ def test_code_that_writes_something_else_is_never_used(monkeypatch):
         )
 
 
+def test_a_kink_at_which_rounding_decides_is_not_taken_for_a_fault():
+    def gradient(weights):
+        """Each output is zero but for rounding."""
+        outputs = (
+            rows @ weights.T - torch.einsum("rk,uk->ru", rows.double(), start.double()).float()
+        )
+        return ((outputs > 0).float().T @ rows,)
+
+    rows, start = torch.randn(300, 33), torch.randn(7, 33)
+    assert program.Program("It", [], True).in_c(gradient, [start.clone()])
+
+
 def test_code_that_gives_another_result_is_never_used(monkeypatch):
     expected, _ = losses(False)
     right = emit.expression
