@@ -16,7 +16,7 @@ test-manual: .venv/.installed
 test-programs: .venv/.installed
 	$(BIN)/python -m pytest -q -n 2 --dist worksteal -m programs
 
-# These wait for a C++ compiler, some twenty seconds each.
+# These wait for a compiler. Some need GCC and its sanitizers.
 test-native: .venv/.installed
 	$(BIN)/python -m pytest -q -n 2 --dist worksteal -m native
 

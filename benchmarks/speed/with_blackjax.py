@@ -51,7 +51,7 @@ def mclmc(work: Workload, vectorized: bool = False) -> Timed:
     sampler = blackjax.mclmc(
         lambda position: density(work, unflatten(position), x, y), MCLMC_LENGTH, MCLMC_STEP_SIZE
     )
-    chains, steps = CHAINS if vectorized else 1, work.units // 16
+    chains, steps = (CHAINS, work.units // 4) if vectorized else (1, work.units)
 
     def chain(key):
         first, keys = sampler.init(flat, key), jax.random.split(key, steps)
