@@ -108,12 +108,12 @@ class FileRecord(Record):
             self.restored()  # another run has written since this one last did
 
     def _write(self, draws: KeptDraws) -> None:
-        """Either of all chains, or one draw of one."""
-        row = draws.first * len(self._like) + (draws.chains.start or 0)
         numbers = draws.positions.cpu().contiguous().view(torch.uint8).numpy()
         with self._path.open("rb+") as file:
-            file.seek(row * self._like[0].nbytes)
-            file.write(numbers.swapaxes(0, 1).tobytes())
+            for draw, of_chains in enumerate(numbers.swapaxes(0, 1), draws.first):
+                row = draw * len(self._like) + (draws.chains.start or 0)
+                file.seek(row * self._like[0].nbytes)
+                file.write(of_chains.tobytes())
         sums = map(zlib.crc32, numbers, self.checksums[draws.chains])
         self.checksums[draws.chains] = list(sums)
 

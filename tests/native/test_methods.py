@@ -1,5 +1,6 @@
 """Whole methods in C: the graph's answers, on any number of threads, built only once."""
 
+import itertools
 import signal
 from functools import partial
 
@@ -26,6 +27,7 @@ from pyrobnn.engine import backends
 from pyrobnn.engine.program import Program
 from pyrobnn.estimators import networks, noise
 from pyrobnn.guides import AutoMeanField
+from pyrobnn.mcmc.run import Sampling
 from pyrobnn.native import build, executable
 from tests.problems import TEN_WEIGHTS, assert_moments, mlp, regression_data
 
@@ -63,6 +65,24 @@ def test_a_sampler_tunes_and_draws_as_the_graph_does(name):
     torch.testing.assert_close(
         outcome(native), outcome(sampled(name, "graph")), rtol=1e-4, atol=1e-5
     )
+
+
+@pytest.mark.parametrize("name", KERNELS)
+def test_a_run_that_is_killed_between_blocks_resumes_to_the_same_bits(name, tmp_path, monkeypatch):
+    expected, save, saves = outcome(sampled(name, True)), Sampling.flush, itertools.count()
+
+    def killed(run):
+        if min(run.record.lengths) > 3 and next(saves) == 1:
+            raise KeyboardInterrupt
+        save(run)
+
+    options = {"checkpoint": tmp_path, "checkpoint_seconds": 0}
+    with monkeypatch.context() as patch:
+        patch.setattr(Sampling, "flush", killed)
+        patch.setattr(kernels.nuts, "_LONGEST_NATIVE_BURST", 45)  # in the middle of a tree
+        with pytest.raises(KeyboardInterrupt):
+            sampled(name, True, **options)
+    torch.testing.assert_close(outcome(sampled(name, True, **options)), expected, rtol=0, atol=0)
 
 
 def test_nuts_in_c_has_the_exact_posterior():
