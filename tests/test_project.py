@@ -43,7 +43,8 @@ def test_the_wheel_holds_every_module_and_runs_the_readme_outside_the_checkout(t
     modules = {
         "pyrobnn/" + path.relative_to(ROOT).as_posix().removeprefix("pyrobnn/") for path in SOURCES
     }
-    assert names == modules | {"pyrobnn/py.typed"}
+    fixed_c = {path.relative_to(ROOT).as_posix() for path in ROOT.glob("pyrobnn/native/*.c")}
+    assert names == modules | fixed_c | {"pyrobnn/py.typed"}
     run(
         "-m",
         "pip",
