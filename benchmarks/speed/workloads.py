@@ -74,6 +74,8 @@ WORKLOADS = {
 def tenfold(base: Workload, what: str) -> Workload:
     units = max(base.units // 10, 2)
     if what == "rows":
+        # More rows make trees shorter, and the set-up of a run would dominate a few of them.
+        units = base.units if base.task == "nuts" else units
         return replace(base, rows=10 * base.rows, total_rows=10 * base.total_rows, units=units)
     if what == "weights":
         return replace(base, sizes=(base.sizes[0], 10 * base.sizes[1], base.sizes[2]), units=units)
