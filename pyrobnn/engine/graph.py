@@ -148,34 +148,30 @@ class Graph:
     @contextmanager
     def nearby(self, arguments: Sequence[Tensor]) -> Iterator[Sequence[Tensor]]:
         """Moves the weights a little: the parameters, and a copy of the first argument."""
-        moved = list(arguments)
-        if moved and moved[0].is_contiguous():  # a copy must have the same layout
-            moved[0] = moved[0].clone()
-        own = [
-            first for first, given in zip(moved[:1], arguments, strict=False) if first is not given
-        ]
+        own = [t.clone() for t in arguments[:1] if t.is_contiguous()]  # with the same layout
         trained = [self.aliases[index - len(arguments)] for index in self.trained_inputs(arguments)]
-        originals = [tensor.clone() for tensor in trained]
-        try:
+        with _restoring(trained):
             with forked_random_state():
                 for tensor in filter(torch.is_floating_point, (*own, *trained)):
                     tensor.mul_(1 + _NEARBY * torch.randn_like(tensor))
-            yield moved
-        finally:
-            for tensor, original in zip(trained, originals, strict=True):
-                tensor.copy_(original)
+            yield [*own, *arguments[len(own) :]]
 
     @contextmanager
     def dry_run(self, arguments: Sequence[Tensor]) -> Iterator[None]:
         """A run inside this context leaves no trace on the state or the random numbers."""
         inputs = [*arguments, *self.aliases]
-        originals = [(inputs[index], inputs[index].clone()) for index in self.written]
-        try:
-            with forked_random_state():
-                yield
-        finally:
-            for tensor, original in originals:
-                tensor.copy_(original)
+        with _restoring([inputs[index] for index in self.written]), forked_random_state():
+            yield
+
+
+@contextmanager
+def _restoring(tensors: Sequence[Tensor]) -> Iterator[None]:
+    originals = [tensor.clone() for tensor in tensors]
+    try:
+        yield
+    finally:
+        for tensor, original in zip(tensors, originals, strict=True):
+            tensor.copy_(original)
 
 
 def _fusable_elements(node: fx.Node) -> int:

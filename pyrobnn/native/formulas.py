@@ -69,7 +69,7 @@ def _quotient(op: str, x: Operand, y: Operand) -> View:
 
 
 def _lerp(start: View, end: View, weight: Any) -> View:
-    weight = weight if isinstance(weight, View) else View.full((), weight, start.dtype)
+    weight = View.of(weight, start.dtype)
     is_near = absolute(weight) < 0.5
     return is_near.where(start, end) + is_near.where(weight, weight - 1) * (end - start)
 
@@ -79,8 +79,8 @@ def _logaddexp(x: View, y: View) -> View:
 
 
 def _times_log(logarithm: Callable[[View], View], x: Any, y: Any) -> View:
-    y = y if isinstance(y, View) else View.full((), y, x.dtype)
-    x = x if isinstance(x, View) else View.full((), x, y.dtype)
+    dtype = (x if isinstance(x, View) else y).dtype
+    x, y = View.of(x, dtype), View.of(y, dtype)
     return (x.eq(0) & y.eq(y)).where(0, x * logarithm(y))
 
 

@@ -11,7 +11,8 @@ from torch import fx
 from pyrobnn.native import arrays, simplify
 from pyrobnn.native.formulas import POINTWISE, TESTS
 from pyrobnn.native.nodes import Access, Index, Node, UnsupportedError, dense_strides
-from pyrobnn.native.operators import OPERATORS, VIEWS, Result, as_strided
+from pyrobnn.native.operators import OPERATORS
+from pyrobnn.native.shapes import VIEWS, Result, as_strided
 from pyrobnn.native.views import View, axes_of, made, nest, new_dims
 
 aten = torch.ops.aten

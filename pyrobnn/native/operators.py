@@ -6,116 +6,20 @@ cast to those, so none has to drop dimensions of size one.
 
 import math
 from collections.abc import Callable, Sequence
-from itertools import accumulate, pairwise
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
-from pyrobnn.native import arrays, normalisation
+from pyrobnn.native import arrays, normalisation, shapes
 from pyrobnn.native.arrays import arange, matmul, mean, positions, reduced
 from pyrobnn.native.formulas import absolute, exp, log, log_sigmoid, power, sqrt
-from pyrobnn.native.nodes import Index, UnsupportedError
-from pyrobnn.native.views import Operand, View, new_dims, position_in
+from pyrobnn.native.nodes import UnsupportedError
+from pyrobnn.native.shapes import Result
+from pyrobnn.native.views import Operand, View
 
 Dims = int | Sequence[int] | None
 
 _LONGEST_PAIRED = 128  # sorting and running sums look at every pair
-
-
-class Result(NamedTuple):
-    shape: Sequence[int]
-    dtype: torch.dtype
-
-    def of(self, value: Operand) -> View:
-        view = value if isinstance(value, View) else View.full((), value, self.dtype)
-        return view.to(self.dtype).expand(self.shape)
-
-
-def _slice(x: View, dim: int, start: int | None, end: int | None, step: int) -> View:
-    chosen = range(x.shape[dim])[start:end:step]
-    return x.narrow(dim, chosen.start, len(chosen), step)
-
-
-def _select(x: View, dim: int, index: int) -> View:
-    return x.at(dim, Index(index % x.shape[dim]), ())
-
-
-def _split(x: View, sizes: int | Sequence[int], dim: int) -> list[View]:
-    total = x.shape[dim]
-    starts = [*range(0, total, sizes), total] if isinstance(sizes, int) else [0, *accumulate(sizes)]
-    return [x.narrow(dim, start, end - start) for start, end in pairwise(starts)]
-
-
-def _diagonal(x: View, offset: int, first: int, second: int) -> View:
-    ends = [first % x.rank, second % x.rank]
-    x = x.permute([*(dim for dim in range(x.rank) if dim not in ends), *ends])
-    row, column = max(-offset, 0), max(offset, 0)
-    new = new_dims([min(x.shape[-2] - row, x.shape[-1] - column)])
-    steps = position_in(new[0]).steps
-    return x.merged(-1).merged(-2).at(-1, Index(column, steps), ()).at(-1, Index(row, steps), new)
-
-
-def _flip(x: View, dims: Sequence[int]) -> View:
-    for dim in dims:
-        x = x.narrow(dim, x.shape[dim] - 1, x.shape[dim], -1)
-    return x
-
-
-def as_strided(
-    x: View, own: Sequence[int], shape: Sequence[int], strides: Sequence[int], offset: int | None
-) -> View:
-    """Of a dense `x` with the strides `own`. Autograd calls it after a write through a view."""
-    dims, new = [dim for dim in range(x.rank) if x.shape[dim] > 1], new_dims(shape)
-    x = x.reshape([x.shape[dim] for dim in dims])
-    for stride, size in zip([own[dim] for dim in dims], x.shape, strict=True):
-        steps = [(axes, s // stride % size) for axes, s in zip(new, strides, strict=True) if axes]
-        place = Index.total([(position_in(a), s) for a, s in steps], (offset or 0) // stride % size)
-        if place.offset + sum((axis.size - 1) * step for axis, step in place.steps) >= size:
-            raise UnsupportedError("it reads across a tensor's dimensions with as_strided")
-        x = x.at(0, place, ())
-    return View(x.access, new)
-
-
-def _reshape(out: Result, x: View, *_: Any) -> View:
-    return x.reshape(out.shape)
-
-
-# Their results share memory with their first argument.
-VIEWS: dict[str, Callable[..., Any]] = {
-    "expand": lambda out, x, *_: x.expand(out.shape),
-    "permute": lambda _, x, order: x.permute(order),
-    "transpose": lambda _, x, *dims: x.transpose(*dims),
-    "t": lambda _, x: x.transpose(),
-    "slice": lambda _, *given: _slice(*given),
-    "select": lambda _, *given: _select(*given),
-    "diagonal": lambda _, *given: _diagonal(*given),
-    "split": lambda _, *given: _split(*given),
-    "unsafe_split": lambda _, *given: _split(*given),
-    "split_with_sizes": lambda _, *given: _split(*given),
-    "unbind": lambda _, x, dim: [_select(x, dim, index) for index in range(x.shape[dim])],
-}
-VIEWS |= dict.fromkeys(
-    ("view", "_unsafe_view", "reshape", "squeeze", "unsqueeze", "alias"), _reshape
-)
-
-
-def _padded(out: Result, values: View, view: Callable[..., View], *given: Any) -> View:
-    """The gradient of a view."""
-    return arrays.overwritten(out.of(0), view(arrays.blank(out.shape), *given), values)
-
-
-def _pad(out: Result, x: View, widths: Sequence[int], value: float) -> View:
-    part = arrays.blank(out.shape)
-    for back, (before, after) in enumerate(zip(widths[::2], widths[1::2], strict=True), 1):
-        x = x.narrow(-back, max(-before, 0), x.shape[-back] + min(before, 0) + min(after, 0))
-        part = part.narrow(-back, max(before, 0), x.shape[-back])
-    return arrays.overwritten(out.of(value), part, x)
-
-
-def _repeat(out: Result, x: View, counts: Sequence[int]) -> View:
-    pairs = list(zip(counts, [1] * (len(counts) - x.rank) + x.shape, strict=True))
-    spaced = x.reshape([size for _, own in pairs for size in (1, own)])
-    return spaced.expand([size for pair in pairs for size in pair])
 
 
 def _sum(x: View, dims: Dims = None) -> View:
@@ -147,9 +51,8 @@ def _extreme(op: str, out: Result, x: View, dim: Any = None, *_: Any) -> Any:
 
 
 def _position_of(op: str, out: Result, x: View, dim: int | None, *_: Any) -> Any:
-    return _extreme(op, out, *((x.reshape([math.prod(x.shape)]), 0) if dim is None else (x, dim)))[
-        1
-    ]
+    x, dim = (x.reshape([math.prod(x.shape)]), 0) if dim is None else (x, dim)
+    return _extreme(op, out, x, dim)[1]
 
 
 def _logsumexp(x: View, dims: Dims) -> View:
@@ -194,7 +97,7 @@ def _cumprod(out: Result, x: View, dim: int, *_: Any) -> View:
 
 def _product(out: Result, x: View, dim: Any = None, *_: Any) -> View:
     x, dim = (x, dim) if isinstance(dim, int) and x.rank else (x.reshape([math.prod(x.shape)]), 0)
-    return _select(_cumprod(out, x, dim), dim, -1)
+    return shapes.select(_cumprod(out, x, dim), dim, -1)
 
 
 def _sort(_: Result, x: View, *given: Any) -> Any:
@@ -254,11 +157,7 @@ def _scatter_add(_: Result, x: View, dim: int, index: View, values: View) -> Vie
 def _scatter(out: Result, x: View, dim: int, index: View, values: Operand, *how: Any) -> View:
     if how:
         raise UnsupportedError("it scatters with a reduction")
-    return arrays.assigned(x, _along(x, dim, index), _covered(_as_view(values, x), index))
-
-
-def _as_view(value: Operand, like: View) -> View:
-    return value if isinstance(value, View) else View.full((), value, like.dtype)
+    return arrays.assigned(x, _along(x, dim, index), _covered(View.of(values, x.dtype), index))
 
 
 def _index_put(out: Result, x: View, given: Any, values: View, adds: bool, *_: Any) -> View:
@@ -340,20 +239,20 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "masked_fill": lambda out, x, mask, value: mask.where(out.of(value), x),
     "log_sigmoid_forward": lambda _, x: (log_sigmoid(x), x),
     "binary_cross_entropy_with_logits": _cross_entropy,
-    "flip": lambda _, *given: _flip(*given),
-    "repeat": _repeat,
-    "constant_pad_nd": _pad,
+    "flip": lambda _, *given: shapes.flip(*given),
+    "repeat": shapes.repeat,
+    "constant_pad_nd": shapes.pad,
     "cat": lambda out, parts, dim: arrays.concatenated([p.to(out.dtype) for p in parts if p], dim),
     "stack": lambda out, parts, dim: arrays.concatenated(
         [part.to(out.dtype).unsqueeze(dim) for part in parts], dim
     ),
-    "slice_backward": lambda out, g, _, *given: _padded(out, g, _slice, *given),
-    "select_backward": lambda out, g, _, *given: _padded(out, g, _select, *given),
-    "diagonal_backward": lambda out, g, _, *given: _padded(out, g, _diagonal, *given),
-    "diag_embed": lambda out, x, *given: _padded(out, x, _diagonal, *given),
+    "slice_backward": lambda out, g, _, *given: shapes.padded(out, g, shapes.sliced, *given),
+    "select_backward": lambda out, g, _, *given: shapes.padded(out, g, shapes.select, *given),
+    "diagonal_backward": lambda out, g, _, *given: shapes.padded(out, g, shapes.diagonal, *given),
+    "diag_embed": lambda out, x, *given: shapes.padded(out, x, shapes.diagonal, *given),
     "tril": lambda _, x, diagonal: _triangle(x, diagonal, False),
     "triu": lambda _, x, diagonal: _triangle(x, diagonal, True),
-    "trace": lambda _, x: _sum(_diagonal(x, 0, 0, 1)),
+    "trace": lambda _, x: _sum(shapes.diagonal(x, 0, 0, 1)),
     "sum": _total,
     "mean": lambda out, x, dims=None, *_: mean(
         x.to(out.dtype), None if isinstance(dims, torch.dtype) else dims
@@ -396,7 +295,7 @@ OPERATORS: dict[str, Callable[..., Any]] = {
         x + arrays.scattered(x.shape, _only(x, dim, index), values * alpha)
     ),
     "index_fill": lambda _, x, dim, index, value: arrays.assigned(
-        x, _only(x, dim, index), _as_view(value, x), wraps=True
+        x, _only(x, dim, index), View.of(value, x.dtype), wraps=True
     ),
     "embedding_dense_backward": _embedding_backward,
     "linalg_cholesky_ex": _cholesky,

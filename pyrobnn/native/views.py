@@ -46,6 +46,11 @@ class View:
     def full(cls, shape: Sequence[int], value: Any, dtype: torch.dtype) -> "View":
         return cls(simplify.constant(value, dtype), new_dims(shape))
 
+    @classmethod
+    def of(cls, value: "Operand", dtype: torch.dtype) -> "View":
+        """A view as it is, or a number in this type."""
+        return value if isinstance(value, View) else cls.full((), value, dtype)
+
     @property
     def shape(self) -> list[int]:
         return [math.prod(axis.size for axis in dim) for dim in self.dims]
@@ -209,7 +214,7 @@ def pointwise(op: str, *operands: Operand, dtype: torch.dtype | None = None) -> 
     like = next(o for o in operands[op == "where" :] if isinstance(o, View))
     if like.dtype == torch.bool and op not in _ON_MASKS:
         raise UnsupportedError(f"it applies {op} to truth values")
-    views = [o if isinstance(o, View) else View.full((), o, like.dtype) for o in operands]
+    views = [View.of(operand, like.dtype) for operand in operands]
     dtype = dtype or (torch.bool if op in COMPARISONS else like.dtype)
     accesses, dims = aligned(views)
     if found := simplify.shortcut(op, dtype, accesses):
