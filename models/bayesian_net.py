@@ -17,7 +17,14 @@ from pyrobnn.core.devices import allowing_gradients
 from pyrobnn.core.randomness import forked_random_state
 from pyrobnn.engine.batching import Mapper
 from pyrobnn.errors import warn
-from pyrobnn.models.copying import MADE_RANDOM, check_network, computed_weights, copy_of, widen
+from pyrobnn.models.copying import (
+    MADE_RANDOM,
+    check_network,
+    computed_weights,
+    copy_of,
+    has_adapters,
+    widen,
+)
 from pyrobnn.models.ending import Ending
 from pyrobnn.models.forward_pass import ForwardPass
 from pyrobnn.models.linearisation import linearised
@@ -48,6 +55,9 @@ class BayesianNet(PyroModule):
     an `SNGP`, its head alone). When Pyro runs S draws at once, outputs gain a leading axis:
     (S, rows, ...). A network in float16 or bfloat16 is copied to float32, since updates of the
     size that a posterior needs would round away.
+
+    With `share_frozen=True` the frozen parameters are neither copied nor saved: the model reads
+    them from `net`, and a file holds their checksums. That is the default for a peft model.
     """
 
     def __init__(
@@ -57,11 +67,13 @@ class BayesianNet(PyroModule):
         *,
         name: str = "",
         only: str | Iterable[str] | None = None,
+        share_frozen: bool | None = None,
     ) -> None:
         super().__init__()
         check_network(net)
         self.name = name
-        self._modules["module"] = copy_of(net)
+        only = only if only is None or isinstance(only, str) else list(only)
+        self._modules["module"] = copy_of(net, _shared_parameters(net, only, share_frozen))
         self.priors = assign_priors(prior, _random_parameters(self.module, only))
         for random in self.priors:
             self.module.get_parameter(random).requires_grad_(False)
@@ -297,6 +309,22 @@ class BayesianNet(PyroModule):
 def _sngps(net: nn.Module) -> dict[str, SNGP]:
     """By the prefix of their parameters' names."""
     return {f"{path}.".lstrip("."): m for path, m in net.named_modules() if isinstance(m, SNGP)}
+
+
+def _shared_parameters(
+    net: nn.Module, only: str | Iterable[str] | None, share_frozen: bool | None
+) -> list[str]:
+    checks.one_of("share_frozen", share_frozen, (None, False, True))
+    if not (has_adapters(net) if share_frozen is None else share_frozen):
+        return []
+    taken = {
+        id(layer.get_parameter(name))
+        for layer in net.modules()
+        for name in vars(layer).get(MADE_RANDOM, ())
+    }
+    random = () if only is None else _random_parameters(net, only)
+    frozen = ((n, p) for n, p in net.named_parameters() if not p.requires_grad)
+    return [name for name, p in frozen if name not in random and id(p) not in taken]
 
 
 def _random_parameters(net: nn.Module, only: str | Iterable[str] | None) -> Aliases:

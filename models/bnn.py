@@ -30,6 +30,8 @@ from pyrobnn.primitives.observations import HOW_TO_LEAVE_OUT
 from pyrobnn.primitives.ownership import owned_param, take_loaded
 from pyrobnn.priors.assignment import PriorLike
 
+_BATCH_KEYS = {"y": "y", "label": "y", "labels": "y", "sample_weight": "sample_weight"}
+
 
 class BNN(ReadsOutput, PyroModule):
     """The Pyro model `model(x, y=None, sample_weight=None)`.
@@ -50,6 +52,8 @@ class BNN(ReadsOutput, PyroModule):
         class_weights: A weight for each class, as `weight` is in `cross_entropy`.
         channel_axis: Where an output with three or more axes has its channels: 1, as in torch's
             images, or -1. By default it is where the network's last layer has put them.
+        share_frozen: Whether the frozen parameters stay those of `net`, and are neither copied nor
+            saved. By default they do if `net` has peft's adapters.
 
     Example:
         >>> model = BNN(nn.Conv2d(3, 5, 1), likelihood=likelihoods.Categorical(), ignore=-100)
@@ -73,6 +77,7 @@ class BNN(ReadsOutput, PyroModule):
         ignore: float | None = None,
         class_weights: Any = None,
         channel_axis: int | None = None,
+        share_frozen: bool | None = None,
     ) -> None:
         super().__init__()
         if isinstance(ignore, bool) or not isinstance(ignore, Real | None):
@@ -83,7 +88,7 @@ class BNN(ReadsOutput, PyroModule):
         self.channel_axis = checks.one_of("channel_axis", channel_axis, (None, 1, -1))
         if class_weights is not None:
             self.class_weights = targets.checked_class_weights(class_weights)
-        self.net = BayesianNet(net, prior, only=only)
+        self.net = BayesianNet(net, prior, only=only, share_frozen=share_frozen)
         given = likelihoods.Gaussian() if likelihood is None else as_likelihood(likelihood)
         self._modules["likelihood"] = copy.deepcopy(given)
         last = self.net.module
@@ -155,6 +160,13 @@ class BNN(ReadsOutput, PyroModule):
         distribution = distribution.to_event(len(distribution.batch_shape) - draw_dims - 1)
         with plate or self._plate(rows, y):
             return pyro.sample("y", distribution, obs=y)
+
+    def arguments_of(self, batch: Mapping[str, Any]) -> Mapping[str, Any]:
+        """In a flat batch, as Hugging Face's are, all but the labels are the network's keywords."""
+        if "x" in batch:
+            return batch
+        own = {ours: batch[key] for key, ours in _BATCH_KEYS.items() if key in batch}
+        return {"x": {key: value for key, value in batch.items() if key not in _BATCH_KEYS}, **own}
 
     def take_loaded(self) -> None:
         take_loaded(self, lambda: dict(self.likelihood.named_parameters("likelihood")))

@@ -1,6 +1,7 @@
 """A private copy of a user's network, after a check that one can be made."""
 
 import copy
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -8,17 +9,26 @@ from pyro.nn import PyroModule
 from torch import Tensor, nn
 
 from pyrobnn.core.data import NARROW
+from pyrobnn.core.shared_weights import SHARED, aliases, shared_in
 from pyrobnn.engine.reachable import reachable_slots
 
 MADE_RANDOM = "_pyrobnn_random"  # on a copy: the parameters that were frozen only to be sampled
 
 
-def copy_of(net: nn.Module) -> nn.Module:
+def has_adapters(net: nn.Module) -> bool:
+    """Whether peft has put adapters into it."""
+    return any(type(layer).__module__.startswith("peft.") for layer in net.modules())
+
+
+def copy_of(net: nn.Module, shared: Collection[str] = ()) -> nn.Module:
+    """The parameters that are named in `shared` keep the memory of the originals."""
     # `deepcopy` refuses compressed sparse tensors, and the weight that pruning has computed.
     refused = [value for *_, value in computed_weights(net)]
     held = (*net.buffers(), *(value for layer in net.modules() for value in vars(layer).values()))
     refused += [t for t in held if torch.is_tensor(t) and t.layout is not torch.strided]
-    twin = copy.deepcopy(net, {id(value): value.detach().clone() for value in refused})
+    memo = {id(value): value.detach().clone() for value in refused}
+    twin = copy.deepcopy(net, memo | aliases(map(net.get_parameter, shared)))
+    vars(twin)[SHARED] = tuple(shared)
     widen(twin)
     originals = {id(p) for p in net.parameters()} | {id(m) for m in net.modules()}
     for slot in reachable_slots([twin]):
@@ -41,8 +51,10 @@ def computed_weights(net: nn.Module) -> list[tuple[dict[str, Any], str, Tensor]]
 
 
 def widen(net: nn.Module) -> None:
-    if any(t.dtype in NARROW for t in (*net.parameters(), *net.buffers())):
-        net._apply(lambda tensor: tensor.float() if tensor.dtype in NARROW else tensor)
+    """Shared weights stay narrow, and `ForwardPass` widens each while it is in use."""
+    narrow = {id(t) for t in (*net.parameters(), *net.buffers()) if t.dtype in NARROW}
+    if narrow := narrow - set(map(id, shared_in(net).values())):
+        net._apply(lambda tensor: tensor.float() if id(tensor) in narrow else tensor)
 
 
 def check_network(net: Any) -> None:

@@ -17,12 +17,13 @@ from torch.autograd.graph import saved_tensors_hooks
 from torch.overrides import TorchFunctionMode
 from torch.utils import checkpoint
 
-from pyrobnn.core.data import NARROW, flattened
+from pyrobnn.core.data import NARROW, flattened, map_arrays
 from pyrobnn.core.devices import autocasting
 from pyrobnn.models.ending import Ending
 
 _REENTRANT = checkpoint.CheckpointFunction.forward.__code__
 _DATA: Any = vars(torch._C.TensorBase)["data"]
+_DTYPE, *_TRANSPOSES = (vars(torch._C.TensorBase)[name] for name in ("dtype", "T", "mT"))
 
 
 class ForwardPass(TorchFunctionMode):
@@ -38,6 +39,7 @@ class ForwardPass(TorchFunctionMode):
         self._padding_row: Tensor | None = None  # of the running layer, if its weight is computed
         self._lent: dict[int, tuple[Tensor, Tensor]] = {}  # a weight's `.data`, and the weight
         self._rewritten: dict[int, Tensor] = {}  # by the `id` of the weight
+        self._has_narrow = any(weight.dtype in NARROW for weight in self._own.values())
         self.used: set[str] = set()
         self.may_stop_gradients = False
 
@@ -65,6 +67,11 @@ class ForwardPass(TorchFunctionMode):
             return self._through_data(*args)
         if self._lent:
             args = self._as_rewritten(name, args)
+        if self._has_narrow and not self._may_narrow:
+            if getattr(func, "__self__", None) is _DTYPE and args[0].dtype in NARROW:
+                return torch.float32
+            if name != "__get__" or getattr(func, "__self__", None) in _TRANSPOSES:
+                args, kwargs = map_arrays(_widened, (args, kwargs), "")
         if self._needs_gradient:
             self._follow_gradient(name, args, kwargs)
         device = None if self._may_narrow else autocasting()
@@ -144,6 +151,10 @@ def _callers() -> list[Any]:
         found.append(frame.f_code)
         frame = frame.f_back
     return found
+
+
+def _widened(value: Any, _: str) -> Any:
+    return value.float() if value.dtype in NARROW else value
 
 
 def _same(tensor: Tensor) -> Tensor:

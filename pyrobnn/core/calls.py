@@ -122,7 +122,8 @@ class Call:
     def of_batch(cls, model: Model, batch: Any, kwargs: Mapping[str, Any]) -> "Call":
         """From one item of a `DataLoader`: a tuple or dict of arguments, or a single one."""
         if isinstance(batch, Mapping):
-            return cls.of(model, (), {**batch, **kwargs})
+            arguments_of = getattr(unwrap(model), "arguments_of", dict)
+            return cls.of(model, (), {**arguments_of(batch), **kwargs})
         return cls.of(model, batch if isinstance(batch, list | tuple) else (batch,), kwargs)
 
     @classmethod

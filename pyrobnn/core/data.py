@@ -33,8 +33,12 @@ class TensorFormat(NamedTuple):
     @classmethod
     def of_modules(cls, modules: Iterable[nn.Module]) -> "TensorFormat | None":
         """The format of the first floating-point parameter, if there is one."""
-        parameters = (p for module in modules for p in module.parameters())
-        return next((cls.of(p) for p in parameters if p.is_floating_point()), None)
+        first = None
+        for parameter in (p for m in modules for p in m.parameters() if p.is_floating_point()):
+            first = first or cls.of(parameter)
+            if parameter.dtype not in NARROW:  # a shared base may be narrower than its adapters
+                return cls.of(parameter)
+        return first
 
     def holds(self, value: Any) -> bool:
         """Whether `value` is a tensor that needs no conversion."""

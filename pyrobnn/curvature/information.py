@@ -56,6 +56,14 @@ def columns(observed: Iterable[Site], plate: str, is_empirical: bool) -> Iterato
         yield total, torch.ones_like(total)
 
 
+def projected(exact: Iterable[Column]) -> Iterator[Column]:
+    """One column with the same information on average: their sum, with a random sign for each."""
+    values, weights = (torch.stack(part) for part in zip(*exact, strict=True))
+    signs = 2 * torch.randint_like(weights, 2) - 1
+    total = (values * weights.detach() * signs).sum(0)
+    yield total, torch.ones_like(total)
+
+
 def rooted_log_density(site: Site, draws_labels: bool) -> Tensor:
     """The log density with the root of each entry's weight, so that squares have the weight."""
     found = sites.entries(site)

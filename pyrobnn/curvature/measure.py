@@ -61,7 +61,10 @@ class Sums:
 
 
 class Measure:
-    """For the sites `names` of `model`, a variant of the potential's, at unconstrained `free`."""
+    """For the sites `names` of `model`, a variant of the potential's, at unconstrained `free`.
+
+    `kind` is that of the information: "ggn", "sampled" or "empirical".
+    """
 
     def __init__(
         self,
@@ -70,12 +73,12 @@ class Measure:
         free: Mapping[str, Tensor],
         names: Sequence[str],
         curvature: str,
-        is_empirical: bool,
+        kind: str,
     ) -> None:
         assert potential.feed is not None
         self.potential, self._feed, self._model = potential, potential.feed, model
         self.free, self.names, self.curvature = dict(free), list(names), curvature
-        self._is_empirical, self._mapper = is_empirical, Mapper()
+        self._kind, self._mapper = kind, Mapper()
         first, may_repeat = next(self._feed.one_pass()), has_views(potential.frozen.model)
         four = [part[torch.arange(4) % len(part)] for part in first]
         batches = [tuple(part[rows] for part in four) for rows in (slice(4), slice(2), slice(2, 4))]
@@ -164,6 +167,10 @@ class Measure:
 
     @torch.enable_grad()
     def of(self, batch: Batch, differentiable: bool = False) -> Sums:
+        if self._kind == "sampled" and (differentiable or self.curvature == "full"):
+            raise ValueError(
+                "information='sampled' suits neither curvature='full' nor learning invariances."
+            )
         rows, taps = len(batch[0]), self._taps(self._tapped, self.free)
         observed = self._evidence(self.run(batch, taps))
         targets = torch.cat([_observations(site) for site in observed])
@@ -208,7 +215,8 @@ class Measure:
         return Taps(names, self.potential.layout.constrain(free), is_quiet=True)
 
     def _columns(self, observed: list[Site]) -> Iterator[information.Column]:
-        return information.columns(observed, self.potential.plate, self._is_empirical)
+        found = information.columns(observed, self.potential.plate, self._kind == "empirical")
+        return information.projected(found) if self._kind == "sampled" else found
 
     def _each_row(self, batch: Batch) -> tuple[dict[str, Tensor], Any]:
         """A copy of the other sites for each row, and a function for a column's gradients there."""

@@ -171,7 +171,8 @@ def _warn_of_lost_training(potential: Potential, init: Posterior) -> None:
 
 def check_starts(potential: Potential, start: Tensor) -> None:
     with forked_random_state():
-        batches = potential.draw_batches((len(start),))
+        ragged = potential.feed.ragged_batch((len(start),)) if potential.feed else None
+        batches = ragged or potential.draw_batches((len(start),))
         value, gradient = potential.value_and_gradient(start, *batches)
         if all(tensor.isfinite().all() for tensor in (start, value, gradient)):
             return

@@ -7,7 +7,7 @@ network linearised at the mode, so that is the one which predicts.
 """
 
 from collections.abc import Sequence
-from typing import Any, Literal, cast
+from typing import Any, Literal, cast, get_args
 
 import torch
 
@@ -32,7 +32,7 @@ from pyrobnn.target.loaders import gives_each_row_once, holds_loader
 from pyrobnn.target.potential import Batching, Potential
 
 Curvature = Literal["kfac", "full", "diagonal"]
-Information = Literal["ggn", "empirical"]
+Information = Literal["ggn", "sampled", "empirical"]
 
 _LARGEST_FULL = 20_000
 _ROWS_TO_CHECK = 32
@@ -41,10 +41,11 @@ _ROWS_TO_CHECK = 32
 class Laplace(MemberFitter):
     """A Gaussian around the mode of `model`. The posterior that `fit` returns has `log_evidence`.
 
-    `information` is the generalised Gauss-Newton matrix ("ggn") or the "empirical" Fisher. `subset`
-    is "last_layer" or glob patterns, and leaves all other weights at the mode. `fit`, `init`,
-    `compile` and `split="data"` are as in `Ensemble`; `fit(..., num_steps=0)` keeps a trained
-    network's weights.
+    `information` is the generalised Gauss-Newton matrix ("ggn"), an unbiased estimate of it that
+    takes one backward pass however many classes there are ("sampled"), or the "empirical" Fisher.
+    `subset` is "last_layer" or glob patterns, and leaves all other weights at the mode. `fit`,
+    `init`, `compile` and `split="data"` are as in `Ensemble`; `fit(..., num_steps=0)` keeps a
+    trained network's weights.
     """
 
     def __init__(
@@ -61,7 +62,7 @@ class Laplace(MemberFitter):
     ) -> None:
         super().__init__(model, init, compile, split)
         self.curvature = checks.one_of("curvature", curvature, ("kfac", "full", "diagonal"))
-        self.information = checks.one_of("information", information, ("ggn", "empirical"))
+        self.information = checks.one_of("information", information, get_args(Information))
         self.linearised = checks.one_of("linearised", linearised, (False, True))
         self.subset = subset
         self._result: LaplacePosterior | None = None
@@ -160,10 +161,10 @@ class Laplace(MemberFitter):
     def _measure(
         self, descent: Training, names: Sequence[str], own: Draws | None = None
     ) -> Measure:
-        members, is_empirical = descent.members, self.information == "empirical"
+        members = descent.members
         free = members.potential.layout.split(descent.state.position[0, : members.site_count])
         model = _model_of(descent, own)
-        return Measure(members.potential, model, free, names, self.curvature, is_empirical)
+        return Measure(members.potential, model, free, names, self.curvature, self.information)
 
     def _check(self, descent: Training, names: Sequence[str]) -> None:
         if self.curvature != "kfac":

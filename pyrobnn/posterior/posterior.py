@@ -278,6 +278,7 @@ class Posterior:
         storage.write(path, self._described())
 
     def _described(self) -> storage.Described:
+        self._frozen.require_same_base()
         return storage.describe(self._contents)
 
     def _exported(self, data: Any, kwargs: Any, options: ExportOptions) -> Export:
@@ -342,6 +343,7 @@ class Posterior:
         return self
 
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
+        self._frozen.require_same_base()
         call = prepare(self.model, Call.padded(self.model, args, kwargs), self._format)
         if declared_targets(self.model) and hasattr(self.model, "check_inputs"):
             self.model.check_inputs(next(iter(call.args), call.kwargs.get("x")))

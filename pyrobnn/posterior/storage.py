@@ -64,15 +64,18 @@ def describe(contents: Contents) -> Described:
     source = {"kind": contents.source.kind, "description": description}
     if contents.temperatures:  # as a kind, so that an earlier release refuses the file
         source = {"kind": "tempered", "temperatures": contents.temperatures, "source": source}
+    modules = [module.as_saved() for module in contents.state.modules]
     groups = {
         "source": source_tensors,
         "params": contents.state.params,
         "sample_stats": contents.sample_stats,
-        **{f"module{i}": module.tensors for i, module in enumerate(contents.state.modules)},
+        **{f"module{i}": module.tensors for i, module in enumerate(modules)},
     }
     header = {
         "source": source,
-        "modules": [{"path": m.path, "layers": m.layers} for m in contents.state.modules],
+        "modules": [
+            {"path": m.path, "layers": m.layers, "checksums": m.checksums} for m in modules
+        ],
         "observed": contents.observed,
         "method": contents.method,
         "settings": contents.settings,
@@ -201,7 +204,12 @@ def assemble(
         return tensor_format.convert(members, name) if tensor_format and convert else members
 
     modules = [
-        ModuleState(module["path"], module["layers"], group(f"module{index}", convert=False))
+        ModuleState(
+            module["path"],
+            module["layers"],
+            group(f"module{index}", convert=False),
+            checksums=module.get("checksums"),
+        )
         for index, module in enumerate(header["modules"])
     ]
     source, temperatures = header["source"], {}

@@ -76,7 +76,10 @@ class Descent(PureMethod[DescentState]):
         return feed.steps_in(epochs) if feed else epochs
 
     def inputs(self, first: int, most: int) -> tuple[int, Iterable[Tensors]]:
-        state, batches = self.state, itertools.chain([batch := next(self.batches)], self.batches)
+        if batch := self.batches.ragged_batch():
+            most = 1  # the steps of a block must have one shape
+        batch = batch or next(self.batches)
+        state, batches = self.state, itertools.chain([batch], self.batches)
         if not first:  # a fault of the model is an error, not a reason to run eagerly
             with forked_random_state():
                 self.gradient(state.position, state.buffers, batch)

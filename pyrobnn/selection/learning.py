@@ -18,6 +18,7 @@ from torch import Tensor
 from pyrobnn import likelihoods, priors
 from pyrobnn.core import checks
 from pyrobnn.core.calls import keyword_parameters
+from pyrobnn.core.shared_weights import shared_in, sharing_copy
 from pyrobnn.curvature.priors import independent_precision
 from pyrobnn.engine.program import CompileMode
 from pyrobnn.ensembles.fitter import Training
@@ -96,7 +97,7 @@ def learn_prior(
             f"learn_prior keeps its best state by the evidence; it takes no {refused.pop()}."
         )
     learner = _Learner(
-        copy.deepcopy(model), curvature, information=information, subset=subset, compile=compile
+        sharing_copy(model), curvature, information=information, subset=subset, compile=compile
     )
     learner.prepare(
         model,
@@ -232,12 +233,14 @@ class _Learner(Laplace):
         )
         settings = self._settings(members, self._history[-1])
         contents = expansion.contents(descent, source, surface.sums, settings)
-        model = copy.deepcopy(self._original)
+        model = sharing_copy(self._original)
         reached = contents.state.modules[0].tensors | {
             f"net.module.{n}": values[n] for n in self._factors
         }
+        shared = shared_in(model)
         for name, tensor in (*model.named_parameters(), *model.named_buffers()):
-            tensor.detach().copy_(reached[name])
+            if name not in shared:
+                tensor.detach().copy_(reached[name])
         for name in precisions.keys() & self._factors.keys():
             model.net.priors[name] = self._learned(name, surface, precisions[name])
         noise = values[self._noise_site].clone() if self._noise_site else None

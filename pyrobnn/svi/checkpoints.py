@@ -9,6 +9,7 @@ from typing import Any
 
 from pyrobnn.core.processes import checksum
 from pyrobnn.core.randomness import RandomState, seeded
+from pyrobnn.core.shared_weights import checksums, require_checksums
 from pyrobnn.diagnostics.losses import LossCourse
 from pyrobnn.run import guard, trees, version_1
 from pyrobnn.run.checkpoint import another_run, locked, require_same_ranks, require_same_run
@@ -31,6 +32,7 @@ def write(svi: Stepper, path: PathLike, fit: dict[str, Any] | None = None) -> No
     tree = {
         "method": type(svi).__name__,
         "tensors": tensors,
+        "checksums": checksums(svi.tensors(shared=True)),
         "optimisers": {
             name: {type(part).__name__: part.state_dict() for part in _parts(optimisers[tensor])}
             for name, tensor in tensors.items()
@@ -57,6 +59,12 @@ def read(svi: Stepper, path: PathLike) -> Tree:
         tree = trees.read(file, FORMAT, FORMAT_VERSION) if processes.is_first else {}
     tree = processes.of_first(tree)
     version_1.keep_earlier_model(tree, svi.model, svi.guide)
+    base, saved = svi.tensors(shared=True), tree["tensors"]
+    held = checksums({name: saved.pop(name) for name in base if name in saved})
+    try:
+        require_checksums(base, tree.get("checksums", {}) | held)
+    except ValueError as error:
+        raise ValueError(f"Cannot load {path}. {error}") from None
     return tree
 
 

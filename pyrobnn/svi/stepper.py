@@ -20,9 +20,10 @@ from torch import Tensor
 
 from pyrobnn.core import checks, randomness
 from pyrobnn.core.calls import Call, Model, positional_parameters, unwrap
-from pyrobnn.core.data import TensorFormat
+from pyrobnn.core.data import NARROW, TensorFormat
 from pyrobnn.core.processes import Processes
 from pyrobnn.core.randomness import forked_random_state
+from pyrobnn.core.shared_weights import shared_in
 from pyrobnn.diagnostics.losses import LossCourse
 from pyrobnn.engine.program import CHANGING_ARGUMENTS, CompileMode, Program
 from pyrobnn.engine.reachable import reachable_modules
@@ -88,9 +89,8 @@ class Stepper(pyro.infer.SVI):
         self._listeners = [
             p for p in parts if isinstance(p, AutoGuide) and getattr(p, "listens", False)
         ]
-        self._first_weight = next(
-            (p for m in reachable_modules(model).values() for p in m.parameters()), None
-        )
+        weights = (p for m in reachable_modules(model).values() for p in m.parameters())
+        self._first_weight = min(weights, key=lambda p: p.dtype in NARROW, default=None)
         self._format: TensorFormat | None = None
         self._unscaled_rows: set[int] = set()
         self._masks_gaps = False  # whether the data have held NaN, and the model has masked it
@@ -271,16 +271,21 @@ class Stepper(pyro.infer.SVI):
     def moving_buffers(self) -> list[Tensor]:
         return guard.moving_buffers(self._modules)
 
-    def tensors(self) -> dict[str, Tensor]:
-        """All that it holds, under names that are the same in every process."""
+    def tensors(self, *, shared: bool = False) -> dict[str, Tensor]:
+        """All that it holds, under names that are the same in every process.
+
+        The weights that a model shares with the user's network come apart, with `shared`.
+        """
         found: dict[int, tuple[str, Tensor]] = {}
+        base: set[int] = set()
         for role in ("model", "guide"):
             for index, module in enumerate(reachable_modules(getattr(self, role)).values()):
+                base |= set(map(id, shared_in(module).values()))
                 for name, tensor in (*module.named_parameters(), *module.named_buffers()):
                     found.setdefault(id(tensor), (f"{role}{index}/{name}", tensor))
         for name, tensor in self.optimised.items():
             found.setdefault(id(tensor), (f"param/{name}", tensor))
-        return dict(found.values())
+        return dict(named for key, named in found.items() if (key in base) == shared)
 
     def create_parameters(self, call: Call, scale: ScaleData | None) -> None:
         """Guides make theirs when they first run."""

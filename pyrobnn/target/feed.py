@@ -5,6 +5,7 @@ passes. `ArrayFeed.epoch` gives one shuffled pass, whose last batch may be short
 """
 
 import math
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -47,6 +48,10 @@ class Feed(Resumable, ABC):
     def draw(self, shape: tuple[int, ...], generator: torch.Generator | None) -> Batch:
         """Batches along leading axes of `shape`, the last of which counts chains."""
 
+    def ragged_batch(self, shape: tuple[int, ...]) -> Batch | None:
+        """If each batch is padded to a length of its own, the next one, repeated along `shape`."""
+        return None
+
     @abstractmethod
     def call(self, batch: Batch) -> Call:
         """The model's arguments for one batch."""
@@ -87,6 +92,7 @@ class LoaderFeed(Feed):
     """
 
     saved: Names = ("_epoch_start", "_used")
+    _ragged_shapes: str | None = None  # of two batches that differ
 
     def __init__(self, model: Model, loader: DataLoader[Any], kwargs: Mapping[str, Any]) -> None:
         if bias := sampling_bias(loader):
@@ -128,6 +134,11 @@ class LoaderFeed(Feed):
             self._replay_epoch()
         with self._random.in_use():
             pieces = list(self._take(count * self.size))
+        if self._ragged_shapes:
+            raise ValueError(
+                f"The DataLoader gave batches of shapes {self._ragged_shapes}; pad all rows to one "
+                "shape."
+            )
         # Dealt in turn, the batches of a loader that does not shuffle could miss a chain for ever.
         device = self._format.device
         places = torch.rand(count // chains, chains, generator=generator, device=device).argsort()
@@ -136,6 +147,14 @@ class LoaderFeed(Feed):
             torch.cat(column).unflatten(0, (count, self.size))[order.reshape(shape)]
             for column in zip(*pieces, strict=True)
         )
+
+    def ragged_batch(self, shape: tuple[int, ...]) -> Batch | None:
+        if not self._ragged_shapes:
+            return None
+        if self._epoch is None:
+            self._replay_epoch()
+        with self._random.in_use():
+            return tuple(t.expand(*shape, *t.shape) for t in next(self._take(sys.maxsize)))
 
     def _replay_epoch(self) -> None:
         used, self._random.states = self._used, dict(self._epoch_start)
@@ -177,10 +196,7 @@ class LoaderFeed(Feed):
                 "observation. Pass anything else to run as a keyword argument."
             )
         if [shape[1:] for shape in shapes] != [shape[1:] for shape in expected]:
-            raise ValueError(
-                f"The DataLoader gave batches of shapes {expected} and {shapes}; pad all rows to "
-                "one shape."
-            )
+            self._ragged_shapes = f"{expected} and {shapes}"
         return tuple(flat.tensors)
 
 
@@ -221,6 +237,10 @@ class Stream(Resumable):
         else:
             batch = (self._rows if self.size >= self.feed.count else self._next_rows(self._rows),)
         return batch if self._members else tuple(part[0] for part in batch)
+
+    def ragged_batch(self) -> Batch | None:
+        members = (self._members,) if self._members else ()
+        return self.feed.ragged_batch(members) if self.feed else None
 
     def restored(self) -> None:
         used = self._waiting.shape[1] // self.size * self.size

@@ -12,7 +12,7 @@ from pyro.infer.autoguide import AutoGuide
 from pyro.poutine.messenger import Messenger
 from torch import Tensor, nn
 
-from pyrobnn.core import checks
+from pyrobnn.core import checks, shared_weights
 from pyrobnn.core.calls import Model
 from pyrobnn.core.data import copies
 from pyrobnn.core.devices import allowing_gradients
@@ -67,19 +67,33 @@ class ModuleState:
     path: str
     layers: dict[str, str]
     tensors: dict[str, Tensor]
+    shared: tuple[str, ...] = ()  # those of the tensors that belong to the user's network
+    checksums: Mapping[str, str] | None = None  # in place of these, in a state from a file
 
     @classmethod
     def of(cls, path: str, module: nn.Module) -> "ModuleState":
         tensors = {**dict(module.named_parameters()), **dict(module.named_buffers())}
         layers = {name: label for name, layer in module.named_modules() if (label := _label(layer))}
-        return cls(path, layers, tensors)
+        return cls(path, layers, tensors, tuple(shared_weights.shared_in(module)))
 
     def copy(self, like: "ModuleState") -> "ModuleState":
-        tensors = {n: _copy_like(t.detach(), like.tensors[n]) for n, t in self.tensors.items()}
-        return ModuleState(self.path, self.layers, tensors)
+        """It shares with `like` the weights which that shares, if they have the same values."""
+        shared_weights.require_checksums(like.tensors, self.checksums or {})
+        own = self.tensors | {name: like.tensors[name] for name in self.checksums or ()}
+        shared = [name for name in like.shared if _is_same(own[name], like.tensors[name])]
+        tensors = {name: like.tensors[name].detach() for name in shared}
+        for name in own.keys() - shared:
+            tensors[name] = _copy_like(own[name].detach(), like.tensors[name])
+        return ModuleState(self.path, self.layers, {n: tensors[n] for n in own}, tuple(shared))
+
+    def as_saved(self) -> "ModuleState":
+        own = {name: tensor for name, tensor in self.tensors.items() if name not in self.shared}
+        sums = shared_weights.checksums({name: self.tensors[name] for name in self.shared})
+        return ModuleState(self.path, self.layers, own, (), sums or self.checksums)
 
     def difference(self, live: "ModuleState") -> str | None:
         ours, theirs = ({n: tuple(t.shape) for n, t in s.tensors.items()} for s in (self, live))
+        ours |= {name: theirs.get(name, ()) for name in self.checksums or ()}
         tables: list[tuple[dict[str, Any], dict[str, Any]]] = [
             (ours, theirs),
             (self.layers, live.layers),
@@ -92,6 +106,10 @@ class ModuleState:
                         f"posterior and {present.get(name, 'absent')} in the model"
                     )
         return None
+
+
+def _is_same(tensor: Tensor, like: Tensor) -> bool:
+    return tensor.data_ptr() == like.data_ptr() or torch.equal(tensor.to(like), like)
 
 
 def _copy_like(tensor: Tensor, like: Tensor) -> Tensor:
@@ -212,6 +230,13 @@ class FrozenModel:
         self.tensors = {_module_key(m, n): t for m in modules for n, t in m.tensors.items()}
         self.tensors |= {param_key(name): value for name, value in self.state.params.items()}
         self.trained |= set(map(param_key, self.state.params))
+        self._shared = {_module_key(m, n): m.tensors[n] for m in modules for n in m.shared}
+        self._probed = shared_weights.probe(self._shared.values())
+
+    def require_same_base(self) -> None:
+        """The weights that it shares with the user's network are no snapshot."""
+        if self._shared:
+            shared_weights.require_unchanged(self._shared, self._probed)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.with_own({})(*args, **kwargs)
