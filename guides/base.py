@@ -16,13 +16,20 @@ from pyro.infer.autoguide import AutoGuide
 from torch import Tensor, nn
 
 from pyrobnn.core import checks
-from pyrobnn.core.calls import Call, Model
+from pyrobnn.core.calls import Call, Model, declared_targets
+from pyrobnn.core.data import map_arrays
+from pyrobnn.core.devices import without_autocast
+from pyrobnn.core.randomness import forked_random_state
+from pyrobnn.core.threads import exclusive
+from pyrobnn.guides import placeholder
 from pyrobnn.posterior import Posterior
 from pyrobnn.posterior.sources import Source
 from pyrobnn.primitives import sites
 from pyrobnn.primitives.ownership import owned_param, take_loaded
 from pyrobnn.primitives.sites import Site
 from pyrobnn.target.initial_values import Start, default_start, fresh_start
+from pyrobnn.target.inputs import as_call, made_up
+from pyrobnn.target.loaders import holds_loader
 from pyrobnn.target.structure import (
     Outline,
     Structure,
@@ -42,6 +49,7 @@ class Guide(AutoGuide):
 
     unguided: tuple[str, ...] = ()  # the latent sites that the loss must sum out
     _annotated: Collection[str] = ()  # those of them that Pyro would enumerate
+    _loaded_inputs: Any = None  # as in `Outline`
 
     def __init__(
         self,
@@ -53,6 +61,7 @@ class Guide(AutoGuide):
         self.outline: Outline | None = None
         self._start = init_loc_fn or default_start
         self._latents: dict[str, Site] = {}
+        placeholder.add_to(self)
 
     def __getstate__(self) -> dict[str, Any]:
         """Pyro's own takes the model away from the live guide."""
@@ -76,6 +85,7 @@ class Guide(AutoGuide):
         twin.__setstate__(copy.deepcopy(self.__getstate__(), memo))
         return twin
 
+    @exclusive
     def posterior(self, *data: Any, **kwargs: Any) -> Posterior:
         """A snapshot of the guide and its model as they are now."""
         whole = self if self.master is None else self.master()
@@ -84,8 +94,13 @@ class Guide(AutoGuide):
                 "This guide has lost its model, which could not be copied or pickled with it. Use "
                 "Posterior.from_guide(model, guide)."
             )
-        if self.prototype_trace is None and (data or kwargs):
+        if self.prototype_trace is None and holds_loader(data):
+            Call.of_batch(self.model, next(iter(data[0])), {})(self._setup_prototype)
+        elif self.prototype_trace is None and (data or kwargs):
             self._setup_prototype(*data, **{k: v for k, v in kwargs.items() if k != "num_samples"})
+        elif self.prototype_trace is None and self._loaded_inputs and declared_targets(self.model):
+            with forked_random_state():
+                as_call(self.model, made_up(self._loaded_inputs))(self._setup_prototype)
         if hasattr(whole, "source_for"):  # its draws are stored
             size = sum(site["value"].numel() for site in self._latents.values()) or 1
             kwargs.setdefault("num_samples", min(max(_MOST_STORED // size, 32), 1000))
@@ -135,8 +150,10 @@ class Guide(AutoGuide):
                 f"The loaded parameter {name!r} has shape {tuple(loaded.shape)}, but this model "
                 f"needs {tuple(value.shape)}."
             )
-        start = value if loaded is None else loaded.to(value)
-        self._parameters[_key(name)] = nn.Parameter(start.detach().clone().contiguous())
+        if loaded is None:
+            self._parameters[_key(name)] = nn.Parameter(value.detach().clone().contiguous())
+        else:  # an optimiser may hold it
+            loaded.data = loaded.data.to(value).contiguous()
 
     def parameter(self, name: str) -> Tensor:
         """The parameter's value, announced to Pyro so that SVI trains it."""
@@ -175,6 +192,11 @@ class Guide(AutoGuide):
             )
 
     def _setup_prototype(self, *args: Any, **kwargs: Any) -> None:
+        # Lightning may first run it to validate: in inference mode, and perhaps autocasting.
+        with torch.inference_mode(False), without_autocast():
+            self._inspect(*map_arrays(_ordinary, (args, kwargs), ""))
+
+    def _inspect(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         call = prepare(self.model, Call.padded(self.model, args, kwargs))
         structure = inspect_model(self.model, call, self._start)
         self.check_sites(structure)
@@ -197,7 +219,7 @@ class Guide(AutoGuide):
         self._latents = dict(trace.nodes)
         if self._start in (default_start, fresh_start):
             _start_noise_from_misfit(self._latents, structure.observed)
-        with torch.no_grad():
+        with torch.no_grad(), placeholder.replaced_in(self):
             self.initialise(structure)
         self._prototype_frames, self.outline = frames, structure.outline
         self.unguided = tuple(name for name in structure.summed.names if name not in guided)
@@ -229,11 +251,24 @@ class Guide(AutoGuide):
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
         # A guide that has not run yet has no parameters to load into.
-        if self.prototype_trace is None:
-            for key, value in state_dict.items():
-                if key.startswith(prefix):
-                    self._parameters[key.removeprefix(prefix)] = nn.Parameter(value.clone())
-        super()._load_from_state_dict(state_dict, prefix, *args)
+        own = {k.removeprefix(prefix): v for k, v in state_dict.items() if k.startswith(prefix)}
+        with placeholder.replaced_in(self):
+            if self.prototype_trace is None:
+                for key, value in own.items():
+                    self._parameters.setdefault(key, nn.Parameter(value.clone()))
+                self._loaded_inputs = args[0].get("inputs")
+            super()._load_from_state_dict(state_dict, prefix, *args)
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        destination.pop(prefix + placeholder.NAME, None)
+        # With these, a guide that is loaded gives its posterior without seeing any data.
+        metadata = getattr(destination, "_metadata", {}).get(prefix[:-1], {})
+        metadata["inputs"] = self.outline.inputs if self.outline else self._loaded_inputs
+
+
+def _ordinary(value: Any, _: str) -> Any:
+    return value.clone() if isinstance(value, Tensor) and value.is_inference() else value
 
 
 def _start_noise_from_misfit(latents: Mapping[str, Site], observed: Mapping[str, Site]) -> None:

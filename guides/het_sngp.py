@@ -16,6 +16,7 @@ from torch import Tensor
 from pyrobnn.core import checks
 from pyrobnn.core.calls import Call, Model
 from pyrobnn.core.randomness import forked_random_state
+from pyrobnn.core.threads import exclusive
 from pyrobnn.curvature.heads import head_precisions
 from pyrobnn.curvature.taps import refuse_views
 from pyrobnn.distributions.covariances import inverse_of
@@ -122,6 +123,7 @@ class AutoHetSNGP(FactorisedGuide):
             )
         return list(self._heads.values())
 
+    @exclusive
     def posterior(self, *data: Any, **kwargs: Any) -> Posterior:
         """A snapshot, after one pass over all the training data: arrays, or a `DataLoader`."""
         if holds_loader(data):

@@ -19,6 +19,7 @@ from torch import Tensor
 
 from pyrobnn.core import checks
 from pyrobnn.core.calls import Call, Model
+from pyrobnn.core.threads import exclusive
 from pyrobnn.engine.batching import Mapper, PerMemberNoise, select
 from pyrobnn.engine.reachable import reachable_modules
 from pyrobnn.errors import warn
@@ -221,6 +222,7 @@ class AutoMixture(Guide):
             values: dict[str, Tensor] = guide.median(*args, **kwargs)
         return values
 
+    @exclusive
     def posterior(self, *data: Any, **kwargs: Any) -> Posterior:
         if holds_loader(data):
             raise TypeError("A mixture's posterior takes the training data as arrays, or no data.")

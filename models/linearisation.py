@@ -31,7 +31,7 @@ def linearised(
             parts = torch.func.jvp(output, (centres,), (steps,))
         except RuntimeError as error:
             try:
-                parts = _by_two_backward_passes(output, centres, steps)
+                parts = _by_two_backward_passes(output, centres, steps, torch.is_grad_enabled())
             except RuntimeError:
                 raise NotImplementedError(
                     f"The network cannot be linearised, because of {_failing_layer(error)}; use "
@@ -42,7 +42,7 @@ def linearised(
 
 @torch.enable_grad()
 def _by_two_backward_passes(
-    output: Callable[[Weights], Tensor], centres: Weights, steps: Weights
+    output: Callable[[Weights], Tensor], centres: Weights, steps: Weights, is_differentiable: bool
 ) -> tuple[Tensor, Tensor]:
     """For layers without a forward derivative: J s is the gradient of (Jᵀ u) · s in u."""
     leaves = {name: centre.detach().requires_grad_() for name, centre in centres.items()}
@@ -52,10 +52,10 @@ def _by_two_backward_passes(
         value, [*leaves.values()], probe, create_graph=True, materialize_grads=True
     )
     terms = torch.stack([(slope * steps[n]).sum() for n, slope in zip(leaves, slopes, strict=True)])
-    (change,) = torch.autograd.grad(terms.sum(), probe)
+    (change,) = torch.autograd.grad(terms.sum(), probe, create_graph=is_differentiable)
     if ((probe * change).sum() - terms.sum()).abs() > 1e-3 * terms.abs().sum():
         raise RuntimeError("a backward pass cannot be differentiated")
-    return value.detach(), change
+    return value if is_differentiable else value.detach(), change
 
 
 def _failing_layer(error: Exception) -> str:

@@ -4,6 +4,7 @@ from importlib import import_module
 from types import ModuleType
 
 from pyrobnn import (
+    active,
     distributions,
     evaluation,
     guides,
@@ -57,6 +58,7 @@ __all__ = [
     "PyrobnnWarning",
     "Repulsion",
     "TemperatureSweep",
+    "active",
     "check_spread",
     "distributions",
     "evaluation",
@@ -78,6 +80,6 @@ __all__ = [
 
 
 def __getattr__(name: str) -> ModuleType:
-    if name != "estimators":  # they need scikit-learn, so they load when they are asked for
+    if name not in ("botorch", "estimators"):  # they need an extra, so they load when asked for
         raise AttributeError(f"module 'pyrobnn' has no attribute {name!r}")
-    return import_module("pyrobnn.estimators")
+    return import_module(f"pyrobnn.{name}")

@@ -20,6 +20,7 @@ from torch import distributions as dist
 from pyrobnn.core import checks
 from pyrobnn.core.calls import ABSENT, Call
 from pyrobnn.core.snapshot import Names
+from pyrobnn.core.threads import exclusive
 from pyrobnn.engine.backends import Tensors
 from pyrobnn.engine.program import CompileMode, Program
 from pyrobnn.engine.states import States
@@ -62,6 +63,7 @@ class PBP(Fitter):
             raise TypeError("PBP needs a pyrobnn.BNN with a likelihoods.Gaussian.")
         self._layers = list(_layers_of(model.net.module))
 
+    @exclusive
     def fit(
         self,
         *data: Any,
@@ -92,6 +94,7 @@ class PBP(Fitter):
             fit.attach(method).run(method.steps_for(checks.count("epochs", epochs)))
         return self.posterior()
 
+    @exclusive
     def posterior(self) -> Posterior:
         """Independent Gaussian weights, and log-normal noise of the mean variance b / (a - 1)."""
         method = self._driver().method
@@ -218,6 +221,7 @@ class _Propagation(PureMethod[Beliefs]):
     def held_out_loss(self, validation: Sequence[Any]) -> float:
         return held_out_loss(self.posterior, validation)
 
+    @exclusive
     def posterior(self) -> Posterior:
         state, potential, layout = self.state, self._potential, self._potential.layout
         locs = self._layout.split(self._loc + self._unit * state.mean)

@@ -4,8 +4,9 @@ import inspect
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import lru_cache, partial
-from types import MethodType
+from types import FunctionType, MethodType
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy as np
 from pyro.nn import PyroModule
@@ -51,6 +52,10 @@ def positional_parameters(model: Model) -> list[inspect.Parameter]:
     function = _function_of(model)
     if isinstance(function, MethodType):
         return _parameters_of_method(function.__func__)[1:]
+    if isinstance(function, FunctionType):
+        if function not in _of_functions:
+            _of_functions[function] = _parameters(function)
+        return _of_functions[function]
     return _parameters(function)
 
 
@@ -91,6 +96,7 @@ def _parameters(function: Model) -> list[inspect.Parameter]:
 
 
 _parameters_of_method = lru_cache(maxsize=64)(_parameters)
+_of_functions: "WeakKeyDictionary[Model, list[inspect.Parameter]]" = WeakKeyDictionary()
 
 
 class FlatCall(NamedTuple):

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import cache
 from typing import Any
 
@@ -63,6 +63,11 @@ def autocasting() -> str | None:
     accelerator = torch.accelerator.current_accelerator()
     kinds = (accelerator.type, "cpu") if accelerator else ("cpu",)
     return next(filter(torch.is_autocast_enabled, kinds), None)
+
+
+def without_autocast() -> Any:
+    device = autocasting()
+    return torch.autocast(device, enabled=False) if device else nullcontext()
 
 
 @contextmanager

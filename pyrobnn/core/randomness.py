@@ -5,9 +5,11 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
+from pyro.poutine.runtime import am_i_wrapped
 from torch import Tensor
 
 from pyrobnn.core import checks
+from pyrobnn.core.threads import exclusive
 
 
 class _OfAccelerator:
@@ -51,18 +53,35 @@ def restore(states: Mapping[str, Tensor], generators: Mapping[str, Any] | None =
 @contextmanager
 def forked_random_state() -> Iterator[None]:
     """A context after which torch's generators are as they were before."""
-    before = global_states()
-    try:
+    with exclusive:
+        before = global_states()
+        try:
+            yield
+        finally:
+            restore(before)
+
+
+@contextmanager
+def giving_way() -> Iterator[None]:
+    """Inside, other threads may run Pyro. The random numbers that they use are given back."""
+    if am_i_wrapped():  # their models would meet this thread's handlers
         yield
+        return
+    before, loans = global_states(), exclusive.loans
+    try:
+        with exclusive.lent():
+            yield
     finally:
-        restore(before)
+        if exclusive.loans != loans:
+            restore(before)
 
 
 @contextmanager
 def seeded(seed: int | None) -> Iterator[None]:
     """Use `seed` inside the block only; with `None`, go on with the global random state."""
     if seed is None:
-        yield
+        with exclusive:
+            yield
         return
     with forked_random_state():
         for generator in _global_generators().values():
@@ -70,9 +89,13 @@ def seeded(seed: int | None) -> Iterator[None]:
         yield
 
 
-def spawn_generator(device: torch.device) -> torch.Generator:
-    """A stream of its own, seeded from the global one."""
-    return torch.Generator(device).manual_seed(int(torch.randint(2**62, ())))
+def spawn_generator(device: torch.device, seeds: torch.Generator | None = None) -> torch.Generator:
+    """A stream of its own, seeded from `seeds` or the global one."""
+    return torch.Generator(device).manual_seed(random_integer(2**62, seeds))
+
+
+def random_integer(bound: int, seeds: torch.Generator | None = None) -> int:
+    return int(torch.randint(bound, (), generator=seeds, device=getattr(seeds, "device", None)))
 
 
 class RandomState:
@@ -90,13 +113,14 @@ class RandomState:
     @contextmanager
     def in_use(self) -> Iterator[None]:
         """Go on from `states` inside the block, and from where the generators were after it."""
-        outside = self.present()
-        self.switch_to(self.states)
-        try:
-            yield
-        finally:
-            self.states = self.present()
-            self.switch_to(outside)
+        with exclusive:
+            outside = self.present()
+            self.switch_to(self.states)
+            try:
+                yield
+            finally:
+                self.states = self.present()
+                self.switch_to(outside)
 
     def switch_to(self, states: Mapping[str, Tensor]) -> None:
         restore(states, self._generators)

@@ -15,7 +15,7 @@ COVERAGE_MASS = 0.9
 # Among hundreds of quantities, the worst may be worse than any one of them should be.
 _LARGEST_RHAT, _LARGEST_WORST_RHAT = 1.05, 1.2
 _SMALLEST_ESS, _SMALLEST_WORST_ESS = 100, 20
-_MOST_QUANTITIES = 500
+_MOST_QUANTITIES, _MOST_AT_ONCE = 500, 2**22
 FEWEST_DRAWS = 30  # for importance sampling
 _COVERAGE_SLACK, _FULL_COVERAGE = 0.03, 0.995
 _WITHOUT_CHAINS = {
@@ -91,9 +91,9 @@ def _quantities(arrays: list[np.ndarray]) -> np.ndarray:
     columns = []
     for array in arrays:
         flat = array.reshape(*array.shape[:2], -1)
-        flat = flat[..., np.isfinite(flat).all((0, 1)) & (flat != flat[:1, :1]).any((0, 1))]
-        count = min(flat.shape[-1], _MOST_QUANTITIES)
-        columns.append(flat[..., np.arange(count) * flat.shape[-1] // max(count, 1)])
+        (varying,) = np.nonzero(np.isfinite(flat).all((0, 1)) & (flat != flat[:1, :1]).any((0, 1)))
+        count = min(len(varying), _MOST_QUANTITIES)
+        columns.append(flat[..., varying[np.arange(count) * len(varying) // max(count, 1)]])
     return np.concatenate(columns, axis=-1)
 
 
@@ -141,18 +141,24 @@ def _pareto(title: str, values: np.ndarray, efficiency: float, method: str) -> F
     if not np.isfinite(values).all():
         text = "Some rows have a non-finite log-likelihood."
         return Finding(title, "bad", math.inf, text, "a likelihood with heavier tails.")
-    varies = has_a_tail(values.reshape(math.prod(values.shape[:2]), -1))
-    if math.prod(values.shape[:2]) < FEWEST_DRAWS or not varies.any():
+    varies, found = [], []
+    count = math.prod(values.shape[:2])
+    # ArviZ makes several copies in float64.
+    for part in np.array_split(values, values.size // _MOST_AT_ONCE + 1, -1):
+        varies.append(has_a_tail(part.reshape(count, -1)))
+        if count >= FEWEST_DRAWS and varies[-1].any():
+            found.append(leave_one_out(part[..., varies[-1]], efficiency))
+    if not found:
         return Finding(title, "note", None, "There are too few distinct draws to estimate it.")
-    _, shapes, limit = leave_one_out(values[..., varies], efficiency)
+    shapes, limit = np.concatenate([own for _, own, _ in found]), found[0][2]
     count, worst = int((shapes > limit).sum()), float(np.nanmax(shapes))
     if not count:
         text = f"At most {worst:.2f}: no single row sways the fit, and LOO can be trusted"
         text += " as far as these draws match the posterior." if method in _WITHOUT_CHAINS else "."
         return Finding(title, "ok", worst, text)
     text = (
-        f"{count} of {varies.size} rows exceed {limit:.2f} (worst {worst:.2f}): the fit leans on "
-        "them, and LOO is unreliable there."
+        f"{count} of {values.shape[-1]} rows exceed {limit:.2f} (worst {worst:.2f}): the fit leans "
+        "on them, and LOO is unreliable there."
     )
     advice = "look for outliers; a Student-t likelihood or a tighter prior; a held-out set for LOO."
     if method == "variational":

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from pyrobnn.core.devices import precise
-from pyrobnn.core.randomness import forked_random_state
+from pyrobnn.core.randomness import forked_random_state, global_states, restore
 from pyrobnn.engine import index_checks, torch_private
 from pyrobnn.engine.recorder import Example, Function, Recording
 from pyrobnn.engine.replay import replaying
@@ -22,7 +22,7 @@ aten = torch.ops.aten
 Code = Callable[[list[Tensor]], Any]  # takes all the graph's inputs
 
 ALL_OUTPUTS = slice(None)
-_NEARBY = 0.01
+_NEARBY, _ATTEMPTS = 0.01, 20
 
 _FILL_IN_PLACE: dict[Any, Any] = {
     aten.normal_.default: Tensor.normal_,
@@ -56,7 +56,8 @@ class Graph:
             n.meta["example"].shape.numel() for n in graph.nodes if "is_noise" in n.meta
         )
         self._spare_outputs = _keep_draws_alive(graph)
-        graph.eliminate_dead_code(_has_effect)
+        self.is_random = bool(self.noise_count or self._spare_outputs)
+        graph.eliminate_dead_code(has_effect)
         relax_views(graph)
         self.recorded = graph
         self.plain: Code = replaying(graph)  # the operations, called one by one from Python
@@ -132,18 +133,30 @@ class Graph:
         Where all outputs are `compared`, so is what they write, except parameters: Adam magnifies
         the rounding of a gradient that is zero. Its moments show that gradient instead.
         """
-        results, inputs = [], [*arguments, *self._captured]
+        inputs = [*arguments, *self._captured]
         written = [inputs[index] for index in self.written if not inputs[index].requires_grad]
-        for function in (first, second):
+
+        def results(function: Function) -> tuple[list[Tensor], float]:
             with self.dry_run(arguments), pyro.validation_enabled(False):
                 outputs = [*function(*arguments)][compared]
                 outputs += written if compared == ALL_OUTPUTS else []
-                outputs.append(1e3 * torch.rand(()))  # the state of the generator
-                results.append([precise(o.detach()).nan_to_num(0, 0, 0) for o in outputs])
-        return len(results[0]) == len(results[1]) and all(
-            a.shape == b.shape and (a - b).norm() <= tolerance * (a.norm() + 1)
-            for a, b in zip(*results, strict=True)
-        )
+                state_of_generator = float(torch.rand(()))
+                return [
+                    precise(o.detach()).nan_to_num(0, 0, 0) for o in outputs
+                ], state_of_generator
+
+        for _ in range(_ATTEMPTS):  # another thread may draw random numbers in between
+            with forked_random_state():
+                start = global_states()
+                ours, own_state = results(first)
+                restore(start)
+                theirs, state = results(second)
+            if state == own_state:
+                return len(ours) == len(theirs) and all(
+                    a.shape == b.shape and (a - b).norm() <= tolerance * (a.norm() + 1)
+                    for a, b in zip(ours, theirs, strict=True)
+                )
+        return False
 
     @contextmanager
     def nearby(self, arguments: Sequence[Tensor]) -> Iterator[Sequence[Tensor]]:
@@ -193,7 +206,7 @@ def _is_random(node: fx.Node) -> bool:
     return arguments.get("dropout_p") != 0
 
 
-def _has_effect(node: fx.Node) -> bool:
+def has_effect(node: fx.Node) -> bool:
     if not hasattr(node.target, "tags"):
         return node.op != "call_function"
     writes = any(True for _ in torch_private.written_arguments(node.target, node.args, node.kwargs))

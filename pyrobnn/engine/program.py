@@ -50,7 +50,8 @@ class Program(Resumable):
     `roots` are the Python objects that the function reads. `subject` names it in warnings, or is
     `None` where another program of the same model already warns. A function that
     `blocks_handlers` is the same inside any of Pyro's, such as the one around `pyro.infer.MCMC`.
-    A call in which a factorisation fails is repeated inside the context `tolerating`.
+    A call in which a factorisation fails is repeated inside the context `tolerating`. Unless it
+    `may_wait` for a compiler, only `compile=True` builds native code.
     """
 
     saved: Names = ("history",)
@@ -64,6 +65,7 @@ class Program(Resumable):
         mode: CompileMode,
         *,
         blocks_handlers: bool = False,
+        may_wait: bool = True,
         tolerating: Callable[[], AbstractContextManager[None]] | None = None,
     ) -> None:
         self._blocks_handlers, self._tolerating = blocks_handlers, tolerating
@@ -72,7 +74,7 @@ class Program(Resumable):
         self._roots = list(roots)
         self._compiles_at_once = check_mode(mode) in (True, "graph")
         self._enabled = mode is not False
-        self._has_compiler = mode != "graph"
+        self._has_compiler = mode != "graph" and (may_wait or mode is True)
         self._obstacle = None if self._enabled and self._has_compiler else f"of compile={mode!r}"
         self._has_warned_of_changes = False
         self._variants: dict[Hashable, Variant] = {}

@@ -6,6 +6,7 @@ import torch
 from torch import fx
 
 from pyrobnn.engine import torch_private
+from pyrobnn.engine.torch_private import written_arguments
 
 aten = torch.ops.aten
 
@@ -77,3 +78,21 @@ class _Rewriter(fx.Transformer):
 
     def _call(self, operator: Any, *args: Any, **kwargs: Any) -> Any:
         return self.call_function(operator, args, kwargs)
+
+
+def skip_idle_operations(graph: fx.Graph) -> None:
+    """`vmap` leaves many that change nothing, and each costs as much as a small product."""
+    relax_views(graph)
+    writes = any(map(_may_write, graph.nodes))  # a product is a copy, which may then matter
+    for node in graph.nodes:
+        is_product_with_one = node.target is aten.mul.Scalar and node.args[1] == 1 and not writes
+        if node.target in (aten.reshape.default, aten.expand.default) or is_product_with_one:
+            source = node.all_input_nodes[0]
+            before, after = source.meta["example"], node.meta["example"]
+            if (before.shape, before.dtype) == (after.shape, after.dtype):
+                node.replace_all_uses_with(source)
+
+
+def _may_write(node: fx.Node) -> bool:
+    arguments = node.target, node.args, node.kwargs
+    return hasattr(node.target, "tags") and any(True for _ in written_arguments(*arguments))

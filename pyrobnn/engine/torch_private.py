@@ -6,6 +6,7 @@ running the Pyro program, which needs none of it.
 
 import warnings
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -60,6 +61,20 @@ def is_mapped(tensor: Tensor) -> bool:
 
 
 is_all_true: Any = getattr(torch, "_is_all_true", None)
+
+
+traceable_assert: Any = getattr(torch, "_assert", None)
+
+
+@contextmanager
+def as_if_exporting() -> Iterator[None]:
+    """Libraries such as `transformers` then leave out the shortcuts that read a tensor's value."""
+    compiler: Any = torch.compiler
+    before, compiler._is_compiling_flag = compiler._is_compiling_flag, True
+    try:
+        yield
+    finally:
+        compiler._is_compiling_flag = before
 
 
 def gradient_hooks(tensor: Tensor) -> tuple[Any, ...]:

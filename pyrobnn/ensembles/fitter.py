@@ -9,6 +9,7 @@ from torch import Tensor
 
 from pyrobnn.core import checks
 from pyrobnn.core.calls import ABSENT, Call, Model
+from pyrobnn.core.threads import exclusive
 from pyrobnn.engine.backends import Tensors
 from pyrobnn.engine.program import CompileMode, Program
 from pyrobnn.ensembles.members import Members
@@ -73,6 +74,7 @@ class MemberFitter(Fitter):
         super().__init__(model, compile, split)
         self.init = init
 
+    @exclusive
     def fit(
         self,
         *data: Any,

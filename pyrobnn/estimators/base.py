@@ -11,9 +11,12 @@ import torch
 from sklearn.base import BaseEstimator
 from sklearn.utils import check_random_state
 from sklearn.utils.validation import check_is_fitted, validate_data
+from torch import Tensor, nn
 
 from pyrobnn import models
 from pyrobnn.core import checks
+from pyrobnn.core.calls import Call
+from pyrobnn.core.devices import precise
 from pyrobnn.core.randomness import seeded
 from pyrobnn.engine.program import CompileMode, check_mode
 from pyrobnn.estimators import columns, networks, targets
@@ -21,10 +24,13 @@ from pyrobnn.estimators.networks import Network
 from pyrobnn.estimators.recipes import SAMPLERS, Method, Recipe
 from pyrobnn.likelihoods import Likelihood
 from pyrobnn.posterior import Posterior, Prediction, loading, storage
+from pyrobnn.posterior.evaluator import Request
+from pyrobnn.posterior.module import FixedDraws, summaries
+from pyrobnn.posterior.posterior import DRAWS_TO_PREDICT
 
 Targets = list[tuple[str, pd.Series]]
 
-_ROWS_AT_ONCE = 4096
+_MOST_RESULTS = 2**23  # numbers, in one prediction
 
 
 class BNNEstimator(BaseEstimator, ABC):
@@ -46,11 +52,54 @@ class BNNEstimator(BaseEstimator, ABC):
 
     def encode(self, X: Any) -> np.ndarray:
         """The table as the network sees it, which is what `posterior_` takes as its input."""
+        numbers = self.as_numbers(X)
+        return self._encoder.features(torch.from_numpy(numbers)).numpy()
+
+    def as_numbers(self, X: Any) -> np.ndarray:
+        """The table as `as_module` takes it, with one column of float64 for each of its own.
+
+        Numbers stay as they are, with NaN for a missing one. Times become seconds, and categories
+        their codes.
+        """
         check_is_fitted(self)
         table = columns.as_table(X)
         validate_data(self, table, reset=False, skip_check_array=True)
         self._encoder.check(table)
-        return self._encoder(table)
+        return self._encoder.numbers(table)
+
+    def as_module(self, num_samples: int | None = None, seed: int | None = None) -> nn.Module:
+        """The fitted estimator as a plain torch module, as `Posterior.as_module` makes one.
+
+        Its input is a tensor of `as_numbers(X)`, which for a table of numbers is the table itself.
+        The scaling is inside, so its results are in the target's units, in float64.
+
+        Args:
+            num_samples: How many draws it holds; by default those that `predict` uses.
+            seed: Chooses the draws, if it does not hold them all.
+        """
+        check_is_fitted(self)
+        # ONNX Runtime has several functions for float32 alone.
+        model = copy.deepcopy(self.posterior_.model).float()  # type: ignore[attr-defined]
+        posterior, features = (
+            loading.rebuilt(self.posterior_._described(), model),
+            self._encoder.features,
+        )
+
+        def encoded(call: Call) -> Call:
+            return call.map(
+                lambda table, _: features(table, torch.float32).to(posterior._format.device)
+            )
+
+        def read(prediction: Prediction) -> dict[str, Tensor]:
+            return self._in_units({n: precise(v) for n, v in summaries(prediction).items()})
+
+        seed = self._seed if seed is None else seed
+        example = torch.zeros(2, self.n_features_in_, dtype=torch.float64)
+        draws = FixedDraws(posterior, Request.of(num_samples), seed, read, encoded)
+        return draws.module(Call((example,), {}, ("x",)))
+
+    def _in_units(self, results: dict[str, Tensor]) -> dict[str, Tensor]:
+        return results
 
     def predict_dist(self, X: Any) -> Prediction:
         """The whole predictive distribution, in the target's units or over `classes_`."""
@@ -93,14 +142,21 @@ class BNNEstimator(BaseEstimator, ABC):
         return loading.rebuilt(posterior._described(), model.double())
 
     def _prediction(self, inputs: np.ndarray) -> Prediction:
-        return self.posterior_.predict(inputs, seed=self._seed, compile=False)
+        mode: CompileMode = self.compile and "auto"
+        return self.posterior_.predict(inputs, seed=self._seed, compile=mode)
 
     def _by_blocks(self, X: Any, read: Callable[[Prediction], Any]) -> Iterator[np.ndarray]:
         """Each array that `read` gives. A prediction holds every draw of every row in it."""
         inputs = self.encode(X)
-        blocks = np.split(inputs, range(_ROWS_AT_ONCE, len(inputs), _ROWS_AT_ONCE))
+        draws = sum(leaf._count(None, DRAWS_TO_PREDICT) for leaf in self.posterior_._leaves())
+        rows = max(_MOST_RESULTS // (draws * self._outputs()), 1)
+        blocks = np.split(inputs, range(rows, len(inputs), rows))
         parts = [read(self._prediction(block)) for block in blocks]
         return (torch.cat(column).cpu().numpy() for column in zip(*parts, strict=True))
+
+    @abstractmethod
+    def _outputs(self) -> int:
+        """About how many numbers one draw predicts for a row."""
 
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "posterior_")

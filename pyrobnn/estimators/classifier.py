@@ -97,6 +97,9 @@ class BNNClassifier(ClassifierMixin, BNNEstimator):
         is_right = (self.predict(X) == np.asarray(y, dtype=object)).all(1)
         return float(np.average(is_right, weights=sample_weight))
 
+    def _outputs(self) -> int:
+        return len(self._sizes) * max(self._sizes)
+
     def _by_target(self, probs: np.ndarray) -> Any:
         if probs.ndim == 2:
             return probs

@@ -1,11 +1,13 @@
 """From a table, as people hold it, to a network's standardised inputs."""
 
 from collections.abc import Hashable
+from functools import cached_property
 from numbers import Real
 from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
+import torch
 from pandas.api import types
 from sklearn import config_context
 from sklearn.compose import ColumnTransformer
@@ -15,10 +17,10 @@ from sklearn.preprocessing import FunctionTransformer, OneHotEncoder, RobustScal
 from sklearn.utils import check_array
 
 from pyrobnn.errors import warn
+from pyrobnn.estimators.features import LINEAR_RANGE, Features
 
 Kind = Literal["number", "number as text", "date", "duration", "category", "unused"]
 
-_LINEAR_RANGE = 3.0  # in robust standard deviations
 _MOST_CATEGORIES = 50
 _NUMERIC_SHARE = 0.9  # of a text column's cells
 _MISSING = "<missing>"
@@ -76,16 +78,60 @@ class Encoder:
             self._transformer = ColumnTransformer(steps).fit(self._in_units(read))
 
     def __call__(self, table: pd.DataFrame) -> np.ndarray:
-        with config_context(transform_output="default"):
-            encoded = self._transformer.transform(self._in_units(self._read(table)))
-        return np.asarray(encoded, float) if encoded.shape[1] else np.zeros((len(table), 1))
+        return self.features(torch.from_numpy(self.numbers(table))).numpy()
+
+    def numbers(self, table: pd.DataFrame) -> np.ndarray:
+        """A column of float64 for each of the table's: seconds for times, codes for categories."""
+        if self.is_numeric and all(dtype.kind in "fiub" for dtype in table.dtypes):
+            values = np.array(table.to_numpy(float, na_value=np.nan))
+            if not np.isinf(values).any():
+                return values
+        cells = [
+            _cells(kind, *named) for kind, named in zip(self.kinds, table.items(), strict=True)
+        ]
+        for place, (codes, other) in self._codes.items():
+            cells[place] = np.array([codes.get(label, other) for label in cells[place]])
+        return np.stack(cells, 1, dtype=float)
+
+    @property
+    def is_numeric(self) -> bool:
+        return {*self.kinds} <= {"number", "unused"}
+
+    @cached_property
+    def _codes(self) -> dict[int, tuple[dict[str, int], int]]:
+        """For each column of categories, the code of each common one, and that of all others."""
+        _, one_hot, places = self._transformer.transformers_[1]
+        found = {}
+        for number, place in enumerate(places):
+            rare = one_hot.infrequent_categories_[number]
+            common = sorted({*one_hot.categories_[number]} - {*(() if rare is None else rare)})
+            codes = {label: code for code, label in enumerate(common)}
+            found[place] = codes, -1 if rare is None else len(common)
+        return found
+
+    @cached_property
+    def features(self) -> Features:
+        _, scaler, places = self._transformer.transformers_[0]
+        scalings, indicated = np.zeros((4, 0)), []
+        if places:
+            robust, _, standard, imputer = (step for _, step in scaler.steps)
+            origins, units = (own[places].to_numpy(float) for own in (self._origins, self._units))
+            first = origins + units * robust.center_, units * robust.scale_
+            scalings = np.stack([*first, standard.mean_, standard.scale_])
+            indicated = [places[number] for number in imputer.indicator_.features_]
+        levels = [
+            (place, code)
+            for place, (codes, other) in self._codes.items()
+            for code in range(len(codes) + (other >= 0))
+        ]
+        return Features.of(places, scalings, indicated, levels)
 
     def check(self, table: pd.DataFrame) -> None:
         """Of a new table: what scikit-learn lets pass, and what would be lost in silence."""
         names = list(table.columns)
         if names != self._names and set(names) == set(self._names):
             raise ValueError(f"The columns must be ordered as in fit, {self._names}; got {names}.")
-        for place, (name, column) in enumerate(table.items()):
+        for place, (name, column) in enumerate(() if self.is_numeric else table.items()):
             kind, known = self.kinds[place], self._known[place]
             new = [label for label in _labels(kind, column) if label not in known]
             examples = list(dict.fromkeys(new))[:5]
@@ -105,7 +151,7 @@ class Encoder:
 
 def _compressed(values: Any) -> Any:
     """Logarithmic far out: an outlier cannot swamp a column, and still looks far away."""
-    return _LINEAR_RANGE * np.arcsinh(values / _LINEAR_RANGE)
+    return LINEAR_RANGE * np.arcsinh(values / LINEAR_RANGE)
 
 
 def _kind(name: Hashable, column: pd.Series) -> Kind:

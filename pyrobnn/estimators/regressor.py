@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 from sklearn.base import RegressorMixin
-from torch import nn
+from torch import Tensor, nn
 
 from pyrobnn.core import checks
 from pyrobnn.engine.program import CompileMode
@@ -100,6 +100,19 @@ class BNNRegressor(RegressorMixin, BNNEstimator):
             return ["constant"]
         has_atom = any(map(targets.has_atom, observed.reshape(len(observed), -1).T))
         return ["mixture"] if has_atom else ["varying", "mixture"]
+
+    def _outputs(self) -> int:
+        return 5 * len(self._floors)
+
+    def _in_units(self, results: dict[str, Tensor]) -> dict[str, Tensor]:
+        like = results["mean"]
+        centre, spread = (
+            like.new_tensor(own).squeeze() for own in (self.y_centre_, self.y_spread_)
+        )
+        return {
+            name: centre + spread * value if name.startswith("mean") else spread.square() * value
+            for name, value in results.items()
+        }
 
     def _prediction(self, inputs: np.ndarray) -> Prediction:
         return super()._prediction(inputs).rescale(self.y_centre_, self.y_spread_)

@@ -2,17 +2,18 @@
 
 import math
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from pyrobnn.core import checks
-from pyrobnn.core.data import as_tensor, split_targets
+from pyrobnn.core.data import as_tensor
 from pyrobnn.core.devices import precise
 from pyrobnn.errors import warn
 from pyrobnn.evaluation import terms
-from pyrobnn.posterior import Posterior, Prediction
+from pyrobnn.posterior import Posterior, Prediction, held_out, pieces
 
 _LOG_TEMPERATURES = [math.log(10) * step / 4 for step in range(-16, 17)]
 
@@ -34,10 +35,9 @@ class Reliability:
         return float((self.stated - self.observed).abs() @ self.counts / self.counts.sum())
 
 
-@terms.of_prediction
-def reliability(prediction: Prediction, y: Any, bins: int = 15) -> Reliability:
+def reliability(prediction: terms.Scored, y: Any, bins: int = 15) -> Reliability:
     """The points behind `calibration_error`."""
-    return summed(tallies(prediction, y, bins))
+    return summed(terms.of_rows(partial(tallies, bins=bins), prediction, y, "reliability"))
 
 
 def tallies(prediction: Prediction, y: Any, bins: int) -> Tensor:
@@ -70,19 +70,22 @@ def summed(rows: Tensor) -> Reliability:
 
 
 def temperature_scaled(posterior: Posterior, *data: Any, **kwargs: Any) -> Posterior:
-    """`posterior` at the `temperature` that best fits held-out `data`: inputs, then targets.
+    """`posterior` at the `temperature` that best fits held-out `data`.
 
-    Each draw's logits are divided by it, or its noise variance is multiplied by it. Keywords go
-    to `predict`. This is not the temperature of a cold posterior: no weight changes.
+    `data` are the inputs and then the targets, or one `DataLoader`. Each draw's logits are divided
+    by the temperature, or its noise variance is multiplied by it. Keywords go to `predict`. This
+    is not the temperature of a cold posterior: no weight changes.
     """
     from scipy.optimize import minimize_scalar
 
-    inputs, y = split_targets(data, "temperature_scaled")
-    prediction = require_posterior(posterior).predict(*inputs, **kwargs)
+    parts = held_out.scored(require_posterior(posterior), data, "temperature_scaled", **kwargs)
+    first, y = next(parts)
+    first._require_room(pieces.count_rows(data))
+    kept = [(first, y), *parts]
 
     def loss(log_temperature: float) -> float:
-        densities = prediction.tempered(math.exp(log_temperature)).log_prob(y)
-        return -float(precise(densities).mean())
+        tempered = ((part.tempered(math.exp(log_temperature)), y) for part, y in kept)
+        return -float(terms.joined(terms.log_densities, tempered).mean())
 
     # A mixture's loss may have several minima, so a grid comes first.
     losses = [loss(value) for value in _LOG_TEMPERATURES]
@@ -99,7 +102,7 @@ def temperature_scaled(posterior: Posterior, *data: Any, **kwargs: Any) -> Poste
         return posterior
     bounds = _LOG_TEMPERATURES[best - 1], _LOG_TEMPERATURES[best + 1]
     found = minimize_scalar(loss, bounds=bounds, method="bounded", options={"xatol": 1e-4})
-    return posterior._tempered(math.exp(found.x), inputs, kwargs)
+    return posterior._tempered(math.exp(found.x), data[:-1] or data, kwargs)
 
 
 def require_posterior(given: Any) -> Posterior:

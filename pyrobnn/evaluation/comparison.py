@@ -8,12 +8,11 @@ import torch
 from torch import Tensor
 
 from pyrobnn.core import checks
-from pyrobnn.core.data import split_targets
-from pyrobnn.core.devices import precise
+from pyrobnn.core.data import join
 from pyrobnn.core.randomness import seeded
 from pyrobnn.evaluation import calibration, selective, terms
 from pyrobnn.models.parameters import table
-from pyrobnn.posterior import Posterior, Prediction
+from pyrobnn.posterior import Posterior, Prediction, held_out
 
 _RESAMPLES = 200
 _BINS = 15
@@ -74,26 +73,26 @@ def compare(
     seed: int | None = 0,
     **kwargs: Any,
 ) -> Comparison:
-    """Score a dict or list of posteriors on held-out `data`: the inputs, and then the targets.
+    """Score a dict or list of posteriors on held-out `data`.
 
-    A `Prediction` of those rows may stand for a posterior. `mass` is that of the intervals, and
-    `seed` and other keywords go to `predict`. `behind_best` is the gap in log-likelihood to the
-    first row. Its error comes from the differences row by row, so judge a ranking by it.
+    `data` are the inputs and then the targets, or one `DataLoader`. A `Prediction` of those rows
+    may stand for a posterior. `mass` is that of the intervals, and `seed` and other keywords go to
+    `predict`. `behind_best` is the gap in log-likelihood to the first row. Its error comes from the
+    differences row by row, so judge a ranking by it.
     """
-    inputs, y = split_targets(data, "compare")
     checks.fraction("mass", mass)
     densities, rows, kinds = {}, {}, {}
     for name, given in named(posteriors, (Posterior, Prediction)).items():
         try:
-            prediction = given
-            if isinstance(given, Posterior):
-                prediction = given.predict(*inputs, seed=seed, **kwargs)
-            densities[name] = precise(prediction.log_prob(y))
-            rows[name] = _other_scores(prediction, y, mass)
+            parts = []
+            for prediction, y in held_out.scored(given, data, "compare", seed=seed, **kwargs):
+                parts.append(_terms(prediction, y, mass))
+                kinds[name] = _kind(prediction)
         except (ValueError, NotImplementedError) as error:
             error.args = (f"While scoring {name!r}: {error}",)
             raise
-        kinds[name] = _kind(prediction)
+        found = join(torch.cat, parts)
+        densities[name], rows[name] = found.pop("densities"), _other_scores(found)
     if len(set(kinds.values())) > 1:
         raise ValueError(f"Log-likelihoods of different kinds of target do not compare: {kinds}.")
     order = sorted(rows, key=lambda n: -float(densities[n].mean().nan_to_num(-math.inf)))
@@ -128,25 +127,30 @@ def _kind(prediction: Prediction) -> str:
     return "counts" if prediction.is_discrete else "real numbers"
 
 
-def _other_scores(prediction: Prediction, y: Any, mass: float) -> dict[str, Estimate]:
+def _terms(prediction: Prediction, y: Any, mass: float) -> dict[str, Tensor]:
+    found = {"densities": terms.log_densities(prediction, y)}
     if prediction.is_classification:
-        found = {
-            "accuracy": _mean(terms.hits(prediction, y)),
-            "brier_score": _mean(terms.brier(prediction, y)),
-        }
+        found |= {"accuracy": terms.hits(prediction, y), "brier_score": terms.brier(prediction, y)}
     else:
-        square, interval = _mean(terms.squared_errors(prediction, y)), prediction.interval(mass)
-        root = math.sqrt(square.value)
-        found = {
-            "rmse": Estimate(root, square.error / (2 * root) if root else 0.0),
-            "crps": _mean(terms.crps(prediction, y)),
-            "interval_coverage": _mean(terms.inside(interval, prediction.aligned(y))),
-            "interval_width": _mean(terms.by_row(interval[1] - interval[0])),
+        interval = prediction.interval(mass)
+        found |= {
+            "rmse": terms.squared_errors(prediction, y),
+            "crps": terms.crps(prediction, y),
+            "interval_coverage": terms.inside(interval, prediction.aligned(y)),
+            "interval_width": terms.by_row(interval[1] - interval[0]),
         }
-    tallies, risks = (
-        calibration.tallies(prediction, y, _BINS),
-        selective.risks(prediction, y, "total"),
-    )
+    return found | {
+        "tallies": calibration.tallies(prediction, y, _BINS),
+        "risks": selective.risks(prediction, y, "total"),
+    }
+
+
+def _other_scores(rows: dict[str, Tensor]) -> dict[str, Estimate]:
+    tallies, risks = rows.pop("tallies"), rows.pop("risks")
+    found = {name: _mean(values) for name, values in rows.items()}
+    if square := found.get("rmse"):
+        root = math.sqrt(square.value)
+        found["rmse"] = Estimate(root, square.error / (2 * root) if root else 0.0)
     return found | {
         "calibration_error": _resampled(lambda rows: calibration.summed(rows).error, tallies),
         "risk_area": _resampled(lambda rows: selective.curve(rows).area, risks),

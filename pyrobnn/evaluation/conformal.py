@@ -7,17 +7,18 @@ data voids it.
 """
 
 import math
+from collections.abc import Callable
 from fractions import Fraction
+from itertools import chain
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from pyrobnn.core import checks
-from pyrobnn.core.data import split_targets
 from pyrobnn.core.devices import precise
 from pyrobnn.evaluation import calibration, terms
-from pyrobnn.posterior import Posterior, Prediction
+from pyrobnn.posterior import Posterior, Prediction, held_out, pieces
 
 _FOR_NUMBERS = ("scaled", "quantile", "absolute")
 _ROUNDINGS = 32
@@ -33,7 +34,7 @@ class Conformal:
     with larger sets for harder rows; Romano et al. 2020). Each output has its own `threshold`.
 
     `seed` and `num_samples` fix the draws, so that every row meets the same predictor. Other
-    keywords go to the model.
+    keywords go to the model. One `DataLoader` may stand for the data, here and in the methods.
     """
 
     def __init__(
@@ -52,18 +53,11 @@ class Conformal:
         seed = checks.count("seed", seed, minimum=0)
         self._options: dict[str, Any] = {"site": site, "num_samples": num_samples, "seed": seed}
         self._generator = torch.Generator().manual_seed(seed)
-        inputs, y = split_targets(data, "Conformal")
-        prediction = posterior.predict(*inputs, **self._options, **kwargs)
-        known = _FOR_CLASSES if prediction.is_classification else _FOR_NUMBERS
+        parts = held_out.scored(posterior, data, "Conformal", **self._options, **kwargs)
+        first, y = next(parts)
+        known = _FOR_CLASSES if first.is_classification else _FOR_NUMBERS
         self.score = checks.one_of("score", score or known[0], known)
-        if prediction.is_classification:
-            labels = terms.labels_of(prediction, y)[..., None]
-            scores = self._class_scores(prediction)
-            scores = scores.gather(-1, labels.to(scores.device)).squeeze(-1)
-        else:
-            lower, upper, unit = self._band(prediction)
-            target = precise(prediction.aligned(y))
-            scores = torch.maximum(lower - target, target - upper) / unit
+        scores = terms.joined(self._scores, chain([(first, y)], parts))
         share = Fraction(self.mass).limit_denominator(10**9)  # 0.9 × 10 must not exceed 9
         rank = math.ceil((len(scores) + 1) * share)
         if rank > len(scores):
@@ -77,7 +71,10 @@ class Conformal:
         """(lower, upper) for each row, ends included. If lower exceeds upper it is empty."""
         if self.score not in _FOR_NUMBERS:
             raise ValueError("Classes have no intervals; use sets.")
-        prediction = self.posterior.predict(*inputs, **self._options, **kwargs)
+        lower, upper = self._of_rows(self._interval, inputs, kwargs)
+        return lower, upper
+
+    def _interval(self, prediction: Prediction) -> tuple[Tensor, Tensor]:
         lower, upper, unit = self._band(prediction)
         (dtype, device), margin = prediction._format, self.threshold * unit
         # A row that ties with the threshold stays inside, however its batch was rounded.
@@ -90,7 +87,22 @@ class Conformal:
         """For each row and class, whether the class is in the row's set. A set may be empty."""
         if self.score not in _FOR_CLASSES:
             raise ValueError("Numeric targets have no sets of classes; use interval.")
-        prediction = self.posterior.predict(*inputs, **self._options, **kwargs)
+        found: Tensor = self._of_rows(self._sets, inputs, kwargs)
+        return found
+
+    def _of_rows(self, read: Callable[[Prediction], Any], inputs: Any, kwargs: Any) -> Any:
+        pieces.warn_if_shuffled(inputs)
+        parts = held_out.predictions(self.posterior, inputs, "unused", **self._options, **kwargs)
+        return terms.joined(lambda prediction, _: read(prediction), parts)
+
+    def _scores(self, prediction: Prediction, y: Any) -> Tensor:
+        if prediction.is_classification:
+            labels, scores = terms.labels_of(prediction, y), self._class_scores(prediction)
+            return scores.gather(-1, labels[..., None].to(scores.device)).squeeze(-1)
+        (lower, upper, unit), target = self._band(prediction), precise(prediction.aligned(y))
+        return torch.maximum(lower - target, target - upper) / unit
+
+    def _sets(self, prediction: Prediction) -> Tensor:
         slack = _ROUNDINGS * torch.finfo(prediction.probs.dtype).eps * self.threshold.abs()
         is_inside = self._class_scores(prediction) <= (self.threshold + slack)[..., None]
         return is_inside.to(prediction._format.device)

@@ -14,6 +14,7 @@ from torch import Tensor
 from pyrobnn.core import checks, data
 from pyrobnn.core.devices import precise
 from pyrobnn.core.randomness import seeded
+from pyrobnn.core.threads import exclusive
 from pyrobnn.engine.batching import Mapper
 from pyrobnn.posterior import Posterior
 from pyrobnn.target.runs import run_at
@@ -76,6 +77,7 @@ def product_matrix(
     return ProductMatrix(mean, covariance)
 
 
+@exclusive
 def local_product_matrix(
     posterior: Posterior,
     x: Any,

@@ -1,6 +1,7 @@
 """The error that is left when the most uncertain rows are declined (Geifman and El-Yaniv 2017)."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Literal
 
 import torch
@@ -23,14 +24,15 @@ class RiskCoverage:
         return float(self.risk.mean())
 
 
-@terms.of_prediction
 def risk_coverage(
-    prediction: Prediction,
+    prediction: terms.Scored,
     y: Any,
     uncertainty: Literal["total", "epistemic", "aleatoric"] = "total",
 ) -> RiskCoverage:
     """The loss is a wrong class, or the squared error. Rows that tie share their mean loss."""
-    return curve(risks(prediction, y, uncertainty))
+    return curve(
+        terms.of_rows(partial(risks, uncertainty=uncertainty), prediction, y, "risk_coverage")
+    )
 
 
 def risks(prediction: Prediction, y: Any, uncertainty: str) -> Tensor:

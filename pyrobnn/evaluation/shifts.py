@@ -8,12 +8,13 @@ from typing import Any, Literal
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.utils.data import DataLoader
 
 from pyrobnn.core import checks, data
 from pyrobnn.core.devices import precise
 from pyrobnn.evaluation import calibration, terms
 from pyrobnn.models.parameters import table
-from pyrobnn.posterior import Posterior
+from pyrobnn.posterior import Posterior, pieces
 
 Shift = Literal["rotation", "translation", "scaling"]
 
@@ -71,6 +72,10 @@ def shift_response(
     shifted images into the model's input, and other keywords go to `predict`.
     """
     calibration.require_posterior(posterior)
+    if isinstance(images, DataLoader):  # the result holds every image anyway
+        batches = (b if isinstance(b, tuple | list) else [b] for b in pieces.batches(images))
+        images, *rest = pieces.joined([*batches])
+        labels = rest[0] if rest else labels
     images = _as_images(images)
     usual = {
         "rotation": torch.linspace(0, 180, 13),

@@ -1,32 +1,47 @@
 """What each row adds to a score: float64, with shape (rows,), averaged over any outputs."""
 
-import functools
 import math
-from collections.abc import Callable
-from typing import Any, ParamSpec, TypeVar
+from collections.abc import Callable, Iterable
+from itertools import starmap
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import one_hot
+from torch.utils.data import DataLoader
 
 from pyrobnn.core import checks
+from pyrobnn.core.data import join
 from pyrobnn.core.devices import precise
-from pyrobnn.posterior import Posterior, Prediction
+from pyrobnn.posterior import Posterior, Prediction, held_out
 
 _MOST_EXACT_DRAWS = 512  # the exact CRPS takes every pair of them
 
-_Arguments = ParamSpec("_Arguments")
-_Result = TypeVar("_Result")
+Scored = Prediction | Posterior
 
 
-def of_prediction(score: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
-    @functools.wraps(score)
-    def checked(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
-        if any(isinstance(given, Posterior) for given in (*args, *kwargs.values())):
-            raise TypeError(f"{score.__name__} needs a Prediction: pass posterior.predict(x).")
-        return score(*args, **kwargs)
+def of_rows(term: Callable[[Prediction, Any], Any], given: Scored, y: Any, caller: str) -> Any:
+    """`term` of every row, where `y` is the targets or a `DataLoader`."""
+    if isinstance(given, Posterior) and not isinstance(y, DataLoader):
+        raise TypeError(
+            f"{caller} needs a Prediction: pass posterior.predict(x). Or pass the posterior with a "
+            "DataLoader of inputs and targets."
+        )
+    data = (y,) if isinstance(y, DataLoader) else (None, y)
+    return joined(term, held_out.scored(given, data, caller, seed=0))
 
-    return checked
+
+def joined(term: Callable[[Prediction, Any], Any], pieces: Iterable[tuple[Prediction, Any]]) -> Any:
+    return join(torch.cat, [*starmap(term, pieces)])
+
+
+def require_predictions(caller: str, *given: Any) -> None:
+    if any(isinstance(one, Posterior) for one in given):
+        raise TypeError(f"{caller} needs a Prediction: pass posterior.predict(x).")
+
+
+def log_densities(prediction: Prediction, y: Any) -> Tensor:
+    return precise(prediction.log_prob(y))
 
 
 def by_row(values: Tensor) -> Tensor:

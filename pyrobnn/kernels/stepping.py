@@ -156,6 +156,13 @@ class SteppingKernel(Kernel, PureMethod[ChainState]):
         self.pauses = sorted({0, warmup, *self.refits, *self.tuning_steps()})
         self.state = self.first_state(self._point(start, potential.value_and_gradient))
 
+    def begin_again(self) -> None:
+        """After the data have changed in place: warm up anew from here, with the same graphs."""
+        self.steps_taken, self._tuned_at, start = 0, -1, self.position
+        self._inputs = RandomInputs(self.potential, start, self.rejects, self.takes_batches)
+        self._windows = GradientWindows(self.plan.warmup if self.metric.adapts else 0, start)
+        self.move_to(start)
+
     @property
     def position(self) -> Tensor:
         position: Tensor = self.state.position

@@ -13,6 +13,7 @@ from pyrobnn.engine.program import Program
 from pyrobnn.errors import warn
 from pyrobnn.kernels.base import Kernel
 from pyrobnn.kernels.draws import Keep, KeptDraws
+from pyrobnn.kernels.stepping import SteppingKernel
 from pyrobnn.mcmc.record import FileRecord, Record
 from pyrobnn.mcmc.split_data import SplitPotential
 from pyrobnn.run.checkpoint import Checkpoint
@@ -110,6 +111,13 @@ class Sampling(Method):
         if kept.shape[1] >= _DRAWS_TO_CALL_STUCK and (kept[:, 0] == kept[:, -1]).all(1).any():
             name = self.kernel.name
             warn(f"A chain of {name} never moved. Try another step_size, or let it be tuned.")
+
+    def begin_again(self) -> None:
+        assert isinstance(self.kernel, SteppingKernel)
+        self.record, self._random = Record(self.kernel.position), RandomState()
+        self.kernel.keep, self._is_whole = self.record.keep, True
+        with self._random.in_use():
+            self.kernel.begin_again()
 
     def flush(self) -> None:
         self.record.flush()  # a state must never count draws that the disk lacks

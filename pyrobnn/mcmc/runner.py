@@ -12,6 +12,7 @@ from pyrobnn.core import checks
 from pyrobnn.core.calls import ABSENT, keyword_parameters
 from pyrobnn.core.processes import Processes
 from pyrobnn.core.randomness import RandomState, seeded
+from pyrobnn.core.threads import exclusive
 from pyrobnn.diagnostics import ess_and_rhat
 from pyrobnn.engine.program import CompileMode
 from pyrobnn.engine.variant import Route
@@ -123,6 +124,7 @@ class MCMC:
         self._sample(args, kwargs, given)
         return self
 
+    @exclusive
     def extend(self, num_samples: int) -> Self:
         """Add draws to each chain, as if the run had been asked for them at first."""
         run = self._started()
@@ -132,9 +134,17 @@ class MCMC:
             self.num_samples = total
         return self
 
+    @exclusive
+    def _run_again(self) -> None:
+        """New draws in place of the old, from where the chains are. The data may have changed."""
+        run = self._started()
+        run.begin_again()
+        run.sample(self.num_samples)
+
     def _options(self, given: Mapping[str, Any]) -> Options:
         return Options(**{**{name: getattr(self, name) for name in _OPTIONS}, **given})
 
+    @exclusive
     def _sample(self, args: tuple[Any, ...], kwargs: dict[str, Any], given: dict[str, Any]) -> None:
         given, kwargs = separated(self, self.kernel.target, kwargs, **given)
         options, processes = self._options(given), Processes(self.split, _SPLITS)
@@ -232,6 +242,7 @@ class MCMC:
         diverging = self.sample_stats().get("diverging")
         print(summary(predictions, self.get_samples(True), diverging, prob, max_rows))
 
+    @exclusive
     def _contents(self) -> Contents:
         run, model = self._started(), self.kernel.target
         potential = run.kernel.potential

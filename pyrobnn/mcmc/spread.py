@@ -12,7 +12,7 @@ from pyrobnn.diagnostics.findings import Finding
 from pyrobnn.kernels import NUTS
 from pyrobnn.kernels.base import Kernel
 from pyrobnn.mcmc.runner import MCMC
-from pyrobnn.posterior import Posterior, given_predictions
+from pyrobnn.posterior import Posterior, given_predictions, pieces
 from pyrobnn.target.loaders import holds_loader
 
 _TREE_DEPTH = 6
@@ -39,7 +39,7 @@ def check_spread(
 
     Args:
         posterior: Usually `guide.posterior()`.
-        *data: The model's arguments, targets included: all the training data.
+        *data: The model's arguments, targets included, or one `DataLoader`: all the training data.
         at: New inputs, or a tuple of the model's arguments, at which to measure the factor too.
             Guides fall short most on inputs that are unlike their training rows.
         kernel: By default, NUTS with trees of depth 6. For many rows, pass an `SGHMC` of the same
@@ -60,7 +60,8 @@ def check_spread(
     if kernel is not None and checks.instance("kernel", kernel).target is not model:
         raise ValueError("The kernel must sample the same model as the posterior has.")
     if holds_loader(data):
-        raise TypeError("check_spread takes the training data as arrays, not as a DataLoader.")
+        whole = pieces.gathered(model, data[0])
+        data, kwargs = whole.args, whole.kwargs | kwargs
     posterior.log_likelihood(*data, num_samples=1, seed=0, **kwargs)  # it asks for the targets
     places = {"Spread": posterior._call(data, kwargs)}
     if at is not None:

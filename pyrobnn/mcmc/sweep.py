@@ -4,19 +4,22 @@ import copy
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from torch.utils.data import DataLoader
 
-from pyrobnn import evaluation
 from pyrobnn.core import checks
 from pyrobnn.diagnostics import ess_and_rhat
 from pyrobnn.diagnostics.samplers import sampler_findings
 from pyrobnn.errors import warn
+from pyrobnn.evaluation.scores import main_scores, main_terms
+from pyrobnn.evaluation.terms import joined
 from pyrobnn.mcmc.runner import MCMC
 from pyrobnn.models.parameters import table
-from pyrobnn.posterior import Posterior
+from pyrobnn.posterior import Posterior, held_out
 
 USUAL_TEMPERATURES = (0.001, 0.01, 0.03, 0.1, 0.3, 1.0)
 _WATCHED_PREDICTIONS = 100
@@ -62,11 +65,14 @@ def temperature_sweep(
     """Run a copy of `mcmc` on `data` at each temperature.
 
     `data` is a tuple of the model's arguments, or a `DataLoader`. `validation` is a tuple of the
-    inputs and, last, the targets. With a `checkpoint`, each run has a folder of its own inside it.
+    inputs and, last, the targets, or a `DataLoader`. With a `checkpoint`, each run has a folder of
+    its own inside it.
     """
     if not isinstance(mcmc, MCMC):
         raise TypeError(f"mcmc must be a pyrobnn.MCMC; got {type(mcmc).__name__}.")
-    if not isinstance(validation, tuple | list) or len(validation) < 2:
+    if isinstance(validation, DataLoader):
+        validation = (validation,)
+    elif not isinstance(validation, tuple | list) or len(validation) < 2:
         raise TypeError("validation must be a tuple of the inputs and the targets, such as (x, y).")
     ordered = sorted({checks.positive("temperature", value) for value in temperatures})
     if not ordered:
@@ -85,9 +91,10 @@ def temperature_sweep(
 
 
 def _scores(run: MCMC, posterior: Posterior, validation: Sequence[Any]) -> dict[str, float]:
-    prediction = posterior.predict(*validation[:-1], seed=run.seed)
-    terms = prediction.log_prob(validation[-1]).cpu().double()
-    found = evaluation.scores(prediction, validation[-1])
+    parts = held_out.scored(posterior, validation, "temperature_sweep", seed=run.seed)
+    prediction, y = next(parts)
+    rows = joined(main_terms, chain([(prediction, y)], parts))
+    terms, found = rows["log_likelihood"], main_scores(rows)
     found["log_likelihood_error"] = float(terms.std()) / math.sqrt(terms.numel())
     for name, values in run.sample_stats().items():
         if name.endswith("_temperature") and "." not in name:

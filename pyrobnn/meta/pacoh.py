@@ -20,6 +20,7 @@ from pyrobnn.core import checks, data
 from pyrobnn.core.calls import Call
 from pyrobnn.core.devices import widened
 from pyrobnn.core.randomness import seeded
+from pyrobnn.core.threads import exclusive
 from pyrobnn.engine.batching import Mapper
 from pyrobnn.engine.program import CompileMode, Route, check_mode
 from pyrobnn.ensembles import Ensemble
@@ -69,6 +70,7 @@ class PACOH:
         self.scale_spread = checks.positive("scale_spread", scale_spread, or_zero=True)
         self._ensemble: Ensemble | None = None
 
+    @exclusive
     def fit(
         self,
         tasks: Iterable[Sequence[Any]],

@@ -11,23 +11,30 @@ from torch import Tensor, nn
 from pyrobnn.core import data
 from pyrobnn.core.calls import Call, Model, declared_targets, positional_parameters
 from pyrobnn.core.randomness import forked_random_state, seeded
+from pyrobnn.core.threads import exclusive
 from pyrobnn.engine.program import audit_programs_of
 from pyrobnn.engine.reachable import reachable_modules
 from pyrobnn.likelihoods import Likelihood
+from pyrobnn.posterior import pieces
 from pyrobnn.posterior.evaluator import Evaluator
 from pyrobnn.posterior.methods.from_guides import are_rows_held_out, fit_summary, guide_source
 from pyrobnn.posterior.plan import Redraw, Training
 from pyrobnn.posterior.sources import NoSites, Source, StoredDraws
 from pyrobnn.posterior.storage import Contents
 from pyrobnn.target.frozen import FrozenModel, ModelState
+from pyrobnn.target.loaders import holds_loader
 from pyrobnn.target.structure import Outline, inspect_model, prepare
 
 Arguments = tuple[Any, ...]
 
 
+@exclusive
 def guide_contents(
     model: Model, guide: Any, args: Arguments, kwargs: dict[str, Any], num_samples: int
 ) -> Contents:
+    parts = guide.modules() if isinstance(guide, nn.Module) else ()
+    reads_data = any(hasattr(part, "see_training_data") for part in parts)
+    args, kwargs = _as_arrays(model, args, kwargs, reads_data and not are_rows_held_out())
     call = Call.padded(model if isinstance(guide, AutoGuide) else guide, args, kwargs)
     outline = _outline(model, args, kwargs)
     if outline is not None:
@@ -51,6 +58,7 @@ def sampled_model(kernel: Any) -> Model:
     return model
 
 
+@exclusive
 def mcmc_contents(mcmc: Any, args: Arguments, kwargs: dict[str, Any]) -> Contents:
     model = sampled_model(mcmc.kernel)
     try:
@@ -81,6 +89,7 @@ def _sample_stats(mcmc: Any) -> dict[str, Tensor]:
     return {"diverging": diverging}
 
 
+@exclusive
 def sample_contents(
     model: Model,
     samples: Mapping[str, Any],
@@ -88,6 +97,7 @@ def sample_contents(
     args: Arguments,
     kwargs: dict[str, Any],
 ) -> Contents:
+    args, kwargs = _as_arrays(model, args, kwargs)
     outline = _outline(model, args, kwargs)
     targets = (*declared_targets(model), *(outline.observed if outline else ()))
     tensor_format = data.TensorFormat.of_modules(reachable_modules(model).values())
@@ -110,6 +120,7 @@ def sample_contents(
     )
 
 
+@exclusive
 def model_contents(model: Model, args: Arguments, kwargs: dict[str, Any]) -> Contents:
     for module in reachable_modules(model).values():
         for layer in module.modules():
@@ -123,7 +134,9 @@ def model_contents(model: Model, args: Arguments, kwargs: dict[str, Any]) -> Con
                     f"The likelihood's {' and '.join(unknown)} would need inference. Give it as a "
                     "number, as in likelihoods.Gaussian(0.3)."
                 )
-    return _contents(model, NoSites(), _outline(model, args, kwargs), "point", [])
+    return _contents(
+        model, NoSites(), _outline(model, *_as_arrays(model, args, kwargs)), "point", []
+    )
 
 
 def completed(
@@ -155,6 +168,19 @@ def _completed(
         return contents
     call = prepare(model, Call.padded(model, args, kwargs))
     return completed(model, contents, call, outline.shared_discrete, *count)
+
+
+def _as_arrays(
+    model: Model, args: Arguments, kwargs: dict[str, Any], needs_all: bool = False
+) -> tuple[Arguments, dict[str, Any]]:
+    """A loader's first batch shows the model's sites, unless something must be learned from all."""
+    if not holds_loader(args):
+        return args, kwargs
+    call = Call.of_batch(model, next(pieces.batches(args[0])), kwargs)
+    outline = _outline(model, call.args, call.kwargs)
+    if needs_all or (outline and outline.shared_discrete):
+        call = pieces.gathered(model, args[0])
+    return call.args, call.kwargs | kwargs
 
 
 def _outline(model: Model, args: Arguments, kwargs: dict[str, Any]) -> Outline | None:

@@ -4,12 +4,15 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
+from pyrobnn.core.memory import require_memory
 from pyrobnn.posterior.plan import Plan
 from pyrobnn.posterior.task import Results
 from pyrobnn.primitives import sites
 from pyrobnn.primitives.sites import Site
+from pyrobnn.target.loaders import UNEVEN
 from pyrobnn.target.roles import row_axis
 from pyrobnn.target.subsamples import plate_axes, whole_shape
 
@@ -68,6 +71,43 @@ def pooled(exports: Sequence[Export], picks: Sequence[np.ndarray], labels: np.nd
     groups["posterior"]["component"] = labels[None]
     groups["observed_data"] = exports[0].groups["observed_data"]
     return exports[0]._replace(groups=groups, attributes={"inference_method": "mixture"})
+
+
+def _row_axes(export: Export) -> dict[tuple[str, str], int]:
+    """For each group and variable that has the data's rows, their axis."""
+    scored = (export.dims.get(name, [])[:1] for name in export.groups["log_likelihood"])
+    rows = {axis for axes in scored for axis in axes}
+    return {
+        (group, name): 0 if group == "observed_data" else 2
+        for group, arrays in export.groups.items()
+        for name in arrays
+        if group not in ("predictions", "sample_stats") and rows & {*export.dims.get(name, [])[:1]}
+    }
+
+
+def require_room(first: Export, rows: int) -> None:
+    """For an export of so many `rows`, whose `first` piece is done."""
+    arrays = ((first.groups[group][name], axis) for (group, name), axis in _row_axes(first).items())
+    size = sum(array.nbytes // max(array.shape[axis], 1) for array, axis in arrays)
+    require_memory(size * rows, torch.device("cpu"), "The export")
+
+
+def of_all_rows(pieces: Sequence[Export]) -> Export:
+    """Exports of successive rows at the same draws, as one."""
+    first = pieces[0]
+    if first.coords and len(pieces) > 1:
+        raise ValueError("A model with rows in several plates needs arrays, not a DataLoader.")
+    groups, kept = {group: dict(arrays) for group, arrays in first.groups.items()}, {}
+    for (group, name), axis in _row_axes(first).items():
+        arrays, key = [piece.groups[group][name] for piece in pieces], f"{group}/{name}"
+        try:
+            groups[group][name] = np.concatenate(arrays, axis)
+        except ValueError:
+            raise ValueError(UNEVEN) from None
+        if any(key in piece.kept for piece in pieces):
+            masks = zip(pieces, (np.ones(array.shape[axis], bool) for array in arrays), strict=True)
+            kept[key] = np.concatenate([piece.kept.get(key, whole) for piece, whole in masks])
+    return first._replace(groups=groups, kept=kept)
 
 
 def by_chain(values: Mapping[str, Tensor], chains: int) -> dict[str, np.ndarray]:

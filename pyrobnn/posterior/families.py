@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch import distributions as td
 
+from pyrobnn.core.threads import exclusive
 from pyrobnn.distributions.evidential import EvidentialStudentT
 from pyrobnn.distributions.student_t import StudentTPair
 from pyrobnn.distributions.zero_inflated import ZeroInflated
@@ -99,11 +100,12 @@ def variance_parts(distribution: Any) -> tuple[Tensor, Tensor]:
     return torch.zeros_like(distribution.variance), distribution.variance
 
 
+@exclusive
 def cdf(distribution: Any, value: Tensor) -> Tensor:
     """P(Y <= value). Raises `NotImplementedError` for a family that has no formula here."""
     if isinstance(distribution, td.StudentT):
         standard = (value - distribution.loc) / distribution.scale
-        return _special("stdtr")(distribution.df, standard)
+        return special("stdtr")(distribution.df, standard)
     if isinstance(distribution, StudentTPair):
         first, second = (cdf(component, value) for component in distribution.components())
         return first + distribution.share * (second - first)
@@ -121,10 +123,10 @@ def cdf(distribution: Any, value: Tensor) -> Tensor:
     if isinstance(distribution, td.Poisson | td.NegativeBinomial):
         above = value.floor().clamp(min=0) + 1
         if isinstance(distribution, td.Poisson):
-            mass = _special("gammaincc")(above, distribution.rate)
+            mass = special("gammaincc")(above, distribution.rate)
         else:
             success = torch.sigmoid(-distribution.logits.double())
-            mass = _special("betainc")(distribution.total_count, above, success)
+            mass = special("betainc")(distribution.total_count, above, success)
         return torch.where(value < 0, 0.0, mass)
     if distribution.support is not td.constraints.real:
         raise NotImplementedError  # torch's formulas hold inside the support only
@@ -133,11 +135,11 @@ def cdf(distribution: Any, value: Tensor) -> Tensor:
     return probability
 
 
-def _special(name: str) -> Callable[..., Tensor]:
-    from scipy import special
+def special(name: str) -> Callable[..., Tensor]:
+    import scipy.special
 
     def call(*tensors: Tensor) -> Tensor:
-        result = getattr(special, name)(*(t.detach().cpu().double().numpy() for t in tensors))
+        result = getattr(scipy.special, name)(*(t.detach().cpu().double().numpy() for t in tensors))
         return torch.as_tensor(result, device=tensors[0].device)
 
     return call

@@ -6,6 +6,7 @@ from typing import Any
 
 from pyrobnn.core.calls import Model
 from pyrobnn.core.data import TensorFormat
+from pyrobnn.core.threads import exclusive
 from pyrobnn.engine.reachable import reachable_modules
 from pyrobnn.posterior import storage
 from pyrobnn.posterior.methods.laplace import LaplacePosterior
@@ -13,6 +14,7 @@ from pyrobnn.posterior.mixture import Mixture
 from pyrobnn.posterior.posterior import Posterior
 
 
+@exclusive
 def load(path: str | os.PathLike[str], model: Model | Sequence[Any]) -> Posterior:
     """Read a saved posterior. `model` is built as before, and need not have run.
 

@@ -15,10 +15,12 @@ from pyrobnn.core.data import join, split_targets
 from pyrobnn.core.randomness import seeded
 from pyrobnn.posterior import shares, stacking, storage
 from pyrobnn.posterior.export import Export, pooled
+from pyrobnn.posterior.held_out import scored
 from pyrobnn.posterior.posterior import DRAWS_TO_EXPORT, DRAWS_TO_PREDICT, Posterior
 from pyrobnn.posterior.prediction import Prediction
 from pyrobnn.posterior.report import ExportOptions
 from pyrobnn.target.frozen import ModelState
+from pyrobnn.target.loaders import holds_loader
 
 Posteriors = Iterable[Posterior] | Mapping[str, Posterior]
 
@@ -56,15 +58,20 @@ class Mixture(Posterior):
         each would be predicted without it (Yao et al. 2018). Keywords go to `predict`.
         Targets that are masked, censored or soft are scored by `log_likelihood`, with all `data`.
         """
-        components, (inputs, y) = _checked(posteriors), split_targets(data, "Mixture.stacked")
+        components = _checked(posteriors)
+        if not holds_loader(data):
+            split_targets(data, "Mixture.stacked")
         is_plain = all(part._leaves()[0]._is_plain(data, kwargs) for part in components)
         densities, first = [], None
         for index, part in enumerate(components):
             if is_plain:
-                prediction = part.predict(*inputs, seed=seed, **kwargs)
-                first = first or prediction
-                first._require_alike(prediction)
-                terms, shares_of_draws = prediction._draw_log_probs(y), prediction.weights
+                found: list[Tensor] = []
+                for prediction, y in scored(part, data, "Mixture.stacked", seed=seed, **kwargs):
+                    if not found:
+                        first = first or prediction
+                        first._require_alike(prediction, any_rows=True)
+                    found.append(prediction._draw_log_probs(y))
+                terms, shares_of_draws = torch.cat(found, 1), prediction.weights
             else:
                 terms = stacking.by_row(part.log_likelihood(*data, seed=seed, **kwargs))
                 shares_of_draws = shares.normalised(None, len(terms))
@@ -93,8 +100,22 @@ class Mixture(Posterior):
 
     def predict(self, *inputs: Any, seed: int | None = None, **kwargs: Any) -> Prediction:
         weights, parts = zip(*self._in_use(), strict=True)
-        with seeded(seed):
-            return Prediction.mixture([part.predict(*inputs, **kwargs) for part in parts], weights)
+        pairs = zip(parts, self._seeds(seed), strict=True)
+        found = [part.predict(*inputs, seed=own, **kwargs) for part, own in pairs]
+        return Prediction.mixture(found, weights)
+
+    def _seeds(self, seed: int | None) -> list[Any]:
+        count = len([*self._in_use()])
+        if seed is None:
+            return [None] * count
+        return [(checks.count("seed", seed, minimum=0) * count + n) % 2**63 for n in range(count)]
+
+    def _seeded_leaves(self, seed: int) -> list[tuple[Posterior, int]]:
+        pairs = zip(self._in_use(), self._seeds(seed), strict=True)
+        return [leaf for (_, part), own in pairs for leaf in part._seeded_leaves(own)]
+
+    def _draw_weights(self, counts: Iterator[int]) -> Tensor:
+        return torch.cat([share * part._draw_weights(counts) for share, part in self._in_use()])
 
     def log_likelihood(
         self, *data: Any, num_samples: int | None = None, seed: int | None = None, **kwargs: Any

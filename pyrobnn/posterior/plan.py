@@ -1,7 +1,9 @@
 """One checked run of a model at one draw, which tells how to run it at all the others."""
 
+import math
+import threading
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
@@ -48,6 +50,13 @@ class Redraw(NamedTuple):
     imputes: bool = False  # so do the missing values that no other site reads
 
 
+def patterns_of(resample: Any) -> tuple[str, ...]:
+    given = [resample] if isinstance(resample, str) else resample or ()
+    if not isinstance(given, Collection) or not all(isinstance(item, str) for item in given):
+        raise TypeError(f"resample must be a list of site names or patterns; got {resample!r}.")
+    return tuple(given)
+
+
 @dataclass(frozen=True)
 class Plan:
     sites: Sites
@@ -63,6 +72,19 @@ class Plan:
     placeholders: dict[str, Tensor]  # a value for a final target, which need not be sampled
     largest_per_draw: int  # elements of the largest tensor that depends on the draw
     largest_shared: int  # and of the largest that a chunk of draws computes only once
+    largest_activation: int  # and of the largest that depends on an input
+    total_per_draw: int  # the elements of all tensors of the first kind
+    total_shared: int  # and of the second
+
+    @property
+    def result_size(self) -> int:
+        """About how many numbers the predictions of the targets hold, for one draw."""
+        found = [self.sites[name] for name in self.targets]
+        classes = [getattr(sites.base_distribution(s["fn"]), "param_shape", (1,)) for s in found]
+        return sum(
+            max(whole_shape(site).numel(), math.prod(shape))
+            for site, shape in zip(found, classes, strict=True)
+        )
 
     @property
     def per_row_latents(self) -> list[str]:
@@ -123,7 +145,7 @@ def make_plan(
         forked_random_state(),
         torch.no_grad(),
         _warning_of_layers(model),
-        _LargestTensors(draw.values()) as sizes,
+        _LargestTensors(draw.values(), call.flatten().tensors) as sizes,
         IndexReaders(first) as readers,
     ):
         found, outputs = run_at(model, call, first, handler())
@@ -199,6 +221,9 @@ def make_plan(
         {name: found[name]["value"] for name in withheld if name == final},
         sizes.per_draw,
         sizes.shared,
+        sizes.activation,
+        sizes.total_per_draw,
+        sizes.total_shared,
     )
 
 
@@ -262,21 +287,28 @@ def _refuse_random_rows(first: AtValues, run: Callable[[AtValues], Any]) -> None
 
 
 class _LargestTensors(TorchFunctionMode):
-    per_draw, shared = 1, 1
+    per_draw = shared = activation = total_per_draw = total_shared = 1
 
-    def __init__(self, drawn: Iterable[Tensor]) -> None:
+    def __init__(self, drawn: Iterable[Tensor], inputs: Iterable[Tensor]) -> None:
         super().__init__()
         self._drawn = weakref.WeakValueDictionary({id(tensor): tensor for tensor in drawn})
+        self._inputs = weakref.WeakValueDictionary({id(tensor): tensor for tensor in inputs})
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        operands = flattened((*args, *(kwargs or {}).values()))
-        is_drawn = "rand" in func.__name__ or any(id(item) in self._drawn for item in operands)
-        for item in flattened((result,)):
-            if isinstance(item, Tensor) and is_drawn:
-                self._drawn[id(item)], self.per_draw = item, max(self.per_draw, item.numel())
-            elif isinstance(item, Tensor):
-                self.shared = max(self.shared, item.numel())
+        operands = set(map(id, flattened((*args, *(kwargs or {}).values()))))
+        is_drawn = "rand" in func.__name__ or any(key in self._drawn for key in operands)
+        is_activation = any(key in self._inputs for key in operands)
+        for item in filter(torch.is_tensor, flattened((result,))):
+            size = item.numel()
+            if is_activation:
+                self._inputs[id(item)], self.activation = item, max(self.activation, size)
+            if is_drawn:
+                self._drawn[id(item)], self.per_draw = item, max(self.per_draw, size)
+                self.total_per_draw += size * (id(item) not in operands)
+            else:
+                self.shared = max(self.shared, size)
+                self.total_shared += size * (id(item) not in operands)
         return result
 
 
@@ -288,7 +320,11 @@ def _warning_of_layers(model: FrozenModel) -> Iterator[None]:
     coupling: set[str] = set()
     random: set[str] = set()
 
+    thread = threading.get_ident()
+
     def note(layer: nn.Module, _: Any) -> None:
+        if threading.get_ident() != thread:
+            return
         has_state = [*layer.parameters(False), *layer.buffers(False)] or "Dropout" in str(
             type(layer)
         )

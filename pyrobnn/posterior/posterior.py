@@ -2,34 +2,38 @@
 
 import math
 import os
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.utils.data import DataLoader
 
 from pyrobnn.core import checks
 from pyrobnn.core.calls import ABSENT, Call, Model, declared_targets, yielding
 from pyrobnn.core.data import TensorFormat, join
 from pyrobnn.core.randomness import seeded
+from pyrobnn.core.threads import exclusive
 from pyrobnn.diagnostics import Diagnosis, build_inference_data
 from pyrobnn.engine.program import CompileMode, check_mode
-from pyrobnn.posterior import conversion, given_predictions, storage
-from pyrobnn.posterior.evaluator import Evaluator
+from pyrobnn.posterior import conversion, given_predictions, module, pieces, shares, storage
+from pyrobnn.posterior.evaluator import Evaluator, Request
 from pyrobnn.posterior.export import Export
-from pyrobnn.posterior.plan import Redraw, Training
+from pyrobnn.posterior.plan import Redraw, Training, patterns_of
 from pyrobnn.posterior.prediction import Prediction
-from pyrobnn.posterior.report import ExportOptions, Report
+from pyrobnn.posterior.report import Evidence, ExportOptions, Report, diagnosis, exported
 from pyrobnn.posterior.sources import Draws
+from pyrobnn.posterior.warm import WarmPath
 from pyrobnn.primitives import sites
 from pyrobnn.target.frozen import FrozenModel, ModelState, is_state, only_sites
-from pyrobnn.target.structure import prepare
+from pyrobnn.target.loaders import holds_loader
+from pyrobnn.target.structure import convert, prepare
 
 DRAWS_TO_PREDICT = 500
 DRAWS_TO_EXPORT = 1000
-_OF_PREDICT = ("num_samples", "site", "resample", "chunk_size", "seed", "compile")
+OPTIONS_OF_PREDICT = ("num_samples", "site", "resample", "chunk_size", "seed", "compile")
 
 
 class Posterior:
@@ -41,6 +45,7 @@ class Posterior:
     as do `resample`, `coords`, `dims` and `predictions` if it has an argument of that name.
     """
 
+    @exclusive
     def __init__(self, model: Model, contents: storage.Contents) -> None:
         self.model = model
         self._frozen = FrozenModel(model, contents.state)
@@ -54,6 +59,7 @@ class Posterior:
             self._source,
         )
         self._format = TensorFormat.of_modules(self._frozen.modules) or self._source.tensor_format
+        self._warm = WarmPath(self._evaluator, self._source)
 
     def __getstate__(self) -> dict[str, Any]:
         """Without its plans and its compiled code."""
@@ -162,8 +168,10 @@ class Posterior:
     ) -> Prediction:
         """The predictive distribution of the target, or of any other `site`.
 
+        It is safe to call from several threads, and carries gradients if an input requires them.
+
         Args:
-            *inputs: The model's arguments, without the targets.
+            *inputs: The model's arguments, without the targets, or one `DataLoader`.
             num_samples: How many draws to use: by default all that are stored, or 500 from a
                 distribution. Stored draws are repeated up to 500 if sites are drawn afresh.
             site: A target, a deterministic site, or a latent site that is summed out or drawn
@@ -173,28 +181,74 @@ class Posterior:
             chunk_size: How many draws run at once. By default, as many as keep an activation
                 within a few megabytes.
             seed: Repeats the result.
-            compile: As in `SVI`.
+            compile: "auto" answers repeated requests from a recorded graph, and never waits for a
+                compiler. `True` builds native code at once, and `False` always runs Pyro.
             **kwargs: The model's keyword arguments.
         """
         (resample,), kwargs = yielding(self.model, kwargs, resample=resample)
-        call, redraw = self._call(inputs, kwargs), Redraw(_patterns(resample), imputes=True)
-        plan = self._evaluator.plan(call, redraw)
-        name = plan.choose_site(site)
+        request = Request.of(num_samples, site, resample, chunk_size)
+        if check_mode(compile) == "auto" and not holds_loader(inputs):
+            call = self._checked(
+                convert(self.model, Call.padded(self.model, inputs, kwargs), self._format)
+            )
+            if (found := self._warm.predict(call, request, seed)) is not None:
+                return found
+        pieces.warn_if_shuffled(inputs)
+        parts = pieces.of(self, inputs, kwargs, request, 0, "unused")
+        predicted = pieces.mapped(
+            lambda p, s: self._predict(p.call, request, s, compile), parts, seed
+        )
+        return Prediction._of_pieces(predicted, pieces.count_rows(inputs))
+
+    def _predict(
+        self, call: Call, request: Request, seed: int | None, mode: CompileMode
+    ) -> Prediction:
+        with seeded(seed):
+            name, count = self._resolved(call, request)
+            self._evaluator.plan(call, request.redraw).warn_of_training_rows()
+            options: Any = {"redraw": request.redraw, "chunk_size": request.chunk_size}
+            blocks = self._source.random_blocks(count)
+            results = self._evaluator.run(call, blocks, count, [name], compile=mode, **options)
+            if mode == "auto":
+                self._warm.note(call, request, name, count)
+        return results.predictions[name]
+
+    def _resolved(self, call: Call, request: Request) -> tuple[str, int]:
+        """The site to predict, and the number of draws."""
+        plan = self._evaluator.plan(call, request.redraw)
+        name = plan.choose_site(request.site)
         is_random = plan.samples_afresh or plan.draws_discrete_sites(name)
         is_random |= name + sites.UNOBSERVED in plan.fresh
-        count = self._count_for(is_random, num_samples)
-        plan.warn_of_training_rows()
-        with seeded(seed):
-            results = self._evaluator.run(
-                call,
-                self._source.random_blocks(count),
-                count,
-                [name],
-                redraw=redraw,
-                chunk_size=None if chunk_size is None else checks.count("chunk_size", chunk_size),
-                compile=check_mode(compile),
-            )
-        return results.predictions[name]
+        return name, self._count_for(is_random, request.num_samples)
+
+    def as_module(
+        self,
+        num_samples: int | None = None,
+        seed: int | None = None,
+        *,
+        example: Any = None,
+        site: str | None = None,
+        resample: Any = (),
+    ) -> nn.Module:
+        """A plain torch module that holds fixed draws, and needs neither Pyro nor this library.
+
+        Its `forward` takes the model's input tensors, with any number of rows. It returns a dict
+        with the `mean`, `variance`, `epistemic` and `means` of a `Prediction`, and for classes its
+        `probs`. It is differentiable in its inputs, and passes `torch.export` and ONNX.
+
+        Args:
+            num_samples: How many draws it holds: by default all that are stored, or 500.
+            seed: It then holds the draws that `predict` takes with the same seed.
+            example: An input, or a tuple of the model's arguments without the targets. By default
+                the inputs have the shapes and types that they had in training.
+            site: As in `predict`.
+            resample: As in `predict`. These sites are drawn anew in each call of the module.
+
+        Raises:
+            ValueError: If the model branches on the value of a tensor.
+        """
+        request = Request.of(num_samples, site, resample)
+        return module.FixedDraws(self, request, pieces.common_seed(seed)).module_like(example)
 
     def log_likelihood(
         self,
@@ -211,14 +265,24 @@ class Posterior:
         the targets among `data`.
         """
         (resample,), kwargs = yielding(self.model, kwargs, resample=resample)
-        call, redraw = self._call(data, kwargs), Redraw(_patterns(resample))
-        count = self._count_for(self._evaluator.plan(call, redraw).samples_afresh, num_samples)
-        with seeded(seed):
-            blocks = self._source.blocks(count)
-            results = self._evaluator.run(call, blocks, count, [], export=True, redraw=redraw)
-        if not results.log_likelihood:
-            raise ValueError("The log-likelihood needs the targets as well as the inputs.")
-        return results.log_likelihood
+        redraw = Redraw(patterns_of(resample))
+
+        def terms(piece: pieces.Piece, seed: int | None) -> dict[str, Tensor]:
+            with seeded(seed):
+                plan = self._evaluator.plan(piece.call, redraw)
+                blocks = self._source.blocks(
+                    count := self._count_for(plan.samples_afresh, num_samples)
+                )
+                results = self._evaluator.run(
+                    piece.call, blocks, count, [], export=True, redraw=redraw
+                )
+            if not results.log_likelihood:
+                raise ValueError("The log-likelihood needs the targets as well as the inputs.")
+            return results.log_likelihood
+
+        draws = self._count(num_samples, DRAWS_TO_PREDICT)
+        parts = pieces.of(self, data, kwargs, Request(redraw=redraw), draws, "observed")
+        return pieces.joined_terms(pieces.mapped(terms, parts, seed), pieces.count_rows(data))
 
     def to_arviz(
         self,
@@ -236,7 +300,7 @@ class Posterior:
         """An `InferenceData` under ArviZ 0.23, or a `DataTree` under 1.x, ready for `az.loo`.
 
         Args:
-            *data: The model's arguments, targets included: the training data.
+            *data: The model's arguments, targets included, or one `DataLoader`: the training data.
             num_samples: How many draws to export: by default all that are stored, or 1,000 from a
                 distribution, as one chain.
             num_prior_samples: How many draws the prior groups hold.
@@ -255,23 +319,44 @@ class Posterior:
             self.model, kwargs, coords=coords, dims=dims, predictions=predictions, resample=resample
         )
         targets = [n for leaf in self._leaves() for n in leaf._contents.observed or ()]
+        if isinstance(predictions, DataLoader):
+            seed = pieces.common_seed(seed)
+            count = self._count(num_samples, DRAWS_TO_EXPORT)
+            asked: Any = {"resample": resample} if resample else {}
+            predictions = self.predict(predictions, num_samples=count, seed=seed, **asked)
+            resample = None
         inputs = given_predictions.as_inputs(predictions, targets)
         if resample and inputs is None:
             raise ValueError("In to_arviz, resample is for the new inputs that predictions= gives.")
         prior_count = checks.count("num_prior_samples", num_prior_samples, minimum=0)
-        options = ExportOptions(num_samples, weights, prior_count, inputs, _patterns(resample))
+        options = ExportOptions(num_samples, weights, prior_count, inputs, patterns_of(resample))
         with seeded(seed):
-            export = self._exported(data, kwargs, options)
+            found = self._exported(data, kwargs, options)
             if predictions is not None and inputs is None:
-                export.groups["predictions"] = given_predictions.as_group(predictions, export)
-        return build_inference_data(*export.renamed(dims or {}, coords or {}))
+                found.groups["predictions"] = given_predictions.as_group(predictions, found)
+        return build_inference_data(*found.renamed(dims or {}, coords or {}))
 
     def diagnose(
         self, *data: Any, num_samples: int | None = None, seed: int | None = None, **kwargs: Any
     ) -> Diagnosis:
-        """A short report on the training data: what looks wrong, and what to try. Print it."""
-        with seeded(seed):
-            return self._report(data, kwargs, num_samples).diagnose()
+        """A short report on the training data: what looks wrong, and what to try. Print it.
+
+        Args:
+            *data: The model's arguments, targets included, or one `DataLoader`.
+            num_samples: How many draws to use: by default all that are stored, or 1,000.
+            seed: Repeats the result.
+            **kwargs: The model's keyword arguments.
+        """
+
+        def evidence(piece: pieces.Piece, seed: int | None) -> Evidence:
+            with seeded(seed):
+                return self._report(piece.call, num_samples).evidence()
+
+        draws = self._count(num_samples, DRAWS_TO_EXPORT)
+        parts = pieces.of(self, data, kwargs, Request(), draws, "observed")
+        return diagnosis(
+            self._contents, pieces.mapped(evidence, parts, seed), pieces.count_rows(data)
+        )
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a safetensors file, atomically, for `pyrobnn.load`."""
@@ -282,22 +367,27 @@ class Posterior:
         return storage.describe(self._contents)
 
     def _exported(self, data: Any, kwargs: Any, options: ExportOptions) -> Export:
+        draws, given = self._count(options.num_samples, DRAWS_TO_EXPORT), options.new_inputs
+        parts = iter([pieces.Piece(first := self._first_call(data, kwargs, "observed"))])
+        if holds_loader(data):
+            parts = pieces.of(self, data, kwargs, Request(), draws, "observed")
         new = None
-        if options.new_inputs is not None:
-            training, given = self._call(data, kwargs), len(options.new_inputs)
-            settings = given_predictions.settings(self.model, training, given)
-            new = self._call(options.new_inputs, settings)
-        return self._report(data, kwargs, options.num_samples).export(options, new)
+        if given is not None:
+            new = self._call(given, given_predictions.settings(self.model, first, len(given)))
+        reports = pieces.mapped(lambda p, seed: (self._report(p.call, draws), seed), parts, None)
+        return exported(reports, options, new, pieces.count_rows(data))
 
+    @exclusive
     def _predicted_means(self, call: Call) -> dict[str, Tensor]:
         with seeded(0):
-            return self._report(call.args, call.kwargs, None).predicted_means()
+            return self._report(self._call(call.args, call.kwargs), None).predicted_means()
 
+    @exclusive
     def _is_plain(self, data: Any, kwargs: dict[str, Any]) -> bool:
         """Whether the last of `data` can be scored by a prediction from the others."""
-        own = {name: value for name, value in kwargs.items() if name not in _OF_PREDICT}
+        own = {name: value for name, value in kwargs.items() if name not in OPTIONS_OF_PREDICT}
         try:
-            plan = self._evaluator.plan(self._call(data, own))
+            plan = self._evaluator.plan(self._first_call(data, own, "observed"))
         except (TypeError, ValueError, RuntimeError, IndexError):
             return True  # the model need not take its targets; `predict` reports anything else
         return not plan.observed or plan.is_plain
@@ -305,11 +395,14 @@ class Posterior:
     def _temperatures(self) -> set[float]:
         return set(self._contents.temperatures.values()) or {1.0}
 
+    @exclusive
     def _tempered(self, temperature: float, inputs: Any, kwargs: dict[str, Any]) -> "Posterior":
         """A copy with temperature scaling at the site that `predict` gives for these inputs."""
-        own = {name: value for name, value in kwargs.items() if name not in _OF_PREDICT}
+        own = {name: value for name, value in kwargs.items() if name not in OPTIONS_OF_PREDICT}
         (resample,), own = yielding(self.model, own, resample=kwargs.get("resample", ABSENT))
-        plan = self._evaluator.plan(self._call(inputs, own), Redraw(_patterns(resample)))
+        plan = self._evaluator.plan(
+            self._first_call(inputs, own, "apart"), Redraw(patterns_of(resample))
+        )
         site = plan.choose_site(kwargs.get("site"))
         known = self._contents.temperatures
         temperatures = known | {site: known.get(site, 1.0) * temperature}
@@ -342,9 +435,29 @@ class Posterior:
         """For code that reads the source of draws, which a mixture lacks."""
         return self
 
+    def _seeded_leaves(self, seed: int) -> list[tuple["Posterior", int]]:
+        """Each with the seed that it predicts with."""
+        return [(self, seed)]
+
+    def _draw_weights(self, counts: Iterator[int]) -> Tensor:
+        """Each draw's share, if the leaves have so many draws."""
+        return shares.normalised(None, next(counts))
+
+    @exclusive
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
+        return self._checked(
+            prepare(self.model, Call.padded(self.model, args, kwargs), self._format)
+        )
+
+    def _first_call(self, data: Any, kwargs: dict[str, Any], targets: pieces.Targets) -> Call:
+        """`targets` applies to a loader's batches."""
+        if not holds_loader(data):
+            return self._call(data, kwargs)
+        call = pieces.read(self.model, next(pieces.batches(data[0])), targets).call
+        return self._call(call.args, call.kwargs | kwargs)
+
+    def _checked(self, call: Call) -> Call:
         self._frozen.require_same_base()
-        call = prepare(self.model, Call.padded(self.model, args, kwargs), self._format)
         if declared_targets(self.model) and hasattr(self.model, "check_inputs"):
             self.model.check_inputs(next(iter(call.args), call.kwargs.get("x")))
         return call
@@ -364,19 +477,10 @@ class Posterior:
             return size * math.ceil(DRAWS_TO_PREDICT / size)
         return checks.count("num_samples", requested)
 
-    def _report(self, data: tuple[Any, ...], kwargs: dict[str, Any], count: int | None) -> Report:
+    def _report(self, call: Call, count: int | None) -> Report:
         chains = self._source.chains
         count = max(self._count(count, DRAWS_TO_EXPORT) // chains, 1) * chains
-        return Report(
-            self._contents, self._frozen, self._evaluator, self._call(data, kwargs), count
-        )
-
-
-def _patterns(resample: Any) -> tuple[str, ...]:
-    given = [resample] if isinstance(resample, str) else resample or ()
-    if not isinstance(given, Collection) or not all(isinstance(item, str) for item in given):
-        raise TypeError(f"resample must be a list of site names or patterns; got {resample!r}.")
-    return tuple(given)
+        return Report(self._contents, self._frozen, self._evaluator, call, count)
 
 
 def _joined(blocks: Iterable[Draws]) -> Draws:

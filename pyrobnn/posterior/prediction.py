@@ -1,7 +1,7 @@
 """The predictive distribution: a mixture over posterior draws."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from operator import attrgetter
 from typing import Any, NamedTuple
@@ -13,10 +13,12 @@ from torch import distributions as td
 
 from pyrobnn.core import checks, data
 from pyrobnn.core.devices import moved, precise, with_float64
+from pyrobnn.core.memory import require_memory
 from pyrobnn.core.randomness import seeded
 from pyrobnn.distributions.family import Family
-from pyrobnn.posterior import families, quantiles, shares
+from pyrobnn.posterior import bells, families, quantiles, shares
 from pyrobnn.primitives.observations import check_support
+from pyrobnn.target.loaders import UNEVEN
 
 _FIXED_SAMPLES = 4000
 _PLAIN_TARGETS = (
@@ -83,8 +85,39 @@ class Prediction:
         blocks = [block for _, part in used for block in part._blocks]
         return first._like(blocks, torch.cat([share * part.weights.cpu() for share, part in used]))
 
-    def _require_alike(self, other: "Prediction") -> None:
-        if other._kind != self._kind:
+    @staticmethod
+    def _of_pieces(pieces: Iterator["Prediction"], rows: int = 0) -> "Prediction":
+        """Predictions of successive rows at the same draws, as one. There are about `rows`."""
+        parts = [first := next(pieces)]
+        if (second := next(pieces, None)) is None:
+            return first
+        if not all(block.is_stacked for block in first._blocks):
+            raise ValueError(f"{first!r} cannot be joined from batches; pass the rows as arrays.")
+        axis, kinds = 1 + first._row_axis, [Family.of(block.draws) for block in first._blocks]
+
+        def tensors(part: Prediction) -> list[dict[str, Tensor]]:
+            return [k.parameters(b.draws) for k, b in zip(kinds, part._blocks, strict=True)]
+
+        first._require_room(rows)
+        parts += [second, *pieces]
+        try:
+            tables = data.join(lambda own: torch.cat(own, axis), [*map(tensors, parts)])
+        except RuntimeError:
+            raise ValueError(UNEVEN) from None
+        blocks = [_Block(k.build(table), True) for k, table in zip(kinds, tables, strict=True)]
+        return first._like(blocks, first._weights)
+
+    def _require_room(self, rows: int) -> None:
+        """Refuse at once if a prediction like this one, of so many rows, would not fit."""
+        stacked = [block.draws for block in self._blocks if block.is_stacked]
+        held = (t for draws in stacked for t in Family.of(draws).parameters(draws).values())
+        size = rows * sum(t.nbytes // t.shape[min(1 + self._row_axis, t.dim() - 1)] for t in held)
+        what = f"A prediction of {rows:,} rows at {self.num_samples:,} draws"
+        require_memory(size, self._format.device, what)
+
+    def _require_alike(self, other: "Prediction", any_rows: bool = False) -> None:
+        (shape, *kind), (own_shape, *own_kind) = other._kind, self._kind
+        if kind != own_kind or shape[any_rows:] != own_shape[any_rows:]:
             raise ValueError(
                 f"Cannot mix {self!r} with {other!r}: they must predict the same shape, and all be "
                 "real, or counts, or the same classes."
@@ -93,7 +126,7 @@ class Prediction:
     @property
     def _kind(self) -> tuple[Any, ...]:
         family = [isinstance(self._example, kind) for kind in families.CLASSES]
-        classes = self.probs.shape[-1] if self.is_classification else None
+        classes = self._draw_probs.shape[-1] if self.is_classification else None
         return self._target_shape, self._row_axis, self.is_discrete, family, classes
 
     @property
@@ -190,16 +223,33 @@ class Prediction:
     def interval(self, mass: float = 0.9) -> tuple[Tensor, Tensor]:
         """The central interval that holds `mass` of the mixture, as (lower, upper)."""
         tail = (1 - checks.fraction("mass", mass)) / 2
-        return self.quantile(tail), self.quantile(1 - tail)
+        lower, upper = self._of_bells(tail, (1, -1)) or map(self.quantile, (tail, 1 - tail))
+        return lower, upper
 
+    @torch.no_grad()
+    def _of_bells(self, tail: float, signs: tuple[int, ...]) -> list[Tensor] | None:
+        """Quantiles by a fast way, for the families that have one."""
+        if not all(block.is_stacked and not block.draws.event_shape for block in self._blocks):
+            return None
+        if not isinstance(loc := vars(self._example).get("loc"), Tensor):
+            return None
+        weights = self.weights.to(torch.promote_types(loc.dtype, torch.float32)).to(loc.device)
+        if (mixture := bells.Bells.of([block.draws for block in self._blocks], weights)) is None:
+            return None
+        found = bells.quantiles(mixture, tail, signs).to(loc.dtype)
+        return [*self._tidy(found.reshape(len(signs), *self._target_shape))]
+
+    @torch.no_grad()
     def quantile(self, level: float) -> Tensor:
         """The least value at which the mixture's CDF reaches `level`.
 
         Exact for the built-in likelihoods, and for real-valued families with a CDF.
-        For others it is read from a fixed set of 4,000 samples.
+        For others it is read from a fixed set of 4,000 samples. It carries no gradient.
         """
         checks.fraction("level", level)
         self._require_ordered()
+        if fast := self._of_bells(min(level, 1 - level), (1 if level <= 0.5 else -1,)):
+            return fast[0]
         if self._has_cdf:
             (dtype, device), guesses = self._format, self._some_sample
             eps = torch.finfo(dtype).eps

@@ -5,6 +5,7 @@ from typing import Any
 from pyrobnn.core import checks
 from pyrobnn.core.calls import Call, Model, declared_targets
 from pyrobnn.core.randomness import forked_random_state, seeded
+from pyrobnn.core.threads import exclusive
 from pyrobnn.posterior.evaluator import Evaluator
 from pyrobnn.posterior.plan import Redraw, Training
 from pyrobnn.posterior.prediction import Prediction
@@ -15,6 +16,7 @@ from pyrobnn.target.runs import run_at
 from pyrobnn.target.structure import inspect_model, prepare
 
 
+@exclusive
 def prior_predictive(
     model: Model,
     *inputs: Any,

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from pyrobnn.core.data import TensorFormat, join
-from pyrobnn.core.randomness import spawn_generator
+from pyrobnn.core.randomness import random_integer, spawn_generator
 from pyrobnn.target import layout as layouts
 from pyrobnn.target.layout import Layout
 
@@ -42,9 +42,20 @@ class Source(ABC):
     def blocks(self, count: int) -> Iterator[Draws]:
         """`count` draws, a bounded amount of memory at a time."""
 
-    def random_blocks(self, count: int) -> Iterator[Draws]:
-        """As `blocks`, but stored draws too differ from one call to the next."""
+    def random_blocks(self, count: int, seeds: torch.Generator | None = None) -> Iterator[Draws]:
+        """As `blocks`, but stored draws too differ from one call to the next.
+
+        Before it returns, it takes what it needs from `seeds`, or else from the global generator.
+        """
         return self.blocks(count)
+
+    def varying(self, block: Draws) -> Draws:
+        return {name: value for name, value in block.items() if name not in self.constants}
+
+    @cached_property
+    def width(self) -> int:
+        """How many numbers differ from draw to draw."""
+        return sum(value.numel() for value in self.varying(self.example()).values())
 
     @abstractmethod
     def example(self) -> Draws:
@@ -95,15 +106,13 @@ class Parametric(Source):
     def tensor_format(self) -> TensorFormat:
         return TensorFormat.of(next(iter(self.example().values())))
 
-    @cached_property
-    def _width(self) -> int:
-        return sum(value.numel() for value in self.example().values())
-
     def blocks(self, count: int) -> Iterator[Draws]:
+        yield from self.random_blocks(count)
+
+    def random_blocks(self, count: int, seeds: torch.Generator | None = None) -> Iterator[Draws]:
         # A stream of its own keeps the draws apart from whatever runs between two blocks.
-        generator = spawn_generator(self.tensor_format.device)
-        for size in block_sizes(count, self._width):
-            yield self.draw(size, generator)
+        generator = spawn_generator(self.tensor_format.device, seeds)
+        return (self.draw(size, generator) for size in block_sizes(count, self.width))
 
 
 class _Compound(Parametric):
@@ -206,13 +215,13 @@ class StoredDraws(Source):
         spaced = (torch.arange(count) * (self.chains * self._length) + offset) // count
         return spaced // self._length, spaced % self._length
 
-    def random_blocks(self, count: int) -> Iterator[Draws]:
+    def random_blocks(self, count: int, seeds: torch.Generator | None = None) -> Iterator[Draws]:
         """Systematic sampling: still evenly spaced, and every draw is as likely as any other."""
         size = self.chains * self._length
-        return self.blocks(count, int(torch.randint(size, ())) if count % size else 0)
+        return self.blocks(count, random_integer(size, seeds) if count % size else 0)
 
     def blocks(self, count: int, offset: int = 0) -> Iterator[Draws]:
-        sizes = block_sizes(count, sum(value[0, 0].numel() for value in self.draws.values()))
+        sizes = block_sizes(count, self.width)
         positions = self.positions(count, offset)
         for index in zip(*(part.split(sizes) for part in positions), strict=True):
             yield {name: value[index] for name, value in self.draws.items()}

@@ -39,6 +39,7 @@ class Contents:
     settings: dict[str, Any] = field(default_factory=dict)  # of the sampler, or of the fit
     temperatures: dict[str, float] = field(default_factory=dict)  # of temperature scaling, by site
     row_checksums: Mapping[str, str] = field(default_factory=dict)  # as in `Outline`
+    inputs: Any = None  # likewise
 
     @classmethod
     def of(
@@ -46,8 +47,8 @@ class Contents:
     ) -> "Contents":
         """`outline` is what a run of the model on its training data showed, if there was one."""
         observed = declared_targets(model) or (outline.observed if outline else ())
-        checksums = outline.row_checksums if outline else {}
-        return cls(source, state, observed or None, method, row_checksums=checksums)
+        checksums, inputs = (outline.row_checksums, outline.inputs) if outline else ({}, None)
+        return cls(source, state, observed or None, method, row_checksums=checksums, inputs=inputs)
 
 
 class Described(NamedTuple):
@@ -80,6 +81,7 @@ def describe(contents: Contents) -> Described:
         "method": contents.method,
         "settings": contents.settings,
         "row_checksums": dict(contents.row_checksums),
+        "inputs": contents.inputs,
         "output_as_is": contents.state.takes_output_as_is,
     }
     return Described(grouped(groups), header)
@@ -224,4 +226,5 @@ def assemble(
         header["settings"],
         temperatures,
         header.get("row_checksums", {}),
+        header.get("inputs"),
     )

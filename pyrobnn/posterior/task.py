@@ -66,7 +66,7 @@ class Task:
         export: bool,
         inferred: Sequence[str] = (),
     ) -> None:
-        self._setting, self._plan, self._names, self._export = setting, plan, names, export
+        self._setting, self.plan, self._names, self._export = setting, plan, names, export
         self._inferred = [*inferred, *(plan.summed.discrete if export else ())]
         self._summing = Summing(plan, names, export) if plan.summed else None
         self._over_blocks = Mapper()
@@ -98,7 +98,7 @@ class Task:
         return not self._kept
 
     def at_draw(self, call: Call, draw: Draws) -> tuple[Tensor, ...]:
-        plan, given = self._plan, self._given(draw)
+        plan, given = self.plan, self._given(draw)
         withheld = set(plan.targets) - {*plan.observed, *plan.placeholders}
         samples = draw and (plan.fresh or withheld)
         with PerMemberNoise(next(iter(draw.values()))) if samples else nullcontext():
@@ -114,7 +114,7 @@ class Task:
 
     def observations(self, call: Call) -> dict[str, tuple[Tensor, Tensor]]:
         """Each observed site's whole value, and which of its numbers are not masked."""
-        plan, given = self._plan, self._given(self._setting.example)
+        plan, given = self.plan, self._given(self._setting.example)
 
         def read(rows: Indices) -> dict[Key, Tensor]:
             found = self._run(call, rows, given)[0] if rows else plan.sites
@@ -135,16 +135,16 @@ class Task:
         predictions = {
             name: Prediction(
                 family.build(of_kind(f"parameter/{name}")) if family else self._kept[name],
-                row_axis=row_axis(self._plan.sites[name]),
+                row_axis=row_axis(self.plan.sites[name]),
             )
             for name, family in self._families.items()
         }
         terms, coupled = of_kind("terms"), self._summing.coupled if self._summing else []
-        by_site = pointwise.by_site(terms, self._plan.rows, coupled) if terms else {}
+        by_site = pointwise.by_site(terms, self.plan.rows, coupled) if terms else {}
         return Results(predictions, terms, by_site, of_kind("output"))
 
     def _given(self, draw: Draws) -> Draws:
-        plan = self._plan
+        plan = self.plan
         return {n: v for n, v in draw.items() if n in plan.drawn or is_state(n)} | plan.placeholders
 
     def _run(
@@ -158,7 +158,7 @@ class Task:
 
     def _shared_by_blocks(self, call: Call, given: Draws) -> Draws:
         """A fresh site outside the subsampled plates must have one value in all their blocks."""
-        plan = self._plan
+        plan = self.plan
         names = [
             n for n in plan.fresh if plan.plates.blocks.keys().isdisjoint(plate_axes(plan.sites[n]))
         ]
@@ -191,7 +191,7 @@ class Task:
         self, found: Sites, outputs: Draws, mixtures: Mapping[str, Any], marginals: Draws
     ) -> tuple[dict[str, Any], dict[Key, Tensor]]:
         """What the enumerated run has not already given, as `mixtures` and `marginals`."""
-        plan, temperatures = self._plan, self._setting.temperatures
+        plan, temperatures = self.plan, self._setting.temperatures
         if found is plan.sites:
             found = {name: _tempered(site, temperatures) for name, site in found.items()}
         distributions = {
@@ -213,13 +213,13 @@ class Task:
         return distributions, others | {("output", n): v for n, v in values.items()}
 
     def _by_row(self, terms: Tensor, name: str) -> Tensor:
-        site = self._plan.sites[name]
+        site = self.plan.sites[name]
         depth = sites.batch_depth(site)
         return sum_within_rows(terms, max(terms.dim() - depth, 0) * bool(depth) + row_axis(site))
 
     def _find_axes(self, call: Call, given: Draws) -> dict[Key, Axes]:
         """A site's plates say where its rows are. For any other output, they are tried."""
-        plan, axes = self._plan, {}
+        plan, axes = self.plan, {}
         computed = {n for n, site in plan.sites.items() if sites.is_deterministic(site)}
         for kind, name in self.keys:
             site = plan.sites.get(kind.partition("/")[2] or name)

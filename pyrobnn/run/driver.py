@@ -10,7 +10,8 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from pyrobnn.core.processes import Processes
-from pyrobnn.core.randomness import forked_random_state, seeded
+from pyrobnn.core.randomness import forked_random_state, giving_way, seeded
+from pyrobnn.core.threads import exclusive
 from pyrobnn.posterior import Posterior
 from pyrobnn.run import guard
 from pyrobnn.run.method import Block, Method
@@ -43,6 +44,7 @@ class Driver:
         self._best: Mapping[str, Tensor] = {}
         self._was_stopped = False
 
+    @exclusive
     def run(self, steps: int | None, epochs: int | None = None) -> History:
         """Until the method has taken `steps` steps or `epochs` epochs, or is stopped."""
         method, history, saved_at = self.method, self.history, time.monotonic()
@@ -72,6 +74,9 @@ class Driver:
                     if self._saves and self._processes.of_first(is_due) and self._save:
                         self._save()
                         saved_at = time.monotonic()
+                    if exclusive.is_wanted:
+                        with giving_way():
+                            pass
             self._note(Block(ends_epoch=not history.stopped_early))
         if self._save:
             self._save()
@@ -133,7 +138,9 @@ class Driver:
         )
 
     def _is_asked_to_stop(self) -> bool:
-        return True in [_is_true(callback(self.history)) for callback in self.options.callbacks]
+        with giving_way():  # a callback may wait for another thread
+            answers = [callback(self.history) for callback in self.options.callbacks]
+        return any(map(_is_true, answers))
 
     def _keep_if_best(self) -> None:
         history, before, self._annealing = self.history, self._annealing, self.method.annealing()

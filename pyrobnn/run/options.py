@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from torch.utils.data import DataLoader
+
 from pyrobnn.core import checks
 from pyrobnn.core.calls import ABSENT, Model, keyword_parameters
 from pyrobnn.engine.program import CompileMode, check_mode
@@ -60,8 +62,13 @@ class Options:
         self.callbacks = [given] if callable(given) else list(given)
         if not all(map(callable, self.callbacks)):
             raise TypeError(f"callbacks must be functions of a History; got {given!r}.")
+        if isinstance(self.validation, DataLoader):
+            self.validation = (self.validation,)
         if not isinstance(self.validation, tuple | list | None):
-            raise TypeError("validation must be a tuple of the model's arguments, such as (x, y).")
+            raise TypeError(
+                "validation must be a tuple of the model's arguments, such as (x, y), or a "
+                "DataLoader."
+            )
         if not isinstance(self.checkpoint, str | os.PathLike | None):
             raise TypeError(
                 f"checkpoint must be the path of a folder or a file; got {self.checkpoint!r}."

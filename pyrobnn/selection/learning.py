@@ -4,7 +4,6 @@ Weights descend the posterior under the present prior. Now and then the curvatur
 the precisions, the noise and any invariances move up the evidence with the weights held fixed.
 """
 
-import copy
 import glob
 import math
 from collections.abc import Sequence
@@ -19,6 +18,7 @@ from pyrobnn import likelihoods, priors
 from pyrobnn.core import checks
 from pyrobnn.core.calls import keyword_parameters
 from pyrobnn.core.shared_weights import shared_in, sharing_copy
+from pyrobnn.core.threads import exclusive
 from pyrobnn.curvature.priors import independent_precision
 from pyrobnn.engine.program import CompileMode
 from pyrobnn.ensembles.fitter import Training
@@ -72,6 +72,7 @@ class Selection:
         return table([["log evidence", f"{self.log_evidence:.1f}"], *lines])
 
 
+@exclusive
 def learn_prior(
     model: BNN,
     *data: Any,

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from pyrobnn.core import checks
 from pyrobnn.core.calls import Call, Model, unwrap
+from pyrobnn.core.threads import exclusive
 from pyrobnn.engine.batching import Mapper, PerMemberNoise
 from pyrobnn.run import guard
 from pyrobnn.svi.terms import Particles, loss_terms
@@ -103,6 +104,7 @@ class ELBO(pyro.infer.ELBO):
         with torch.no_grad():
             return float(self._checked_loss(model, guide, args, kwargs))
 
+    @exclusive
     def loss_and_grads(self, model: Model, guide: Model, *args: Any, **kwargs: Any) -> float:
         with poutine.trace(param_only=True) as capture:
             loss = self._checked_loss(model, guide, args, kwargs)
@@ -112,6 +114,7 @@ class ELBO(pyro.infer.ELBO):
         self.step += 1
         return float(loss.detach())
 
+    @exclusive
     def _checked_loss(
         self, model: Model, guide: Model, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Tensor:

@@ -9,6 +9,7 @@ from pyro.infer.autoguide import AutoGuide
 from pyrobnn.core import checks
 from pyrobnn.core.calls import ABSENT
 from pyrobnn.core.randomness import seeded
+from pyrobnn.core.threads import exclusive
 from pyrobnn.engine.program import CompileMode, Program
 from pyrobnn.engine.reachable import reachable_modules
 from pyrobnn.posterior import Posterior
@@ -44,6 +45,7 @@ class SVI(Stepper):
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_epochs": None, "_compiled": {}, "last_compiled": None}
 
+    @exclusive
     def fit(
         self,
         *data: Any,
@@ -111,6 +113,7 @@ class SVI(Stepper):
             ) as driver:
                 return driver.run(steps, epochs)
 
+    @exclusive
     def posterior(self, *data: Any, **kwargs: Any) -> Posterior:
         """A snapshot of the guide and its model, whatever kind of guide it is.
 
@@ -130,10 +133,12 @@ class SVI(Stepper):
             return posterior
         return Posterior.from_guide(self.model, guide, *data, **kwargs)
 
+    @exclusive
     def save(self, path: PathLike) -> None:
         """Write the parameters, buffers, optimiser, step count and torch's random state."""
         checkpoints.write(self, path)
 
+    @exclusive
     def load(self, path: PathLike, /, *args: Any, **kwargs: Any) -> None:
         """Go on from what `save` wrote. Before the first step it needs a batch, as `step` does."""
         has_batch = args or kwargs or not (self.parameters() or self._names)

@@ -24,6 +24,7 @@ from pyrobnn.core.data import NARROW, TensorFormat
 from pyrobnn.core.processes import Processes
 from pyrobnn.core.randomness import forked_random_state
 from pyrobnn.core.shared_weights import shared_in
+from pyrobnn.core.threads import exclusive
 from pyrobnn.diagnostics.losses import LossCourse
 from pyrobnn.engine.program import CHANGING_ARGUMENTS, CompileMode, Program
 from pyrobnn.engine.reachable import reachable_modules
@@ -153,10 +154,12 @@ class Stepper(pyro.infer.SVI):
         """Says what ran the last step, and why nothing faster did."""
         return self.program.explain() if self.steps_taken else "No step has been taken yet."
 
+    @exclusive
     def step(self, *args: Any, **kwargs: Any) -> float:
         """Take one gradient step on these arguments of the model, and return the loss."""
         return self.step_on(self.converted(args, kwargs))
 
+    @exclusive
     def evaluate_loss(self, *args: Any, **kwargs: Any) -> float:
         call = self.converted(args, kwargs)
         check_data(self.model, call)

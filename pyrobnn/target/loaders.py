@@ -23,6 +23,7 @@ from pyrobnn.core.randomness import RandomState, seeded
 from pyrobnn.errors import warn
 
 NO_BATCHES = "The DataLoader gave no batches: it is empty, or used up."
+UNEVEN = "The batches cannot be joined, since their shapes differ: pad all rows to one shape."
 _NEARLY_ALL = 0.9
 
 

@@ -20,7 +20,7 @@ from pyrobnn.engine.reachable import reachable_modules
 from pyrobnn.errors import warn
 from pyrobnn.primitives import sites
 from pyrobnn.primitives.sites import Site
-from pyrobnn.target import layout, pyro_modules, roles
+from pyrobnn.target import inputs, layout, pyro_modules, roles
 from pyrobnn.target.enumeration import Summed
 from pyrobnn.target.frozen import evaluating
 from pyrobnn.target.initial_values import Start, StartAt, default_start, prior_draw
@@ -36,6 +36,7 @@ class Outline(NamedTuple):
     shared_discrete: tuple[str, ...] = ()
     # For each latent site of `obs_mask`, a checksum of the rows that its values belong to.
     row_checksums: Mapping[str, str] = {}
+    inputs: Any = None  # as `inputs.described` gives them
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,7 @@ class Structure:
     attention: dict[str, Site]
     summed: Summed  # latent too, but left out of `latents`
     call: Call
+    model: Model
 
     @property
     def weights(self) -> list[str]:
@@ -67,7 +69,9 @@ class Structure:
     def outline(self) -> Outline:
         found = self.samples
         shared = tuple(n for n in self.summed.discrete if not roles.is_local(found[n], found))
-        return Outline(tuple(self.observed), self.param_names, shared, roles.row_checksums(found))
+        given = inputs.described(self.model, self.call, self.observed.values())
+        checksums = roles.row_checksums(found)
+        return Outline(tuple(self.observed), self.param_names, shared, checksums, given)
 
     def starts(self) -> dict[str, Tensor]:
         return {name: site["value"].detach() for name, site in self.latents.items()}
@@ -155,6 +159,7 @@ def inspect_model(model: Model, call: Call, start: Start = default_start) -> Str
         attention,
         summed,
         call,
+        model,
     )
 
 

@@ -1,16 +1,19 @@
 """A Gaussian around a mode, and networks that are linearised there (Immer et al. 2021)."""
 
 from collections.abc import Mapping
-from functools import cached_property
 from typing import Any
 
 import torch
 from pyro.poutine.messenger import Messenger
 from torch import Tensor
 
+from pyrobnn.core.calls import Call
 from pyrobnn.core.data import copies
+from pyrobnn.core.threads import exclusive
 from pyrobnn.distributions.matrix_normal import noise_like
 from pyrobnn.engine.batching import Mapper
+from pyrobnn.posterior import pieces
+from pyrobnn.posterior.evaluator import Request
 from pyrobnn.posterior.posterior import Posterior
 from pyrobnn.posterior.sources import Draws, GaussianDraws, Parametric, Product, grouped, ungrouped
 from pyrobnn.primitives import sites
@@ -67,10 +70,6 @@ class LaplaceDraws(Parametric):
         self.constants = copies(constants)
         self._centres = blocks.example()
 
-    @cached_property
-    def _width(self) -> int:
-        return self.gaussian._width
-
     def handler(self, is_plan: bool) -> Messenger:
         # A plan follows draws through the network, which it cannot do inside a derivative.
         return _AtMode(self.constants, self._centres if self.is_linearised and not is_plan else {})
@@ -122,10 +121,26 @@ class LaplacePosterior(Posterior):
         """The estimate of log p(targets | inputs), for the whole training set."""
         return float(self._contents.settings["log_evidence"])
 
-    @torch.inference_mode(False)
+    @exclusive
     def output_moments(self, *inputs: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
-        """The linearised network's exact mean (rows, K) and covariance (rows, K, K)."""
-        source, call = self._source, self._call(inputs, kwargs)
+        """The linearised network's exact mean (rows, K) and covariance (rows, K, K).
+
+        `inputs` are as in `predict`, and like it this carries gradients if they require them.
+        """
+        parts = pieces.of(self, inputs, kwargs, Request(), 0, "unused")
+        has_grad = torch.is_grad_enabled()
+        with torch.inference_mode(False), torch.set_grad_enabled(has_grad):
+            mean, covariance = pieces.joined([self._output_moments(piece.call) for piece in parts])
+        return mean, covariance
+
+    def _output_moments(self, call: Call) -> tuple[Tensor, Tensor]:
+        source, tensors = self._source, call.flatten().tensors
+        keeps_graph = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+        options: Any = {
+            "retain_graph": True,
+            "create_graph": keeps_graph,
+            "materialize_grads": True,
+        }
         assert isinstance(source, LaplaceDraws)
         plan, rows, mapper = self._evaluator.plan(call), Rows(call), Mapper()
         if len(plan.outputs) != 1:
@@ -141,18 +156,15 @@ class LaplacePosterior(Posterior):
 
         means, covariances = [], []
         indices = torch.arange(rows.count, device=self._format.device)
-        for chunk in indices.split(max(_MOST_GRADIENTS // source._width, 1)):
+        for chunk in indices.split(max(_MOST_GRADIENTS // source.width, 1)):
             own = {n: v.expand(len(chunk), *v.shape).clone() for n, v in centres.items()}
             with torch.enable_grad():
                 leaves = [value.requires_grad_() for value in own.values()]
                 outputs = mapper(of_row, (own, chunk[:, None]))
-                slopes = (
-                    torch.autograd.grad(total, leaves, retain_graph=True, materialize_grads=True)
-                    for total in outputs.sum(0)
-                )
+                slopes = (torch.autograd.grad(total, leaves, **options) for total in outputs.sum(0))
                 roots = [_whitened(source.gaussian, dict(zip(own, g, strict=True))) for g in slopes]
             root = torch.stack(roots, 1)
-            means.append(outputs.detach())
+            means.append(outputs if keeps_graph else outputs.detach())
             covariances.append(root @ root.mT)
         return torch.cat(means), torch.cat(covariances)
 

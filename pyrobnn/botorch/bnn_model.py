@@ -1,0 +1,148 @@
+"""A Bayesian network as the surrogate of Bayesian optimisation."""
+
+import copy
+from typing import Any, Self
+
+import torch
+from botorch.models.model import Model
+from torch import Tensor
+
+from pyrobnn.botorch.posterior_model import Functions, PosteriorModel
+from pyrobnn.botorch.surrogate import Chains, Surrogate
+from pyrobnn.core import checks, data
+from pyrobnn.core.devices import precise
+from pyrobnn.core.randomness import random_integer, seeded
+from pyrobnn.errors import NotFittedError
+from pyrobnn.posterior.evaluator import Request
+
+
+class BNNModel(PosteriorModel):
+    """A BoTorch model that scales its own data, and samples a small network's posterior.
+
+    Args:
+        train_X: The points that have been evaluated, (rows, d), in any units.
+        train_Y: Their values, (rows, objectives) or (rows,). BoTorch maximises.
+        train_Yvar: The variances of their noise, if known. By default the noise is inferred.
+        bounds: The search space, (2, d). By default inputs are scaled by the range of the data.
+        effort: A factor on the number of the sampler's steps.
+        seed: Repeats the fit and its updates. By default it comes from torch's generator.
+
+    Attributes:
+        posterior_: The `Posterior` of the last fit or update, in standardised units.
+
+    Example:
+        >>> model = BNNModel(train_X, train_Y).fit()
+        >>> acquisition = qLogNoisyExpectedImprovement(model, X_baseline=model.train_X)
+        >>> new_X, _ = optimize_acqf(acquisition, bounds, q=2, num_restarts=8, raw_samples=256)
+        >>> model.update(new_X, experiment(new_X))
+    """
+
+    def __init__(
+        self,
+        train_X: Any,
+        train_Y: Any,
+        train_Yvar: Any = None,
+        *,
+        bounds: Any = None,
+        effort: float = 1.0,
+        seed: int | None = None,
+    ) -> None:
+        Model.__init__(self)
+        self.train_X, self.train_Y, self.train_Yvar = _tables(train_X, train_Y, train_Yvar)
+        self._num_outputs, self._effort = self.train_Y.shape[1], checks.positive("effort", effort)
+        self._bounds = None if bounds is None else _checked_bounds(bounds, self.train_X)
+        seed = random_integer(2**62) if seed is None else checks.count("seed", seed, minimum=0)
+        self._seed, self._chains = seed, list[Chains]()
+
+    def fit(self) -> Self:
+        """Sample the posterior from scratch, and return this model."""
+        with seeded(self._seed):
+            shape = self.train_X.shape[1], self.num_outputs
+            chains = Chains(Surrogate(*shape, self.train_Yvar is None), self._effort)
+        return self._follow(chains, self.train_X, self.train_Y, self.train_Yvar)
+
+    def update(self, X: Any, Y: Any, Yvar: Any = None) -> Self:
+        """Add evaluations, go on from the last fit, and return this model.
+
+        Args:
+            X: The new points alone, (rows, d).
+            Y: Their values.
+            Yvar: Their noise variances, if the model was built with `train_Yvar`.
+        """
+        if (Yvar is None) != (self.train_Yvar is None):
+            raise ValueError("Give Yvar if, and only if, the model was built with train_Yvar.")
+        new, old = _tables(X, Y, Yvar), (self.train_X, self.train_Y, self.train_Yvar)
+        if (found := [t.shape[1] for t in new[:2]]) != (wanted := [t.shape[1] for t in old[:2]]):
+            raise ValueError(f"X and Y must have {wanted} columns, as at first; they have {found}.")
+        x, y, variance = (
+            None if a is None else torch.cat([a, b.to(a)]) for a, b in zip(old, new, strict=True)
+        )
+        return self._follow(self._fitted(), x, y, variance)
+
+    def condition_on_observations(self, X: Any, Y: Any, noise: Any = None) -> "BNNModel":
+        """As `update`, but it returns a new model and leaves this one as it is."""
+        return copy.deepcopy(self).update(X, Y, noise)
+
+    def _fitted(self) -> Chains:
+        if not self._chains:
+            raise NotFittedError("This BNNModel has not been fitted; call fit() first.")
+        return self._chains[0]
+
+    def _follow(self, chains: Chains, x: Any, y: Any, variance: Any) -> Self:
+        """It changes nothing unless the sampler succeeds."""
+        lower, upper = x.aminmax(dim=0) if self._bounds is None else self._bounds
+        x_scaling = (lower + upper) / 2, _or_one((upper - lower) / 2)
+        y_scaling = y.mean(0), _or_one(y.std(0, correction=0))
+        noise = torch.zeros_like(y) if variance is None else variance / y_scaling[1].square()
+        scaled = (x - x_scaling[0]) / x_scaling[1], (y - y_scaling[0]) / y_scaling[1], noise
+        inputs, *rest = (table.float().cpu() for table in scaled)
+        with (
+            seeded((self._seed + len(x)) % 2**62),
+            torch.inference_mode(False),
+            torch.enable_grad(),
+        ):
+            self.posterior_ = chains.follow(inputs, *rest)
+        self._functions = Functions(self.posterior_, Request.of(), 0, inputs[:1])
+        self.train_X, self.train_Y, self.train_Yvar, self._chains = x, y, variance, [chains]
+        self._x_scaling, self._y_scaling = x_scaling, y_scaling
+        return self
+
+    def _draws_at(self, points: Tensor) -> tuple[Tensor, Tensor]:
+        self._fitted()
+        (centre, reach), (mean, spread) = self._x_scaling, self._y_scaling
+        if points.shape[-1] != len(centre):
+            raise ValueError(f"The model takes {len(centre)} inputs; X has {points.shape[-1]}.")
+        values, noise = self._functions((points.to(centre) - centre) / reach)
+        noise = noise * spread.square()
+        if self.train_Yvar is not None:
+            noise = self.train_Yvar.mean(0).expand_as(noise)  # as in BoTorch's own models
+        return (mean + spread * values).to(points.device), noise.to(points.device)
+
+
+def _tables(x: Any, y: Any, variance: Any) -> Any:
+    named = {"X": x, "Y": y} | ({} if variance is None else {"Yvar": variance})
+    tables = {}
+    for name, given in named.items():
+        table = precise(data.as_tensor(given, name).detach()).clone()
+        data.check_values(table, name)
+        tables[name] = table[:, None] if table.dim() == 1 else table
+    shapes = {name: tuple(table.shape) for name, table in tables.items()}
+    if {(len(shape), *shape[:1]) for shape in shapes.values()} != {(2, *shapes["X"][:1])}:
+        raise ValueError(f"X must be (rows, d), and Y (rows, objectives); got {shapes}.")
+    if variance is not None and (shapes["Yvar"] != shapes["Y"] or (tables["Yvar"] < 0).any()):
+        raise ValueError(f"Yvar needs a variance, not negative, for each entry of Y; got {shapes}.")
+    return tables["X"], tables["Y"], tables.get("Yvar")
+
+
+def _checked_bounds(given: Any, x: Tensor) -> Tensor:
+    bounds = data.as_tensor(given, "bounds").to(x)
+    data.check_values(bounds, "bounds")
+    if bounds.shape != (2, x.shape[1]) or (bounds[0] > bounds[1]).any():
+        raise ValueError(
+            f"bounds needs the shape (2, {x.shape[1]}), with the lower ends first; got {given!r}."
+        )
+    return bounds
+
+
+def _or_one(spread: Tensor) -> Tensor:
+    return spread.where(spread > 0, 1.0)
