@@ -22,6 +22,8 @@ from pyrobnn import evaluation, guides, likelihoods, priors, selection
 
 BASE = "sentence-transformers/all-MiniLM-L6-v2"
 EPOCHS, RATE, DRAWS = 4, 3e-3, 32
+SCALE = 0.01  # of 0.1, 0.03 and 0.01, the best for Laplace on 320 validation rows
+LAPLACE = {"num_steps": 0, "information": "sampled", "compile": False, "seed": 0}
 FOLDER = RESULTS / "lora"
 
 tokenizer = AutoTokenizer.from_pretrained(BASE)
@@ -90,26 +92,44 @@ def tempered():
     return evaluation.temperature_scaled(plain(), loader("val"))
 
 
-def laplace():
-    model = pyrobnn.BNN(fine_tuned(), priors.Normal(1.0), likelihoods.Categorical())
-    options = {"num_steps": 0, "information": "sampled", "compile": False, "seed": 0}
-    batches = loader("train", shuffle=True)
+def adapters(prior):
+    return pyrobnn.BNN(fine_tuned(), prior, likelihoods.Categorical())
+
+
+def laplace_by_evidence():
+    model, batches = adapters(priors.Normal(1.0)), loader("train", shuffle=True)
     return kept(
-        "laplace", model, lambda: selection.learn_prior(model, batches, **options).posterior
+        "laplace", model, lambda: selection.learn_prior(model, batches, **LAPLACE).posterior
     )
 
 
-def mean_field():
-    model = pyrobnn.BNN(fine_tuned(), priors.Normal(1.0), likelihoods.Categorical())
+def laplace_by_validation():
+    model, options = adapters(priors.Pretrained(SCALE)), dict(LAPLACE)
+    laplace = pyrobnn.Laplace(model, information=options.pop("information"))
+    return kept(
+        "laplace_near", model, lambda: laplace.fit(loader("train", shuffle=True), **options)
+    )
+
+
+def mean_field(name, prior, rate):
+    model = adapters(prior)
 
     def fit():
         guide = guides.AutoMeanField(model, "local")
-        optim = pyro.optim.Adam(lambda name: {"lr": 1e-2 if "rho" in name else 1e-3})
+        optim = pyro.optim.Adam(lambda name: {"lr": 1e-2 if "rho" in name else rate})
         svi = pyrobnn.SVI(model, guide, optim, compile=False)
         svi.fit(loader("train", shuffle=True), epochs=2, seed=0)
         return guide.posterior()
 
-    return kept("mean_field", model, fit)
+    return kept(name, model, fit)
+
+
+def guide_with_a_wide_prior():
+    return mean_field("mean_field", priors.Normal(1.0), 1e-3)
+
+
+def guide_near_the_adapters():
+    return mean_field("mean_field_near", priors.Pretrained(SCALE), 1e-4)
 
 
 def scores(method, split):
@@ -131,7 +151,8 @@ if __name__ == "__main__":
     split = "val" if "validation" in sys.argv else "test"
     names = ("accuracy", "log_likelihood", "calibration_error", "total", "epistemic")
     header("Method", "Accuracy", "Log-likelihood", "Calibration", "ROC, entropy", "ROC, epistemic")
-    for method in (plain, tempered, laplace, mean_field):
+    bayesian = laplace_by_evidence, laplace_by_validation, guide_with_a_wide_prior
+    for method in (plain, tempered, *bayesian, guide_near_the_adapters):
         name = method.__name__
         found = remembered(f"lora/{name}-{split}", lambda method=method: scores(method, split))
         row(name, *(f"{found[score]:.3f}" if score in found else "" for score in names))

@@ -94,17 +94,21 @@ class Guide(AutoGuide):
                 "This guide has lost its model, which could not be copied or pickled with it. Use "
                 "Posterior.from_guide(model, guide)."
             )
-        if self.prototype_trace is None and holds_loader(data):
-            Call.of_batch(self.model, next(iter(data[0])), {})(self._setup_prototype)
-        elif self.prototype_trace is None and (data or kwargs):
-            self._setup_prototype(*data, **{k: v for k, v in kwargs.items() if k != "num_samples"})
-        elif self.prototype_trace is None and self._loaded_inputs and declared_targets(self.model):
-            with forked_random_state():
-                as_call(self.model, made_up(self._loaded_inputs))(self._setup_prototype)
+        if self.prototype_trace is None:
+            self._setup_from(data, {k: v for k, v in kwargs.items() if k != "num_samples"})
         if hasattr(whole, "source_for"):  # its draws are stored
             size = sum(site["value"].numel() for site in self._latents.values()) or 1
             kwargs.setdefault("num_samples", min(max(_MOST_STORED // size, 32), 1000))
         return Posterior.from_guide(whole.model, whole, *data, **kwargs)
+
+    def _setup_from(self, data: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if holds_loader(data):
+            Call.of_batch(self.model, next(iter(data[0])), kwargs)(self._setup_prototype)
+        elif data or kwargs:
+            self._setup_prototype(*data, **kwargs)
+        elif self._loaded_inputs and declared_targets(self.model):
+            with forked_random_state():
+                as_call(self.model, made_up(self._loaded_inputs))(self._setup_prototype)
 
     def draw_source(self) -> Source:
         """Coherent draws of all sites, as a snapshot."""

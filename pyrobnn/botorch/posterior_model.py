@@ -18,6 +18,7 @@ from pyrobnn.posterior.module import FixedDraws
 from pyrobnn.target.inputs import made_up
 
 _DRAWN_ROWS = 2**16  # draws times rows, in one call of the network
+_MOST_REPEATS = 384  # of a few draws with unequal weights, in all
 
 
 class PosteriorModel(Model):
@@ -144,7 +145,8 @@ class Functions:
         draws = FixedDraws(self._posterior, self._request, self._seed, read)
         module = draws.module_like(self._example.expand(2, *self._example.shape[1:]))
         weights, device = found[-1].detach().cpu().double(), next(module.buffers()).device
-        levels = (torch.arange(len(weights)).double() + 0.5) / len(weights)
+        count = len(weights) if weights.min() == weights.max() else max(len(weights), _MOST_REPEATS)
+        levels = (torch.arange(count).double() + 0.5) / count
         index = torch.searchsorted(weights.cumsum(0)[:-1], levels)
         return module.to(widest(device)), index.to(device)
 

@@ -16,17 +16,17 @@ from pyrobnn.posterior import Posterior
 from pyrobnn.primitives import sites
 
 _CHAINS, _DRAWS_OF_A_CHAIN = 8, 16
-_WARM_UP, _THINNING, _ENERGY_VARIANCE = 160, 20, (0.2, 0.02)
-_ROUNDS_OF_A_FIT = 5
+_WARM_UP, _THINNING, _ENERGY_VARIANCE = 160, 20, (0.01, 0.003)
+_ROUNDS_OF_A_FIT = 6
 _ROW_BLOCK = 64
 _UNITS = 16  # of each kind
 # For targets of unit variance. Without a floor, exact values would leave the sampler no room.
-_LEAST_NOISE, _USUAL_NOISE = 0.01, 0.02
+_LEAST_NOISE, _USUAL_NOISE = 0.01, 0.03
 _PRIOR = {name: priors.Normal(1.0) for name in ("log_*", "centres")} | {"*": priors.Normal()}
 
 
 class Network(nn.Module):
-    """A layer of Gaussian bumps, read by a linear layer and by a hidden one.
+    """A quadratic trend, and a layer of Gaussian bumps that a linear and a hidden layer read.
 
     Half of the bumps are ridges, which carry trends across the space, and half are blobs with a
     width along each input, which can fit a narrow peak. Each input has an inferred relevance, as a
@@ -39,13 +39,14 @@ class Network(nn.Module):
         self.log_gains = nn.Parameter(torch.zeros(3))
         self.ridges, self.hidden = nn.Linear(inputs, _UNITS), nn.Linear(2 * _UNITS, _UNITS)
         self.last, self.direct = nn.Linear(_UNITS, outputs), nn.Linear(2 * _UNITS, outputs)
+        self.trend = nn.Linear(2 * inputs, outputs, bias=False)
         self.inverse_widths = nn.Parameter(torch.ones(_UNITS, inputs))
         self.centres = nn.Parameter(torch.zeros(_UNITS, inputs))
 
     def forward(self, x: Tensor) -> Tensor:
         """`x` lies in about [-1, 1]. The factors set the priors' scales for that range."""
-        gains = (0.4 * self.log_gains).exp()
-        scale = 2 * (0.4 * self.log_relevance).exp() * gains[0]
+        gains = (0.6 * self.log_gains).exp()
+        scale = 1.6 * (0.4 * self.log_relevance).exp() * gains[0]
         ridges = F.linear(x, self.ridges.weight * scale, 2 * self.ridges.bias).square()
         precision, centres = (self.inverse_widths * scale).square(), 0.7 * self.centres
         # The sum of precision * (x - centres)², as matrix products.
@@ -53,7 +54,7 @@ class Network(nn.Module):
         blobs = blobs - F.linear(x, 2 * precision * centres)
         bumps = (-0.5 * torch.cat([ridges, blobs], -1)).exp()
         hidden = F.silu(F.linear(bumps, self.hidden.weight * gains[1], self.hidden.bias))
-        direct: Tensor = self.direct(bumps) * gains[2]
+        direct: Tensor = 2 * gains[2] * self.direct(bumps) + self.trend(torch.cat([x, x * x], -1))
         return direct + F.linear(hidden, self.last.weight * gains[2], self.last.bias)
 
 
@@ -69,11 +70,25 @@ class Surrogate(nn.Module):
         mean = self.net(x)
         if self.infers_noise:
             usual = mean.new_full(mean.shape[-1:], _USUAL_NOISE)
-            prior = dist.LogNormal(usual.log(), 1.0).to_event(1)
-            variance = sites.sample_global("noise", prior, {sites.START: 5 * usual})[0].square()
+            prior = dist.LogNormal(usual.log(), 1.3).to_event(1)
+            variance = pyro.sample("noise", prior).square()
         normal = dist.Normal(mean, (variance + _LEAST_NOISE**2) ** 0.5).to_event(1)
         with pyro.plate(sites.DATA_PLATE, len(x)):
             return pyro.sample("y", normal.mask(in_use), obs=y)
+
+    def gentle_starts(self, count: int) -> dict[str, Tensor]:
+        """Smooth, flat functions under much noise. From prior draws, chains keep wild ones."""
+        starts = {}
+        for name, value in self.net.module.named_parameters():
+            is_weight = value.dim() == 2 and name != "centres"
+            spread = math.sqrt(2 / value.shape[1]) if is_weight else 1.0
+            is_small = name.startswith(("log_", "last", "direct", "trend"))
+            starts[name] = (
+                (0.1 if is_small else 1) * spread * value.new_empty(count, *value.shape).normal_()
+            )
+        starts["log_gains"][:, 0] -= 1
+        noise = torch.full_like(starts["last.bias"], 0.5)
+        return starts | ({"noise": noise} if self.infers_noise else {})
 
 
 class Chains:
@@ -112,6 +127,6 @@ class Chains:
             max(math.ceil(self._effort * _WARM_UP), 100),
             num_chains=_CHAINS,
             thinning=math.ceil(self._effort * _THINNING),
-            init=self._last or "prior",
+            init=self._last or self._model.gentle_starts(_CHAINS),
             progress=False,
         )

@@ -11,6 +11,14 @@ from torch.distributions import constraints
 from torch.distributions.utils import broadcast_all
 
 
+def student_variance(student: Any) -> Tensor:
+    """Torch's own formula selects by a mask, which a graph cannot record."""
+    df = student.df
+    unbounded = torch.full_like(df, torch.inf).masked_fill(df <= 1, torch.nan)
+    finite = student.scale.square() * df / (df - 2).where(df > 2, 1.0)
+    return torch.where(df > 2, finite, unbounded)
+
+
 class SharedStudentT(dist.StudentT):
     """Computes its normalising constant once for each `df`, and not once for each row."""
 
@@ -90,7 +98,8 @@ class StudentTPair(dist.TorchDistribution):
     def variance(self) -> Tensor:
         first, second = self.components()
         between = self.share * (1 - self.share) * (self.gap * self.scale).square()
-        return between + (1 - self.share) * first.variance + self.share * second.variance
+        within = (1 - self.share) * student_variance(first) + self.share * student_variance(second)
+        return between + within
 
     def log_prob(self, value: Tensor) -> Tensor:
         first, second = (component.log_prob(value) for component in self.components())

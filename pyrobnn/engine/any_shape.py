@@ -48,6 +48,10 @@ class ResizableGraph:
         if len({len(nodes) for nodes, _ in tables}) > 1:
             raise UntraceableError("its operations depend on the size, as in a loop over rows")
         self.nodes, self.captured = tables[0]
+        results: Any = (nodes[-1].args[0] for nodes, _ in tables[:2])
+        shapes = ([n.meta["example"].shape for n in own] for own in zip(*results, strict=True))
+        # For each result, the axes that follow the first size.
+        self.row_axes = [[a for a, n in enumerate(s[0]) if n != s[-1][a]] for s in shapes]
         self.arguments = first.graph.find_nodes(op="placeholder")[: -len(first.captured) or None]
         self._formulas: dict[fx.Node, list[Any]] = {}
         for nodes in zip(*(nodes for nodes, _ in tables), strict=True):
@@ -109,6 +113,11 @@ class ResizableGraph:
                 )
             if target in (aten.reshape.default, aten.expand.default):  # `jit.trace` follows these
                 new[node] = graph.call_method(target.__name__.partition(".")[0], args[:2])
+            elif target is aten.arange.default:
+                new[node] = graph.call_function(torch.arange, args, dict(kwargs))
+            elif target is aten.index.Tensor:  # a pickled module is traced again, and this can be
+                index = tuple(slice(None) if part is None else part for part in args[1])
+                new[node] = graph.call_method("__getitem__", (args[0], index))
             else:
                 new[node] = graph.call_function(target, args, dict(kwargs))
         results: Any = self.nodes[-1].args[0]
@@ -119,6 +128,7 @@ def _tidied(recording: Recording) -> tuple[list[fx.Node], dict[fx.Node, Tensor]]
     """The nodes that matter, and the captured tensors among them."""
     graph = recording.graph
     skip_idle_operations(graph)
+    _spell_out_means(graph)
     graph.eliminate_dead_code(has_effect)
     inputs = graph.find_nodes(op="placeholder")
     held = dict(
@@ -126,6 +136,16 @@ def _tidied(recording: Recording) -> tuple[list[fx.Node], dict[fx.Node, Tensor]]
     )
     nodes = [node for node in graph.nodes if node not in held or node.users]
     return nodes, {node: tensor for node, tensor in held.items() if node.users}
+
+
+def _spell_out_means(graph: fx.Graph) -> None:
+    """An exporter names a value after its operator, and "mean" must stay free for an output."""
+    for node in [n for n in graph.nodes if n.target in (aten.mean.dim, aten.mean.default)]:
+        before, after = (n.meta["example"].shape.numel() for n in (node.all_input_nodes[0], node))
+        total = aten.sum.dim_IntList if node.target is aten.mean.dim else aten.sum.default
+        with graph.inserting_before(node):
+            summed = graph.call_function(total, node.args, node.kwargs)
+        node.target, node.args, node.kwargs = aten.div.Tensor, (summed, before // after), {}
 
 
 def _is_same(tensor: Tensor | None, like: Tensor) -> bool:

@@ -24,11 +24,13 @@ def plain_module(
     free: Sequence[Axes],
     results: Sequence[str],
     like: TensorFormat,
+    unit: int = 1,
 ) -> fx.GraphModule:
     """Its `forward` takes those arguments of `call` that hold tensors, and returns a dict.
 
     The `free` axes may have any length. What the graph has captured becomes its buffers, and the
-    types and devices in it follow them, so that `to` works.
+    types and devices in it follow them, so that `to` works. The graph takes the first free axes
+    in blocks of `unit`, so the module fills the last block with repeats and cuts its results.
     """
     graph, root = fx.Graph(), nn.Module()
 
@@ -66,9 +68,22 @@ def plain_module(
             if tensor.is_floating_point():
                 node = graph.call_method("to", (node, constant(tensor.dtype)))
         inputs.append(node)
-    graph.output(
-        dict(zip(results, recorded.copy_into(graph, inputs, sizes, constant), strict=True))
-    )
+    if unit == 1:
+        found = recorded.copy_into(graph, inputs, sizes, constant)
+    else:
+        rows: Any = fx.Proxy(sizes[0])
+        blocks = (rows + unit - 1) // unit
+
+        def places(count: fx.Node) -> fx.Node:
+            return graph.call_function(torch.arange, (count,), {"device": attribute("device")})
+
+        padded = graph.call_method("clamp", (places((blocks * unit).node), 0, (rows - 1).node))
+        for place, axis in (pair for pair in free[0] if inputs[pair[0]] is not None):
+            inputs[place] = graph.call_method("index_select", (inputs[place], axis, padded))
+        found = recorded.copy_into(graph, inputs, [blocks.node, *sizes[1:]], constant)
+        for place, axis in ((p, a) for p, axes in enumerate(recorded.row_axes) for a in axes):
+            found[place] = graph.call_method("index_select", (found[place], axis, places(sizes[0])))
+    graph.output(dict(zip(results, found, strict=True)))
     return fx.GraphModule(root.eval(), graph, "PosteriorModule")
 
 

@@ -133,6 +133,8 @@ class _Recorder(torch_private.DispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if func.namespace == "profiler":
+            return func(*args, **kwargs)
         if func is aten.lift_fresh.default:
             return self._literal(args[0])
         if func is aten.normal.Tensor_Tensor and _is_plain_draw(args, kwargs):

@@ -80,13 +80,16 @@ class _Rewriter(fx.Transformer):
         return self.call_function(operator, args, kwargs)
 
 
+_KEEP_VALUES = (aten.reshape.default, aten.expand.default, aten.squeeze.dim, aten.squeeze.dims)
+
+
 def skip_idle_operations(graph: fx.Graph) -> None:
     """`vmap` leaves many that change nothing, and each costs as much as a small product."""
     relax_views(graph)
     writes = any(map(_may_write, graph.nodes))  # a product is a copy, which may then matter
     for node in graph.nodes:
         is_product_with_one = node.target is aten.mul.Scalar and node.args[1] == 1 and not writes
-        if node.target in (aten.reshape.default, aten.expand.default) or is_product_with_one:
+        if node.target in _KEEP_VALUES or is_product_with_one:
             source = node.all_input_nodes[0]
             before, after = source.meta["example"], node.meta["example"]
             if (before.shape, before.dtype) == (after.shape, after.dtype):

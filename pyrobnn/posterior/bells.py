@@ -19,8 +19,9 @@ from pyrobnn.posterior.families import special
 
 _AT_ONCE = 2**16  # numbers, which stay in the processor's cache
 _MOST_STEPS = 200
+_ENTRIES_THAT_REPAY = 50  # a table
 _FINEST = 1e-12  # relative
-_NODES_PER_UNIT, _NODES = 24, 205  # up to 8.5, where a tail is below 1e-17
+_NODES_PER_UNIT, _NODES = 48, 409  # up to 8.5, where a tail is below 1e-17
 
 
 class Bells(NamedTuple):
@@ -67,7 +68,9 @@ class Bells(NamedTuple):
 def quantiles(bells: Bells, tail: float, signs: Sequence[int]) -> Tensor:
     """(signs, entries): for the sign 1 that of the level `tail`, and for -1 that of 1 - `tail`."""
     (components, count), df = bells.loc.shape, bells.df
-    has_table = df is not None and df.shape[1] == 1 and count > _NODES / 2 and bool(df.amin() >= 1)
+    has_table = (
+        df is not None and df.shape[1] == 1 and count > _ENTRIES_THAT_REPAY and bool(df.amin() >= 2)
+    )
     curve = _Curve(_StudentTable(df) if has_table and df is not None else None)
     gaussian = widest = usual = NormalDist().inv_cdf(tail)
     if df is not None:

@@ -69,6 +69,10 @@ class Evaluator:
         self._plans: dict[Hashable, _Planned] = {}
         self._programs: dict[CompileMode, Program] = {}
 
+    def without_plans(self) -> "Evaluator":
+        model, source, example, temperatures = vars(self._setting).values()
+        return Evaluator(model, example, self._training, temperatures, source)
+
     def plan(self, call: Call, redraw: Redraw = _ONLY_DRAWS) -> Plan:
         return self._planned(call, redraw).plan
 

@@ -11,7 +11,7 @@ from torch import distributions as td
 
 from pyrobnn.core.threads import exclusive
 from pyrobnn.distributions.evidential import EvidentialStudentT
-from pyrobnn.distributions.student_t import StudentTPair
+from pyrobnn.distributions.student_t import StudentTPair, student_variance
 from pyrobnn.distributions.zero_inflated import ZeroInflated
 from pyrobnn.primitives import masking, sites
 
@@ -97,7 +97,15 @@ def variance_parts(distribution: Any) -> tuple[Tensor, Tensor]:
     """The part of its variance that the distribution puts down to ignorance, and the noise."""
     if isinstance(distribution, EvidentialStudentT):
         return distribution.variance_of_mean, distribution.noise_variance
-    return torch.zeros_like(distribution.variance), distribution.variance
+    variance = variance_of(distribution)
+    return torch.zeros_like(variance), variance
+
+
+def variance_of(distribution: Any) -> Tensor:
+    if type(distribution).variance is td.StudentT.variance:
+        return student_variance(distribution)
+    variance: Tensor = distribution.variance
+    return variance
 
 
 @exclusive

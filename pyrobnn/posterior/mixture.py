@@ -108,7 +108,8 @@ class Mixture(Posterior):
         count = len([*self._in_use()])
         if seed is None:
             return [None] * count
-        return [(checks.count("seed", seed, minimum=0) * count + n) % 2**63 for n in range(count)]
+        # Torch's generator reads only the low 32 bits, so neighbouring seeds must differ there.
+        return [checks.count("seed", seed, minimum=0) + 2_654_435_761 * n for n in range(count)]
 
     def _seeded_leaves(self, seed: int) -> list[tuple[Posterior, int]]:
         pairs = zip(self._in_use(), self._seeds(seed), strict=True)

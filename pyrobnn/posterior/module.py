@@ -1,5 +1,6 @@
 """A posterior with fixed draws, as a plain `nn.Module`."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from itertools import combinations
@@ -62,6 +63,7 @@ class FixedDraws:
     ) -> None:
         self._posterior, self._request, self._read, self._before = posterior, request, read, before
         self._leaves = posterior._seeded_leaves(seed)
+        self._evaluators = [leaf._evaluator.without_plans() for leaf, _ in self._leaves]
         self._draws: dict[int, Draws] = {}
         self._results: list[str] = []
         self._format = self._leaves[0][0]._format
@@ -103,17 +105,25 @@ class FixedDraws:
         raise errors[-1]
 
     def _recorded(self, call: Call, free: Sequence[Axes], length: int, other: int) -> nn.Module:
-        sizes = [length] * len(free)
-        calls = [_resized(call, free, sizes)]
-        calls += [
-            _resized(call, free, [*sizes[:n], other, *sizes[n + 1 :]]) for n in range(len(free))
-        ]
+        sizes, count = [length] * len(free), len(free)
+        unit = self._subsample_size(_resized(call, free, sizes)) if free else 1
+        trials = [sizes, *([*sizes[:n], other, *sizes[n + 1 :]] for n in range(count))]
+        calls = [_resized(call, free, [*(n * unit for n in own[:1]), *own[1:]]) for own in trials]
         first, *others = map(self._recording, calls)
-        graph = ResizableGraph(first, others, sizes, [other] * len(free))
-        module = plain_module(graph, calls[0], free, self._results, self._format)
+        graph = ResizableGraph(first, others, sizes, [other] * count)
+        module = plain_module(graph, calls[0], free, self._results, self._format, unit)
         for size in _CHECKED_LENGTHS if free else ():
             self._check(module, _resized(call, free, [size, *[other + 2] * (len(free) - 1)]))
         return module
+
+    def _subsample_size(self, call: Call) -> int:
+        """A plate that draws its own subsample goes through the rows in blocks of this size."""
+        own = self._before(call)
+        plans = (
+            evaluator.plan(leaf._call(own.args, own.kwargs), self._request.redraw)
+            for (leaf, _), evaluator in zip(self._leaves, self._evaluators, strict=True)
+        )
+        return math.lcm(*(blocks.shape[1] for p in plans for blocks in p.plates.blocks.values()))
 
     def _recording(self, call: Call) -> Recording:
         function, tensors = self._function(call), call.flatten().tensors
@@ -149,11 +159,11 @@ class FixedDraws:
     def _predictor(self, index: int, example: Call) -> tuple[Predictor, int]:
         (leaf, seed), request = self._leaves[index], self._request
         prepared = leaf._call(example.args, example.kwargs)
-        name, count = leaf._resolved(prepared, request)
-        task = leaf._evaluator.task(prepared, [name], False, request.redraw)[0]
+        plan = self._evaluators[index].plan(prepared, request.redraw)
+        (name, count), source = leaf._resolved(plan, request), leaf._source
+        task = self._evaluators[index].task(prepared, [name], False, request.redraw)[0]
         if not task.is_stackable:
             raise UntraceableError(f"the distribution of {name!r} cannot be built from tensors")
-        plan, source = leaf._evaluator.plan(prepared, request.redraw), leaf._source
         size = (plan.total_shared + count * plan.total_per_draw) * self._format.dtype.itemsize
         what, advice = f"A module of {count:,} draws", "Pass a smaller num_samples."
         require_memory(size, self._format.device, what, advice)
@@ -165,6 +175,7 @@ class FixedDraws:
 
         def predictor(call: Call) -> Prediction:
             own = prepared.with_tensors(leaf._format.convert(call.flatten().tensors, "the input"))
+            plan.plates.renew_blocks()  # so that a recording computes them
             values = at_draws(task, mapper, own, draws, count)
             return task.results(dict(zip(task.keys, values, strict=True))).predictions[name]
 

@@ -28,7 +28,8 @@ if TYPE_CHECKING:
 # What becomes of a batch's targets: the model gets them, may get them, or they are handed back.
 Targets = Literal["observed", "unused", "apart"]
 
-_MOST_RESULTS, _LARGEST_ACTIVATION = 2**24, 2**24  # numbers, in one piece
+# In numbers, for one piece.
+_MOST_RESULTS, _LARGEST_ACTIVATION, _SMALL_ACTIVATION = 2**24, 2**24, 2**18
 _FEWEST_TO_CUT, _MOST_TO_TRY, _ROWS_TO_COMPARE = 32, 2048, 8
 _LABELS = ("y", "labels", "label")
 
@@ -194,7 +195,10 @@ def _of_loader(
             yield from flushed()
             waiting, count = [], 0
         if own != kind:
-            kind, most = own, _rows_that_fit(leaf, prepared(tree).call, rows, request, draws, rows)
+            # Past what repays the drawing, a larger piece only crowds out draws.
+            largest = min(max(_SMALL_ACTIVATION, 4 * leaf._source.width), _LARGEST_ACTIVATION)
+            fitting = _rows_that_fit(leaf, prepared(tree).call, rows, request, draws, largest)
+            kind, most = own, min(max(fitting[0], rows), fitting[1])
         waiting, count = [*waiting, tree], count + rows
     yield from flushed() if waiting else ()
 
@@ -206,7 +210,7 @@ def _of_arrays(leaf: "Posterior", whole: Piece, request: Request, draws: int) ->
         most = tried = min(rows.count, _MOST_TO_TRY)
         if rows.count > _FEWEST_TO_CUT:
             trial = whole.call if tried == rows.count else rows.take(slice(tried := tried // 8))
-            most = _rows_that_fit(leaf, trial, tried, request, draws, 1)
+            most = min(_rows_that_fit(leaf, trial, tried, request, draws, _LARGEST_ACTIVATION))
         y = None if whole.y is None else data.as_tensor(whole.y, "y")
         is_cut = most < rows.count and (y is None or y.shape[:1] == (rows.count,))
         is_cut = is_cut and _has_independent_rows(leaf, rows, request)
@@ -221,13 +225,12 @@ def _of_arrays(leaf: "Posterior", whole: Piece, request: Request, draws: int) ->
 
 @exclusive
 def _rows_that_fit(
-    leaf: "Posterior", call: Call, rows: int, request: Request, draws: int, fewest: int
-) -> int:
-    """The activations of the `fewest` rows are taken to fit."""
+    leaf: "Posterior", call: Call, rows: int, request: Request, draws: int, largest: int
+) -> tuple[int, int]:
+    """How many keep an activation within `largest`, and how many keep the results in bounds."""
     plan = leaf._evaluator.plan(call, request.redraw)
-    by_activations = _LARGEST_ACTIVATION * rows // plan.largest_activation
     by_results = _MOST_RESULTS * rows // max(draws * plan.result_size, 1)
-    return max(min(max(by_activations, fewest), by_results), 1)
+    return max(largest * rows // plan.largest_activation, 1), max(by_results, 1)
 
 
 def _has_independent_rows(leaf: "Posterior", rows: Rows, request: Request) -> bool:

@@ -21,7 +21,7 @@ from pyrobnn.engine.program import CompileMode, check_mode
 from pyrobnn.posterior import conversion, given_predictions, module, pieces, shares, storage
 from pyrobnn.posterior.evaluator import Evaluator, Request
 from pyrobnn.posterior.export import Export
-from pyrobnn.posterior.plan import Redraw, Training, patterns_of
+from pyrobnn.posterior.plan import Plan, Redraw, Training, patterns_of
 from pyrobnn.posterior.prediction import Prediction
 from pyrobnn.posterior.report import Evidence, ExportOptions, Report, diagnosis, exported
 from pyrobnn.posterior.sources import Draws
@@ -204,8 +204,10 @@ class Posterior:
         self, call: Call, request: Request, seed: int | None, mode: CompileMode
     ) -> Prediction:
         with seeded(seed):
-            name, count = self._resolved(call, request)
-            self._evaluator.plan(call, request.redraw).warn_of_training_rows()
+            name, count = self._resolved(
+                plan := self._evaluator.plan(call, request.redraw), request
+            )
+            plan.warn_of_training_rows()
             options: Any = {"redraw": request.redraw, "chunk_size": request.chunk_size}
             blocks = self._source.random_blocks(count)
             results = self._evaluator.run(call, blocks, count, [name], compile=mode, **options)
@@ -213,9 +215,8 @@ class Posterior:
                 self._warm.note(call, request, name, count)
         return results.predictions[name]
 
-    def _resolved(self, call: Call, request: Request) -> tuple[str, int]:
+    def _resolved(self, plan: Plan, request: Request) -> tuple[str, int]:
         """The site to predict, and the number of draws."""
-        plan = self._evaluator.plan(call, request.redraw)
         name = plan.choose_site(request.site)
         is_random = plan.samples_afresh or plan.draws_discrete_sites(name)
         is_random |= name + sites.UNOBSERVED in plan.fresh

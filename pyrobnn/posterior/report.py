@@ -159,7 +159,7 @@ class Report:
         plain = Evaluator(self._model, example, Training(self._plan.targets))
         blocks = prior_blocks(*context, example, count)
         latent, results = self._evaluate(blocks, count, options.weights, plain)
-        with seeded(options.noise_seed and options.noise_seed + 2**32):
+        with seeded(options.noise_seed and options.noise_seed + 2**31):
             predictive = {name: value.sample() for name, value in results.predictions.items()}
         return {
             "prior": export.by_chain({**latent, **export.function_values(self._plan, results)}, 1),

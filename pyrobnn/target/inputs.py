@@ -18,18 +18,25 @@ def described(model: Model, call: Call, observed: Iterable[Site]) -> Any:
     """The arguments of `call` but for its targets, as JSON, or `None` if JSON cannot hold them."""
     observed = list(observed)
     names = {sites.target_name(site["name"]) for site in observed}
-    storages = {storage_key(s["value"]) for s in observed if isinstance(s["value"], Tensor)}
+    places = {_place(s["value"]) for s in observed if isinstance(s["value"], Tensor)}
     first = [parameter.name for parameter in positional_parameters(model)[:1]]
 
     def is_input(name: str, value: Any) -> bool:
-        if declared_targets(model) or [name] == first:
+        if declared_targets(model):
             return [name] == first
-        return name not in names and not (torch.is_tensor(value) and storage_key(value) in storages)
+        # An input may share memory with the targets, as another column of their table does.
+        is_observed = torch.is_tensor(value) and _place(value) in places
+        return name not in names and not is_observed
 
     try:
         return {name: _of(value) for name, value in call.items() if is_input(name, value)}
     except TypeError:
         return None
+
+
+def _place(tensor: Tensor) -> tuple[int, int, int]:
+    offset = tensor.storage_offset() if tensor.layout is torch.strided else 0
+    return storage_key(tensor), int(offset), tensor.numel()
 
 
 def _of(value: Any) -> Any:

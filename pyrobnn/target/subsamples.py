@@ -38,9 +38,12 @@ class ChosenRows(Messenger):
         if msg["value"] is not None:
             self.cut_by_hand += [name] * (len(msg["value"]) != size)
         elif batch is not None and batch != size:
-            places = torch.arange(-(-size // batch) * batch, device=msg["fn"].device)
-            self.blocks[name], self.sizes[name] = (places % size).reshape(-1, batch), size
+            self.blocks[name], self.sizes[name] = _blocks(size, batch, msg["fn"].device), size
             msg["value"] = self._chosen.get(name, self.blocks[name][0])
+
+    def renew_blocks(self) -> None:
+        for name, old in self.blocks.items():
+            self.blocks[name] = _blocks(self.sizes[name], old.shape[1], old.device)
 
     def _pyro_post_sample(self, msg: Site) -> None:
         if site_is_subsample(msg):
@@ -61,6 +64,11 @@ class ChosenRows(Messenger):
             index = torch.as_tensor(self.indices[frame.name], device=value.device)
             value = value.index_select(frame.dim - site["fn"].event_dim, index)
         return value
+
+
+def _blocks(size: int, batch: int, device: Any) -> Tensor:
+    places = torch.arange(-(-size // batch) * batch, device=device)
+    return (places % size if size % batch else places).reshape(-1, batch)
 
 
 class IndexReaders(TorchFunctionMode):

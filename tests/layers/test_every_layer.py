@@ -230,6 +230,23 @@ def test_a_layer_gives_what_its_plain_twin_gives(name, family, tmp_path):
             CHECKS[family](problem, tmp_path)
 
 
+@pytest.mark.parametrize("name", CASES)
+def test_a_layer_becomes_a_module_for_any_number_of_rows(name):
+    problem = Problem(CASES[name])
+    if not problem.is_fixed or "kernels" in problem.case.refused:
+        pytest.skip("it has no fixed function")
+    if cause := {"cross-map norm": "writes into", "packed sequences": "tensor's value"}.get(name):
+        with pytest.raises(ValueError, match=cause):
+            Posterior.from_samples(problem.model(), problem.draws(2)).as_module(example=problem.x)
+        return
+    draws, x = problem.draws(2), problem.x[torch.arange(ROWS + 2) % ROWS]
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", f".*({HARMLESS})", PyrobnnWarning)
+        module = Posterior.from_samples(problem.model(), draws).as_module(example=problem.x)
+    twins = [problem.twin(member(draws, index)) for index in range(2)]
+    same(module(x)["means"], torch.stack([twin(x) for twin in twins]).detach())
+
+
 def test_the_catalogue_has_every_layer_that_torch_exports():
     used = {type(layer).__name__ for case in CASES.values() for layer in case.build()[0].modules()}
     # A lazy layer becomes its plain form; losses and base classes are no layers of a network.

@@ -73,7 +73,10 @@ def fit_summary(guide: Any) -> dict[str, Any]:
 def guide_source(guide: Any, call: Call, num_samples: int) -> Source:
     """The guide's own distribution where its form is known, and stored draws otherwise."""
     if isinstance(guide, autoguide.AutoGuide) and guide.prototype_trace is None:
-        raise ValueError("The guide has not been fitted: it has never seen its model run.")
+        raise ValueError(
+            "The guide has not been fitted: it has never seen its model run. If its parameters "
+            "were loaded, pass some training rows: guide.posterior(x, y)."
+        )
     if isinstance(guide, autoguide.AutoGuide) and call.flatten().tensors:
         for part in guide.modules():
             if hasattr(part, "see_training_data"):
