@@ -2,10 +2,10 @@ PYTHON ?= python3
 PYTHON312 ?= python3.12
 BIN := .venv/bin
 
-.PHONY: test test-slow test-manual test-programs test-native test-devices test-sklearn test-pretrained lint docs demo test-arviz1 bench clean
+.PHONY: test test-slow test-manual test-programs test-native test-devices test-sklearn test-extras test-pretrained lint docs demo test-arviz1 bench clean
 
 test: .venv/.installed
-	$(BIN)/python -m pytest -q -n 2 --dist worksteal -m "not (slow or manual or programs or native or devices or sklearn or pretrained)"
+	$(BIN)/python -m pytest -q -n 2 --dist worksteal -m "not (slow or manual or programs or native or devices or sklearn or extras or pretrained)"
 
 test-slow: .venv/.installed
 	$(BIN)/python -m pytest -q -n 2 --dist worksteal -m slow
@@ -27,10 +27,14 @@ test-devices: .venv/.installed
 test-sklearn: .venv/.installed
 	$(BIN)/python -m pytest -q -n 2 --dist worksteal -m sklearn
 
-# These download 320 MB of weights.
+# With BoTorch, Lightning, peft and ONNX Runtime.
+test-extras: .venv/.installed
+	$(BIN)/python -m pytest -q -n 2 --dist worksteal -m extras
+
+# This downloads 50 MB of weights.
 test-pretrained: .venv/.installed
 	$(BIN)/python -m pip install -q -c constraints.txt -e ".[pretrained]"
-	$(BIN)/python -m pytest -q -n 2 -m pretrained tests/test_project.py
+	$(BIN)/python -m pytest -q -m pretrained tests/test_project.py
 
 # The site goes to output/site. A broken link or name fails the build.
 docs: .venv/.installed

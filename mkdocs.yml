@@ -57,6 +57,7 @@ nav:
   - Fit:
       - fitting.md
       - svi.md
+      - own-loop.md
       - guides.md
       - natural_gradient.md
       - mcmc.md
@@ -71,6 +72,8 @@ nav:
       - posteriors.md
       - evaluation.md
       - saving.md
+      - serving.md
+      - decisions.md
   - Reference:
       - api.md
       - methods.md

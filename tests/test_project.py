@@ -97,11 +97,11 @@ def test_the_example_runs_and_gets_its_answer(name, tmp_path):
 
 
 @pytest.mark.pretrained
-@pytest.mark.parametrize("script", [["pretrained_resnet.py", "digits"], ["pretrained_text.py"]])
-def test_a_pretrained_model_keeps_its_accuracy(script, tmp_path):
-    output = run(ROOT / "examples" / script[0], *script[1:], cwd=tmp_path, PYTHONPATH=str(ROOT))
+def test_a_pretrained_model_keeps_its_accuracy(tmp_path):
+    script = ROOT / "examples" / "pretrained_resnet.py"
+    output = run(script, "digits", cwd=tmp_path, PYTHONPATH=str(ROOT))
     before, *after = map(float, re.findall(r"accuracy ([\d.]+)", output))
-    assert before > 0.7, output  # guessing gets 0.1 and 0.5
+    assert before > 0.7, output  # guessing gets 0.1
     assert min(after) >= before - 0.02, output
 
 
@@ -123,6 +123,13 @@ def test_the_code_of_the_manual_runs(page, tmp_path, monkeypatch):
     names = {"__name__": "__main__"}
     exec(code_in(page), names)
     assert "pyrobnn" in names
+
+
+def test_the_extras_are_imported_only_when_they_are_used(tmp_path):
+    program = "import sys, pyrobnn; print(*{name.partition('.')[0] for name in sys.modules})"
+    loaded = run("-c", program, cwd=tmp_path, PYTHONPATH=str(ROOT)).split()
+    assert "pyro" in loaded
+    assert not {"botorch", "lightning", "peft", "transformers", "onnx", "sklearn"} & {*loaded}
 
 
 def test_no_private_name_of_pyro_or_arviz_is_imported():

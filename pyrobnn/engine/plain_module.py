@@ -30,7 +30,7 @@ def plain_module(
 
     The `free` axes may have any length. What the graph has captured becomes its buffers, and the
     types and devices in it follow them, so that `to` works. The graph takes the first free axes
-    in blocks of `unit`, so the module fills the last block with repeats and cuts its results.
+    in blocks of `unit`, so the module fills up with repeats and cuts its results.
     """
     graph, root = fx.Graph(), nn.Module()
 
@@ -72,7 +72,7 @@ def plain_module(
         found = recorded.copy_into(graph, inputs, sizes, constant)
     else:
         rows: Any = fx.Proxy(sizes[0])
-        blocks = (rows + unit - 1) // unit
+        blocks = rows // unit + 2  # an exported program would refuse a single block
 
         def places(count: fx.Node) -> fx.Node:
             return graph.call_function(torch.arange, (count,), {"device": attribute("device")})

@@ -4,15 +4,6 @@ import pickle
 import pandas as pd
 import pytest
 import torch
-from torch.testing import assert_close
-
-import pyrobnn
-from pyrobnn.engine import program
-from tests.problems import TWO_WEIGHTS, assert_mean, assert_same_mean
-from tests.serving.posteriors import built
-
-pytest.importorskip("botorch")
-
 from botorch import acquisition as acq
 from botorch.acquisition.multi_objective import logei
 from botorch.acquisition.objective import ScalarizedPosteriorTransform
@@ -20,8 +11,13 @@ from botorch.generation import MaxPosteriorSampling
 from botorch.models import ModelList
 from botorch.optim import optimize_acqf
 from botorch.sampling import SobolQMCNormalSampler
+from torch.testing import assert_close
 
+import pyrobnn
 from pyrobnn.botorch import BNNModel, PosteriorModel
+from pyrobnn.engine import program
+from tests.problems import TWO_WEIGHTS, assert_mean, assert_same_mean
+from tests.serving.posteriors import built
 
 pytestmark = pytest.mark.extras
 

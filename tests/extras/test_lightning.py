@@ -1,3 +1,4 @@
+import lightning
 import pytest
 import torch
 from torch.testing import assert_close
@@ -6,7 +7,6 @@ from torch.utils.data import DataLoader, TensorDataset
 from pyrobnn import BNN, ELBO, evaluation, guides, likelihoods
 from tests.problems import mlp
 
-lightning = pytest.importorskip("lightning")
 pytestmark = pytest.mark.extras
 
 X = torch.randn(256, 2, generator=torch.Generator().manual_seed(0))

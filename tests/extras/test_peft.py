@@ -1,8 +1,10 @@
 from pathlib import Path
 
+import peft
 import pyro
 import pytest
 import torch
+import transformers
 from safetensors import safe_open
 from torch import nn
 from torch.testing import assert_close
@@ -11,8 +13,6 @@ from torch.utils.data import DataLoader
 import pyrobnn
 from pyrobnn import BNN, SVI, evaluation, guides, likelihoods, priors, selection
 
-peft = pytest.importorskip("peft")
-transformers = pytest.importorskip("transformers")
 pytestmark = pytest.mark.extras
 
 QUIET = {"progress": False, "compile": False}

@@ -14,6 +14,8 @@ from tests.problems import TWO_WEIGHTS, assert_mean
 from tests.serving import posteriors
 from tests.serving.posteriors import BUILDERS, built, by_guide, expected, grouped, numbers
 
+pytestmark = pytest.mark.slow
+
 OPTIONS = {"num_samples": 6, "seed": 3}
 
 

@@ -20,6 +20,8 @@ from pyrobnn.posterior import warm
 from tests.problems import TWO_WEIGHTS, assert_moments, regression_data
 from tests.serving.posteriors import BUILDERS, built, regression
 
+pytestmark = pytest.mark.slow
+
 PATIENCE = 120  # seconds, before a test takes a wait for a deadlock
 
 
