@@ -114,19 +114,23 @@ def threads():
 
 def intervals():
     (x, y), many, regressor = table(), torch.randn(4096, 8), fitted_regressor()
-    guide = by_guide(pyrobnn.BNN(models.MLP(8, 50, 1)), x, y)
+    classifier = pyrobnn.estimators.BNNClassifier(random_state=0).fit(x.numpy(), (y > 0).numpy())
+
+    def of_guide(likelihood, y):
+        guide = by_guide(pyrobnn.BNN(models.MLP(8, 50, 1), likelihood=likelihood), x, y)
+        predict = partial(guide.predict, seed=0)
+        return lambda rows: predict(rows).mean, lambda rows: predict(rows).interval()
+
     cases = {
-        "a guide, Gaussian noise": (
-            lambda rows: guide.predict(rows, seed=0).mean,
-            lambda rows: guide.predict(rows, seed=0).interval(),
-        ),
+        "a guide, Gaussian noise": of_guide(likelihoods.Gaussian(), y),
+        "a guide, Poisson counts": of_guide(likelihoods.Poisson(), torch.poisson(y.exp())),
+        "`BNNClassifier`": (classifier.predict_proba, classifier.predict_interval),
         "`BNNRegressor`, Student-t noise": (regressor.predict, regressor.predict_interval),
     }
-    header("Intervals", "Rows", "Prediction", "With its interval", "Ratio")
+    header("A prediction with its interval, over one without", "1 row", "100 rows", "4,096 rows")
     for name, pair in cases.items():
-        for rows in (1, 100, 4096):
-            plain, both = medians(*(partial(f, many[:rows]) for f in pair), repeats=9)
-            row(name, rows, f"{1e3 * plain:.1f} ms", f"{1e3 * both:.1f} ms", f"{both / plain:.1f}")
+        times = (medians(*(partial(f, many[:n]) for f in pair), repeats=7) for n in (1, 100, 4096))
+        row(name, *(f"{both / plain:.1f}" for plain, both in times))
 
 
 def refits():

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.special import entr
 
 from pyrobnn.core import checks
+from pyrobnn.core.devices import precise
 from pyrobnn.core.memory import require_memory
 from pyrobnn.errors import warn
 from pyrobnn.evaluation.calibration import require_posterior
@@ -151,6 +152,10 @@ def thompson(
     _require_enough(count, values.shape[1])
     for own in values:
         own[chosen] = -math.inf
+        if not own.max() > -math.inf:
+            raise ValueError(
+                f"The objective has a NaN, or is -inf on all but {len(chosen)} row(s)."
+            )
         chosen.append(int(own.argmax()))
     return torch.tensor(chosen)
 
@@ -242,7 +247,9 @@ class _Gaussians:
     def __init__(self, prediction: Prediction) -> None:
         means = _by_row(prediction.means.detach(), 1)
         noise = prediction._moment("variance", lambda d: families.variance_parts(d)[1])
-        noise, weights = _by_row(noise.detach(), 1), prediction.weights.to(means)
+        self._dtype = means.dtype  # what a label leaves of a variance may be lost in float32
+        means, noise = precise(means), precise(_by_row(noise.detach(), 1))
+        weights = prediction.weights.to(means)
         if not (noise.isfinite() & (noise > 0)).all():
             raise ValueError(f"Information needs a finite, positive noise; got {prediction!r}.")
         centre, usual = (torch.tensordot(weights, part, 1) for part in (means, noise))
@@ -262,13 +269,14 @@ class _Gaussians:
         if known is not None:
             explained = known.T @ self.rows
             covariance = covariance - explained.mT @ explained
-        return _log_determinant(covariance) / 2 + self._on_noise
+        return (_log_determinant(covariance) / 2 + self._on_noise).to(self._dtype)
 
     def information_on(self, targets: "_Gaussians") -> Tensor:
         theirs = _whitened(targets.rows)
         size = max(_AT_ONCE // (len(theirs) * theirs.shape[2] ** 2), 1)
         parts = (torch.einsum("nsa,tsb->ntab", p, theirs) for p in _whitened(self.rows).split(size))
-        return torch.cat([-_log_determinant(-part @ part.mT).mean(1) / 2 for part in parts])
+        found = [-_log_determinant(-part @ part.mT).mean(1) / 2 for part in parts]
+        return torch.cat(found).to(self._dtype)
 
 
 def _whitened(deviations: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ from torch.special import entr
 from torch.testing import assert_close
 from torch.utils.data import DataLoader, TensorDataset
 
-from pyrobnn import Mixture, Posterior, PyrobnnWarning, active
+from pyrobnn import BNN, Mixture, Posterior, PyrobnnWarning, active, likelihoods
 from pyrobnn.posterior import pieces
 from tests.problems import TWO_WEIGHTS, assert_mean
 from tests.serving.posteriors import built
@@ -100,6 +100,17 @@ def test_the_scores_of_numbers_are_those_of_the_linear_model():
     assert_close(active.epig(posterior, x, targets=x[:3]), torch.tensor(shared).mean(1))
 
 
+def test_nearly_exact_labels_are_chosen_as_in_float64():
+    def chosen(dtype):
+        model = BNN(torch.nn.Linear(3, 1, bias=False), likelihood=likelihoods.Gaussian(1e-3)).to(
+            dtype
+        )
+        return active.batch_bald(Posterior.from_samples(model, draws), x, count=5).tolist()
+
+    draws, x = {"weight": torch.randn(200, 1, 3)}, torch.randn(40, 3)
+    assert chosen(torch.float32) == chosen(torch.float64)
+
+
 def test_thompson_picks_a_row_as_often_as_it_is_the_best():
     means = torch.tensor([[3.0, 2, 1], [1, 3, 2], [0, 5, 2], [1, 2, 0]])
     posterior, rows = of_table(torch.full((4, 3, 2), 0.5))
@@ -119,6 +130,8 @@ def test_thompson_picks_a_row_as_often_as_it_is_the_best():
         assert_mean(torch.eye(3)[picks], [share, 1 - share, 0])
     assert active.thompson(first, rows, count=3).tolist() == [0, 1, 2]
     assert active.thompson(first, rows, objective=torch.neg).tolist() == [2]
+    with pytest.raises(ValueError, match="all but 1 row"):
+        active.thompson(first, rows, count=2, objective=lambda m: m.where(m > 2, -torch.inf))
     with pytest.raises(ValueError, match="only 3 rows"):
         active.thompson(first, rows, count=4)
 

@@ -65,12 +65,16 @@ class BNNModel(PosteriorModel):
         """Add evaluations, go on from the last fit, and return this model.
 
         Args:
-            X: The new points alone, (rows, d).
+            X: The new points alone, (rows, d), or one of the shape (d,).
             Y: Their values.
             Yvar: Their noise variances, if the model was built with `train_Yvar`.
         """
         if (Yvar is None) != (self.train_Yvar is None):
             raise ValueError("Give Yvar if, and only if, the model was built with train_Yvar.")
+        if data.as_tensor(X, "X").shape == self.train_X.shape[1:]:  # a single point
+            X, Y, Yvar = (
+                v if v is None else data.as_tensor(v, "Y").reshape(1, -1) for v in (X, Y, Yvar)
+            )
         new, old = _tables(X, Y, Yvar), (self.train_X, self.train_Y, self.train_Yvar)
         if (found := [t.shape[1] for t in new[:2]]) != (wanted := [t.shape[1] for t in old[:2]]):
             raise ValueError(f"X and Y must have {wanted} columns, as at first; they have {found}.")

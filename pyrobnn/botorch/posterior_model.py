@@ -15,6 +15,7 @@ from pyrobnn.evaluation.calibration import require_posterior
 from pyrobnn.posterior import Posterior, Prediction, families
 from pyrobnn.posterior.evaluator import Request
 from pyrobnn.posterior.module import FixedDraws
+from pyrobnn.posterior.pieces import common_seed
 from pyrobnn.target.inputs import made_up
 
 _DRAWN_ROWS = 2**16  # draws times rows, in one call of the network
@@ -30,7 +31,7 @@ class PosteriorModel(Model):
     Args:
         posterior: Of a model whose one input has the shape (rows, d).
         num_samples: The number of draws, unless the posterior stores fewer.
-        seed: Chooses the draws.
+        seed: Chooses the draws. Models that are used together need different ones, or none.
         example: Some rows of inputs. They are needed only if the posterior has seen none.
         site: The site to optimise, if the model has several targets.
 
@@ -44,7 +45,7 @@ class PosteriorModel(Model):
         self,
         posterior: Posterior,
         num_samples: int = 128,
-        seed: int = 0,
+        seed: int | None = None,
         *,
         example: Any = None,
         site: str | None = None,
@@ -63,7 +64,7 @@ class PosteriorModel(Model):
             )
         example = data.as_tensor(example, "example")[:1]
         request = Request.of(num_samples, site)
-        self._functions = Functions(posterior, request, seed, example)
+        self._functions = Functions(posterior, request, common_seed(seed), example)
         self._num_outputs = self._functions(example.reshape(1, -1).double())[0].shape[-1]
 
     @property

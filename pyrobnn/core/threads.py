@@ -59,12 +59,25 @@ class FairLock(ContextDecorator):
         try:
             yield
         finally:
-            with self._queue:
-                for _ in range(depth):
-                    self._lock.acquire()
+            interrupt = self._regain() if depth else None
+            for _ in range(depth - 1):
+                self._lock.acquire()
             self._held.depth = depth
             self.loans += self._is_on_loan()
             self._lenders.remove(threading.get_ident())
+            if interrupt:
+                raise interrupt
+
+    def _regain(self) -> BaseException | None:
+        """Ctrl-C has to wait: what unwinds after it puts Pyro's state back, and needs the lock."""
+        interrupt = None
+        while True:
+            try:
+                with self._queue:
+                    self._lock.acquire()
+                    return interrupt
+            except BaseException as error:
+                interrupt = error
 
     def _is_on_loan(self) -> bool:
         return bool(self._lenders) and set(self._lenders) != {threading.get_ident()}

@@ -58,6 +58,7 @@ def plain_module(
     for place, tensor in enumerate(call.flatten().tensors):
         path, node = named[place]
         if node is not None:
+            graph.call_method("dim", (node,))  # for a NumPy array, this error is the plainest
             wanted: list[Any] = list(tensor.shape)
             for number, axis in (
                 (n, a) for n, own in enumerate(free) for p, a in own if p == place
@@ -117,8 +118,6 @@ def _paths(value: Any) -> Iterator[tuple[Any, ...]]:
 
 def _checked(graph: fx.Graph, node: fx.Node, name: str, wanted: list[Any]) -> fx.Node:
     """The graph would reshape an input of another shape without complaint."""
-    if wanted and all(type(size) is int and size == 1 for size in wanted[1:]):
-        return graph.call_method("reshape", (node, wanted))  # a vector and a column are the same
     shown = ", ".join(str(size) if isinstance(size, int) else "any" for size in wanted)
     message = f"{name} must have the shape ({shown}), and as many rows as the other inputs."
 
@@ -126,6 +125,9 @@ def _checked(graph: fx.Graph, node: fx.Node, name: str, wanted: list[Any]) -> fx
         is_equal = graph.call_function(operator.eq, (graph.call_method(method, args), value))
         graph.call_function(torch_private.traceable_assert, (is_equal, message))
 
+    if wanted and all(type(size) is int and size == 1 for size in wanted[1:]):
+        require("numel", (node,), wanted[0])  # a vector and a column are the same
+        return graph.call_method("reshape", (node, wanted))
     require("dim", (node,), len(wanted))
     for axis, size in enumerate(wanted):
         require("size", (node, axis), size)

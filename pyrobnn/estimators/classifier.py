@@ -1,5 +1,6 @@
 """A scikit-learn classifier."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -82,6 +83,10 @@ class BNNClassifier(ClassifierMixin, BNNEstimator):
         tail = (1 - checks.fraction("mass", mass)) / 2
 
         def ends(found: Prediction) -> Tensor:
+            if found._weights is None:  # selecting is several times faster than sorting
+                means = found.means.movedim(0, -1).contiguous()
+                ranks = (math.ceil(level * found.num_samples - 1e-9) for level in (tail, 1 - tail))
+                return torch.stack([means.kthvalue(max(rank, 1)).values for rank in ranks])
             options: Any = {"weights": found.weights.numpy(), "method": "inverted_cdf"}
             return torch.tensor(
                 np.quantile(found.means.cpu().numpy(), [tail, 1 - tail], 0, **options)

@@ -1,17 +1,22 @@
 """The evidence lower bound, with a KL weight and a temperature."""
 
+import gc
 from collections.abc import Callable
 from typing import Any
 
 import pyro
 import torch
 from pyro import poutine
-from torch import Tensor
+from pyro.infer.autoguide import AutoGuide
+from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from pyrobnn.core import checks
 from pyrobnn.core.calls import Call, Model, unwrap
 from pyrobnn.core.threads import exclusive
 from pyrobnn.engine.batching import Mapper, PerMemberNoise
+from pyrobnn.engine.reachable import reachable_modules
+from pyrobnn.errors import warn
 from pyrobnn.run import guard
 from pyrobnn.svi.terms import Particles, loss_terms
 
@@ -96,7 +101,11 @@ class ELBO(pyro.infer.ELBO):
 
     def differentiable_loss(self, model: Model, guide: Model, *args: Any, **kwargs: Any) -> Tensor:
         """The loss as a tensor. A call with gradients enabled counts as a step."""
+        parts = guide.modules() if isinstance(guide, nn.Module) else ()
+        unset = [p for p in parts if isinstance(p, AutoGuide) and not [*p.parameters()]]
         loss = self._checked_loss(model, guide, args, kwargs)
+        if made := [parameter for part in unset for parameter in part.parameters()]:
+            _warn_of_early_optimisers(model, made)
         self.step += torch.is_grad_enabled()
         return loss
 
@@ -131,6 +140,18 @@ class ELBO(pyro.infer.ELBO):
         guide_trace = poutine.trace(guide).get_trace(*args, **kwargs)
         replayed = poutine.replay(model, trace=guide_trace)
         return poutine.trace(replayed).get_trace(*args, **kwargs), guide_trace
+
+
+def _warn_of_early_optimisers(model: Model, made: list[nn.Parameter]) -> None:
+    """Pyro's own guides make their parameters in their first run, and hold no place for them."""
+    own = {id(p) for module in reachable_modules(model).values() for p in module.parameters()}
+    optimisers = (item for item in gc.get_objects() if issubclass(type(item), Optimizer))
+    groups = (group for optimiser in optimisers for group in optimiser.param_groups)
+    if any(id(parameter) in own for group in groups for parameter in group["params"]):
+        warn(
+            f"The guide has only now made {len(made)} parameters, so an optimiser that was built "
+            "earlier will not train them. Call guide(x, y) once before you build it."
+        )
 
 
 def total(terms: dict[str, Tensor]) -> Tensor:

@@ -75,7 +75,7 @@ class SVI(Stepper):
             batch_args: The names or positions of the arguments that are cut into batches. By
                 default they are the arrays with one row for each observation.
             data_plate: The name of the plate that holds the rows.
-            validation: A tuple of held-out arguments, which is scored after each epoch.
+            validation: A tuple of held-out arguments, or a `DataLoader`, to score after each epoch.
             patience: Stop after so many epochs without a better validation loss (or training loss,
                 if there is none), and return to the best parameters.
             callbacks: Functions that get the `History` after every epoch, and may return `True` to

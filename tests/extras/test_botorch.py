@@ -5,12 +5,13 @@ import pandas as pd
 import pytest
 import torch
 from botorch import acquisition as acq
-from botorch.acquisition.multi_objective import logei
+from botorch.acquisition.multi_objective import logei, qNoisyExpectedHypervolumeImprovement
 from botorch.acquisition.objective import ScalarizedPosteriorTransform
 from botorch.generation import MaxPosteriorSampling
 from botorch.models import ModelList
 from botorch.optim import optimize_acqf
-from botorch.sampling import SobolQMCNormalSampler
+from botorch.sampling import ListSampler, SobolQMCNormalSampler
+from botorch.sampling.get_sampler import get_sampler
 from torch.testing import assert_close
 
 import pyrobnn
@@ -80,6 +81,26 @@ def test_any_posterior_can_be_wrapped(name, outputs):
     assert_close(model.posterior(x).mean, wanted.reshape(4, 2, outputs))
 
 
+def test_models_in_a_list_are_independent_and_may_have_any_number_of_draws():
+    posterior, x = built("laplace")[0], torch.randn(1, 1, 3)
+    models = [PosteriorModel(own) for own in (posterior, posterior, built("ensemble")[0])]
+    joint = ModelList(*models).posterior(x)
+    first, second, _ = get_sampler(joint, torch.Size([512]))(joint)[::4, 0, 0].T
+    assert_mean((first - first.mean()) * (second - second.mean()), 0.0)
+
+
+def test_a_small_sampler_takes_any_of_the_draws_and_keeps_to_them(fitted):
+    found = fitted[0].posterior(points(1))
+    picks = torch.cat([SobolQMCNormalSampler(torch.Size([1]), s)(found) for s in range(200)])
+    assert len(picks.unique()) > 64
+    assert_mean(picks, found.mean)
+    model, sampler = fitted[1], SobolQMCNormalSampler(torch.Size([5]))
+    volume = qNoisyExpectedHypervolumeImprovement(
+        model, model.train_Y.amin(0), model.train_X, sampler
+    )
+    assert volume(model.train_X[:, None]).max() < 1e-9
+
+
 def test_the_defaults_fit_data_in_any_units(fitted):
     x = points(200)
     found, truth = fitted[1].posterior(x[:, None], observation_noise=True), objectives(x)
@@ -114,9 +135,10 @@ def test_acquisitions_find_the_peak_and_treat_copies_alike(name, fitted):
 def test_several_objectives_and_lists_of_models(fitted):
     reference = objectives(points(100)).amin(0)
     second = BNNModel(fitted[1].train_X, fitted[1].train_Y[:, 1], seed=1).fit()
-    for model in (fitted[1], ModelList(fitted[0], second)):
+    few = ListSampler(*(SobolQMCNormalSampler(torch.Size([32])) for _ in range(2)))
+    for model, sampler in ((fitted[1], None), (ModelList(fitted[0], second), few)):
         volume = logei.qLogNoisyExpectedHypervolumeImprovement(
-            model, reference, fitted[1].train_X, prune_baseline=True
+            model, reference, fitted[1].train_X, sampler, prune_baseline=True
         )
         found, _ = optimize_acqf(volume, BOUNDS, 1, 2, 32, options={"maxiter": 15})
         # The first objective fixes the second input, and the first trades one against the other.
@@ -163,7 +185,8 @@ def test_growing_past_the_spare_rows_compiles_nothing(fitted, monkeypatch):
     )
     x, model = points(110), fitted[0]
     grown = model.condition_on_observations(x, objectives(x)[:, :1])
-    assert (len(model.train_X), len(grown.train_X)) == (25, 135)
+    grown.update(x[0], objectives(x)[0, 0])
+    assert (len(model.train_X), len(grown.train_X)) == (25, 136)
     assert (grown.posterior(x).mean[:, 0] - objectives(x)[:, 0]).abs().mean() < 5
 
 

@@ -4,10 +4,11 @@ import copy
 
 import pytest
 import torch
+from pyro.infer.autoguide import AutoNormal
 from torch import nn
 from torch.testing import assert_close
 
-from pyrobnn import BNN, ELBO, guides
+from pyrobnn import BNN, ELBO, PyrobnnWarning, guides
 from tests.guides.catalogue import GUIDES, data, network, prior, program
 from tests.problems import ONE_WEIGHT, assert_mean, settled
 
@@ -44,6 +45,15 @@ def test_an_early_optimiser_trains_what_a_late_one_trains_also_in_mixed_precisio
 def test_a_hand_written_program_too():
     batch, model = data(), program("mean-field")
     assert_close(*(trained(model, guides.AutoMeanField(model), batch, early) for early in (0, 1)))
+
+
+def test_pyros_own_guides_get_a_warning():
+    batch, model = data(), BNN(network("mean-field"))
+    guide = AutoNormal(model)
+    optimiser = torch.optim.Adam(nn.ModuleList([model, guide]).parameters())
+    with pytest.warns(PyrobnnWarning, match="will not train them"):
+        ELBO().differentiable_loss(model, guide, *batch).backward()
+    assert all(p.grad is None for p in optimiser.param_groups[0]["params"])
 
 
 def test_the_loop_finds_the_exact_posterior():

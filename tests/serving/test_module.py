@@ -123,7 +123,7 @@ def test_inputs_of_another_shape_are_refused_but_a_vector_is_a_column():
     module = built("hand-written")[0].as_module(2)
     with pytest.raises(AssertionError, match=r"x must have the shape \(any, 3\)"):
         module(torch.randn(4, 6), torch.zeros(4).long())
-    with pytest.raises(RuntimeError, match="invalid for input of size 1"):
+    with pytest.raises(AssertionError, match="as many rows"):
         module(torch.randn(4, 3), torch.zeros(1).long())
     posterior, _ = by_guide(
         BNN(nn.Linear(1, 1)), lambda rows: (torch.randn(rows),), torch.randn(12)

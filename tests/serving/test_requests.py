@@ -1,7 +1,9 @@
 """Repeated requests, from one thread and from many."""
 
 import gc
+import signal
 import threading
+import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -14,7 +16,7 @@ from torch.testing import assert_close
 
 import pyrobnn
 from pyrobnn import MCMC, SVI, Posterior, PyrobnnWarning, guides, kernels
-from pyrobnn.core.threads import exclusive
+from pyrobnn.core.threads import FairLock, exclusive
 from pyrobnn.engine import program
 from pyrobnn.posterior import warm
 from tests.problems import TWO_WEIGHTS, assert_moments, regression_data
@@ -184,6 +186,34 @@ def test_a_recorded_request_waits_for_no_one_and_ignores_their_handlers():
     with ThreadPoolExecutor(1) as pool, exclusive, poutine.trace() as tracer:
         assert_close(pool.submit(posterior.predict, *x, seed=0).result(PATIENCE).mean, wanted)
     assert not tracer.trace.nodes
+
+
+def test_ctrl_c_while_the_lock_is_lent_leaves_it_sound(request):
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
+    lock, taken = FairLock(), threading.Event()
+
+    def borrow():
+        with lock:
+            taken.set()
+            while not lock.is_wanted:
+                time.sleep(0.001)
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+            time.sleep(0.1)
+
+    def lend(pool):
+        with lock, lock, lock.lent():
+            pool.submit(borrow)
+            taken.wait(PATIENCE)
+
+    def is_free():
+        with lock.if_free() as found:
+            return found
+
+    with ThreadPoolExecutor(1) as pool:
+        with pytest.raises(KeyboardInterrupt):
+            lend(pool)
+        assert pool.submit(is_free).result(PATIENCE)
 
 
 def test_a_refit_leaves_nothing_behind():
