@@ -132,7 +132,7 @@ def predicted_means(results: Results) -> dict[str, Tensor]:
     means = {}
     for name, prediction in results.predictions.items():
         try:
-            if prediction.means.isfinite().all():
+            if torch.stack(prediction.means.aminmax()).isfinite().all():
                 means[name] = prediction.means
         except NotImplementedError:  # the family has no formula for its mean
             continue

@@ -223,21 +223,26 @@ class Prediction:
     def interval(self, mass: float = 0.9) -> tuple[Tensor, Tensor]:
         """The central interval that holds `mass` of the mixture, as (lower, upper)."""
         tail = (1 - checks.fraction("mass", mass)) / 2
-        lower, upper = self._of_bells(tail, (1, -1)) or map(self.quantile, (tail, 1 - tail))
+        lower, upper = self._quickly(tail, (1, -1)) or map(self.quantile, (tail, 1 - tail))
         return lower, upper
 
     @torch.no_grad()
-    def _of_bells(self, tail: float, signs: tuple[int, ...]) -> list[Tensor] | None:
-        """Quantiles by a fast way, for the families that have one."""
+    def _quickly(self, tail: float, signs: tuple[int, ...]) -> list[Tensor] | None:
+        """The quantiles of a lower (1) or upper (-1) `tail`, for the families with a fast way."""
         if not all(block.is_stacked and not block.draws.event_shape for block in self._blocks):
             return None
-        if not isinstance(loc := vars(self._example).get("loc"), Tensor):
+        stacked, found = [block.draws for block in self._blocks], None
+        if len(stacked) == 1 and isinstance(self._example, td.Poisson | td.NegativeBinomial):
+            levels = [tail if sign > 0 else 1 - tail for sign in signs]
+            found = quantiles.of_small_counts(self._example, self.weights, levels)
+        elif isinstance(loc := vars(self._example).get("loc"), Tensor):
+            weights = self.weights.to(torch.promote_types(loc.dtype, torch.float32)).to(loc.device)
+            mixture = bells.Bells.of(stacked, weights)
+            found = None if mixture is None else bells.quantiles(mixture, tail, signs)
+        if found is None:
             return None
-        weights = self.weights.to(torch.promote_types(loc.dtype, torch.float32)).to(loc.device)
-        if (mixture := bells.Bells.of([block.draws for block in self._blocks], weights)) is None:
-            return None
-        found = bells.quantiles(mixture, tail, signs).to(loc.dtype)
-        return [*self._tidy(found.reshape(len(signs), *self._target_shape))]
+        (dtype, device), shape = self._format, (len(signs), *self._target_shape)
+        return [*self._tidy(found.to(dtype).to(device).reshape(shape))]
 
     @torch.no_grad()
     def quantile(self, level: float) -> Tensor:
@@ -248,7 +253,7 @@ class Prediction:
         """
         checks.fraction("level", level)
         self._require_ordered()
-        if fast := self._of_bells(min(level, 1 - level), (1 if level <= 0.5 else -1,)):
+        if fast := self._quickly(min(level, 1 - level), (1 if level <= 0.5 else -1,)):
             return fast[0]
         if self._has_cdf:
             (dtype, device), guesses = self._format, self._some_sample

@@ -1,13 +1,17 @@
 """Quantiles of many distributions at once, from their CDF."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
+from torch import distributions as td
 
 from pyrobnn.core.devices import precise
 
 _MOST_BISECTIONS = 200
+_MOST_COUNTED, _AT_ONCE = 600, 2**16
 _FINEST = 1e-13  # relative; beyond it a CDF is rounding
 
 
@@ -31,6 +35,37 @@ def from_cdf(
         reached = cdf(middle) >= level
         lower, upper = torch.where(reached, lower, middle), torch.where(reached, middle, upper)
     return upper
+
+
+def of_small_counts(draws: Any, weights: Tensor, levels: Sequence[float]) -> Tensor | None:
+    """For stacked Poisson or negative binomial `draws`: (levels, entries), by adding up masses.
+
+    Each mass is the last one times (first + growth k) / (k + 1), which is far cheaper than a CDF.
+    """
+    mean = precise(draws.mean).reshape(len(weights), -1)
+    if not mean.mean(0).amax() < _MOST_COUNTED / 2:
+        return None
+    found = []
+    for cut in torch.arange(mean.shape[1]).split(max(_AT_ONCE // len(weights), 1)):
+        own = slice(int(cut[0]), int(cut[-1]) + 1)
+        if isinstance(draws, td.Poisson):
+            first, growth, log_mass = mean[:, own], None, -mean[:, own]
+        else:
+            parts = (draws.total_count, draws.logits)
+            size, logits = (precise(part.reshape(mean.shape)[:, own]) for part in parts)
+            growth, log_mass = logits.sigmoid(), size * F.logsigmoid(-logits)
+            first = size * growth
+        if log_mass.amin() < -700:  # the first mass would underflow
+            return None
+        mass, below = log_mass.exp() * weights.to(mean)[:, None], [mean.new_zeros(len(cut))]
+        while (latest := below[-1] + mass.sum(0)).amin() < max(levels):
+            if (count := len(below) - 1) > _MOST_COUNTED:
+                return None
+            mass.mul_(first if growth is None else first.add(growth, alpha=count)).div_(count + 1)
+            below.append(latest)
+        cdf = torch.stack([*below[1:], latest])
+        found.append(torch.stack([(cdf < level).sum(0) for level in levels]))
+    return torch.cat(found, 1)
 
 
 def _root(

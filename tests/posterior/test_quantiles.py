@@ -1,4 +1,4 @@
-"""The fast quantiles of Gaussian and Student-t mixtures, against SciPy's root finder."""
+"""The fast quantiles of Gaussian, Student-t and count mixtures, against SciPy's CDFs."""
 
 import numpy as np
 import pyro.distributions as dist
@@ -52,3 +52,20 @@ def test_weighted_pairs_with_several_outputs(dtype):
     for end, level in zip(prediction.interval(0.8), (0.1, 0.9), strict=True):
         assert end.shape == (120, 2)
         assert (prediction.cdf(end) - level).abs().max() < max(300 * torch.finfo(dtype).eps, 1e-7)
+
+
+@given(
+    seed=st.integers(0, 1000),
+    size=st.sampled_from([0.01, 3.0, 90.0, 5000.0]),
+    is_poisson=st.booleans(),
+)
+def test_a_quantile_of_counts_is_where_the_cdf_first_reaches_the_level(seed, size, is_poisson):
+    torch.manual_seed(seed)
+    mean = size * (0.3 * torch.randn(5, 6, 2).double()).exp()
+    draws = (
+        dist.Poisson(mean) if is_poisson else dist.NegativeBinomial(2.5, logits=(mean / 2.5).log())
+    )
+    prediction = Prediction(draws)
+    for end, level in zip(prediction.interval(0.9), (0.05, 0.95), strict=True):
+        assert (prediction.cdf(end - 1) < level).all()
+        assert (prediction.cdf(end) >= level).all()
