@@ -1,6 +1,7 @@
 """From a table, as people hold it, to a network's standardised inputs."""
 
-from collections.abc import Hashable
+import math
+from collections.abc import Hashable, Mapping
 from functools import cached_property
 from numbers import Real
 from typing import Any, Literal
@@ -9,6 +10,7 @@ import numpy as np
 import pandas as pd
 import torch
 from pandas.api import types
+from scipy import sparse
 from sklearn import config_context
 from sklearn.compose import ColumnTransformer
 from sklearn.impute import SimpleImputer
@@ -16,14 +18,20 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer, OneHotEncoder, RobustScaler, StandardScaler
 from sklearn.utils import check_array
 
+from pyrobnn.core.memory import require_memory
 from pyrobnn.errors import warn
+from pyrobnn.estimators import typed_cells
 from pyrobnn.estimators.features import LINEAR_RANGE, Features
+from pyrobnn.estimators.typed_cells import Notation, spelling
 
 Kind = Literal["number", "number as text", "date", "duration", "category", "unused"]
 
 _MOST_CATEGORIES = 50
 _NUMERIC_SHARE = 0.9  # of a text column's cells
 _MISSING = "<missing>"
+_EPOCH = pd.Timestamp(0, tz="UTC").as_unit("us")
+_NARROWER = "Use fewer rows or columns, or pass categories as they are."
+_FEWEST_MIXED = 10  # values, for numbers in several units to be worth a warning
 # What pandas calls the contents of a column.
 _KINDS: dict[str, Kind] = {
     **dict.fromkeys(("floating", "integer", "mixed-integer-float", "decimal", "boolean"), "number"),
@@ -38,6 +46,9 @@ def as_table(X: Any) -> pd.DataFrame:
         return X
     if hasattr(X, "columns") and not isinstance(X, pd.DataFrame):  # such as Polars'
         return as_table(pd.DataFrame({name: X[name].to_numpy() for name in X.columns}))
+    if sparse.issparse(X):
+        require_memory(8 * math.prod(X.shape), torch.device("cpu"), "X, made dense,", _NARROWER)
+        X = X.toarray()
     if np.ma.is_masked(X):
         return pd.DataFrame(X)
     dtype = object if isinstance(X, list | tuple) else None
@@ -47,14 +58,18 @@ def as_table(X: Any) -> pd.DataFrame:
 class Encoder:
     """Learns each column's kind and scale from the training table."""
 
+    _formats: Mapping[int, Any] = {}  # of the columns whose numbers or dates were text
+
     def __init__(self, table: pd.DataFrame) -> None:
-        self.kinds = [_kind(name, column) for name, column in table.items()]
-        read = self._read(table)
+        kinds, formats, cells = zip(*(_learned(*named) for named in table.items()), strict=True)
+        self.kinds: list[Kind] = list(kinds)
+        self._formats = {place: own for place, own in enumerate(formats) if own}
+        self._known = [set(map(_label, own)) for own in cells]
+        read = pd.DataFrame({n: self._cells(n, *named) for n, named in enumerate(table.items())})
         for place, column in read.items():
             if column.nunique(dropna=False) < 2:
                 self.kinds[place] = "unused"
         self._names = list(table.columns)
-        self._known = [set(_labels(kind, table.iloc[:, n])) for n, kind in enumerate(self.kinds)]
         used = [place for place, kind in enumerate(self.kinds) if kind != "unused"]
         categories = [place for place in used if self.kinds[place] == "category"]
         numbers = [place for place in used if place not in categories]
@@ -86,9 +101,7 @@ class Encoder:
             values = np.array(table.to_numpy(float, na_value=np.nan))
             if not np.isinf(values).any():
                 return values
-        cells = [
-            _cells(kind, *named) for kind, named in zip(self.kinds, table.items(), strict=True)
-        ]
+        cells = [self._cells(place, *named) for place, named in enumerate(table.items())]
         for place, (codes, other) in self._codes.items():
             cells[place] = np.array([codes.get(label, other) for label in cells[place]])
         return np.stack(cells, 1, dtype=float)
@@ -131,18 +144,46 @@ class Encoder:
         names = list(table.columns)
         if names != self._names and set(names) == set(self._names):
             raise ValueError(f"The columns must be ordered as in fit, {self._names}; got {names}.")
+        may_lack = {*self.features.indicated.tolist()}
+        for place in np.flatnonzero(pd.isna(table.to_numpy()).all(0)).tolist():
+            is_used = self.kinds[place] != "unused"
+            if is_used and place not in may_lack and _MISSING not in self._categories(place):
+                warn(f"The column {names[place]!r} is empty, though it was never missing in fit.")
         for place, (name, column) in enumerate(() if self.is_numeric else table.items()):
-            kind, known = self.kinds[place], self._known[place]
-            new = [label for label in _labels(kind, column) if label not in known]
-            examples = list(dict.fromkeys(new))[:5]
-            if new and kind == "number as text":
-                warn(f"In the column {name!r}, {examples} are not numbers, and count as missing.")
-            elif len(new) > len(table) / 2 and len(known) <= _MOST_CATEGORIES:
+            known = self._known[place]
+            if self.kinds[place] != "category" or len(known) > _MOST_CATEGORIES:
+                continue
+            labels = self._cells(place, name, column.dropna())
+            if len(new := [label for label in labels if label not in known]) > len(table) / 2:
+                examples = list(dict.fromkeys(new))[:5]
                 warn(f"Most rows of the column {name!r} have categories new since fit: {examples}.")
 
-    def _read(self, table: pd.DataFrame) -> pd.DataFrame:
-        pairs = zip(self.kinds, table.items(), strict=True)
-        return pd.DataFrame(dict(enumerate(_cells(kind, *named) for kind, named in pairs)))
+    def _categories(self, place: int) -> Any:
+        _, one_hot, places = self._transformer.transformers_[1]
+        return one_hot.categories_[places.index(place)] if place in places else ()
+
+    @cached_property
+    def _spellings(self) -> list[dict[str, str]]:
+        """For each column, its known labels by their `spelling`."""
+        return [{spelling(label): label for label in sorted(known)} for known in self._known]
+
+    def _cells(self, place: int, name: Hashable, column: pd.Series) -> np.ndarray:
+        """The one rule by which `fit` and `predict` read a column."""
+        kind, known = self.kinds[place], self._known[place]
+        if kind == "unused":
+            return np.zeros(len(column))
+        if kind == "category":
+            usual, labels = self._spellings[place], map(_label, column)
+            return np.array(
+                [n if n in known else usual.get(spelling(n), n) for n in labels], object
+            )
+        numbers = _numbers(kind, f"The column {name!r}", column, self._formats.get(place), known)
+        if np.isinf(numbers).any():
+            raise ValueError(
+                f"The column {name!r} is infinite in row {column.index[np.isinf(numbers)][0]}. "
+                "Give a finite value, or NaN for a missing one."
+            )
+        return numbers
 
     def _in_units(self, read: pd.DataFrame) -> pd.DataFrame:
         numbers = (read[self._units.index] - self._origins) / self._units
@@ -154,33 +195,47 @@ def _compressed(values: Any) -> Any:
     return LINEAR_RANGE * np.arcsinh(values / LINEAR_RANGE)
 
 
-def _kind(name: Hashable, column: pd.Series) -> Kind:
-    cells = column.dropna()
+def _learned(name: Hashable, column: pd.Series) -> tuple[Kind, Any, pd.Series]:
+    """Its kind, the format of its text, and those cells that are labels or marks of a gap."""
+    cells, subject = column.dropna(), f"The text column {name!r}"
     if cells.empty:
         warn(f"The column {name!r} has no values, so it is left out.")
-        return "unused"
+        return "unused", None, cells
     if kind := _KINDS.get(types.infer_dtype(cells)):
-        return kind
+        return kind, None, cells if kind == "category" else cells[:0]
     _require_plain(name, cells)
-    others = cells[pd.to_numeric(cells, errors="coerce").isna()]
-    if 1 - len(others) / len(cells) >= _NUMERIC_SHARE or (
-        others.nunique() == 1 and cells.nunique() > _MOST_CATEGORIES
-    ):
+    text = typed_cells.as_text(cells)
+    enough = max(_NUMERIC_SHARE * text.count(), 1)
+    numbers, notation = typed_cells.numbers(subject, text, enough=_NUMERIC_SHARE)
+    others = cells[numbers.isna().to_numpy()]
+    if numbers.count() >= enough or (others.nunique() == 1 and cells.nunique() > _MOST_CATEGORIES):
         marks = f", with {list(others.unique()[:5])} as missing" if len(others) else ""
         warn(
-            f"The text column {name!r} is read as numbers{marks}. If they are codes, use "
-            "astype('category')."
+            f"{subject} is read as numbers{marks}, so that {cells.iloc[numbers.idxmax()]!r} is "
+            f"{numbers.max():g}. If they are codes, use astype('category')."
         )
-        return "number as text"
+        return "number as text", notation, others
+    dates, date_format = typed_cells.dates(subject, text, enough=_NUMERIC_SHARE)
+    if dates.count() >= enough:
+        return "date", date_format, cells[:0]
     if cells.is_unique and len(cells) == len(column) > 1:
-        warn(f"The text column {name!r} is different in every row, so it is left out.")
-        return "unused"
-    if cells.nunique() > _MOST_CATEGORIES:
+        warn(f"{subject} is different in every row, so it is left out.")
+        return "unused", None, cells[:0]
+    if variants := typed_cells.misspelt(cells):
+        rare, usual = next(iter(variants.items()))
         warn(
-            f"The text column {name!r} has {cells.nunique()} values, such as {cells.iloc[0]!r}, "
-            "and only the commonest are told apart. If they are numbers or dates, parse them."
+            f"{subject} has labels that differ only in case or spaces, and these count as one: "
+            f"{rare!r} as {usual!r}. To keep them apart, use astype('category')."
         )
-    return "category"
+        cells = cells.replace(variants)
+    is_figures = text.str.match(r"\W*\d").sum() >= enough and cells.nunique() > _FEWEST_MIXED
+    if cells.nunique() > _MOST_CATEGORIES or is_figures:
+        warn(
+            f"{subject} has {cells.nunique()} values, such as {cells.iloc[0]!r}, which are read as "
+            f"categories, of which {_MOST_CATEGORIES} at most are told apart. If they are numbers "
+            "or dates, parse them."
+        )
+    return "category", None, cells
 
 
 def _require_plain(name: Hashable, cells: pd.Series) -> None:
@@ -192,45 +247,45 @@ def _require_plain(name: Hashable, cells: pd.Series) -> None:
             )
 
 
-def _cells(kind: Kind, name: Hashable, column: pd.Series) -> np.ndarray:
-    if kind == "unused":
-        return np.zeros(len(column))
-    if kind == "category":
-        return np.array([_label(cell) for cell in column], dtype=object)
-    try:
-        numbers = _numbers(kind, column)
-    except (TypeError, ValueError) as error:
-        raise ValueError(f"The column {name!r} must hold {kind}s, as in fit: {error}") from None
-    if np.isinf(numbers).any():
-        raise ValueError(
-            f"The column {name!r} is infinite in row {column.index[np.isinf(numbers)][0]}. Give a "
-            "finite value, or NaN for a missing one."
-        )
-    return numbers
-
-
-def _numbers(kind: Kind, column: pd.Series) -> np.ndarray:
+def _numbers(
+    kind: Kind, subject: str, column: pd.Series, known: Any, marks: set[str]
+) -> np.ndarray:
+    """`known` is the format that the column had in `fit`, and `marks` its cells for a gap."""
     if column.isna().all():
         return np.full(len(column), np.nan)
     found = _KINDS.get(types.infer_dtype(column.dropna()), "category")
     if found != "category" and not kind.startswith(found):
-        raise ValueError(f"it holds {found}s.")
-    if kind == "date":
-        column = column.map(lambda cell: getattr(cell, "start_time", cell))  # of a period
-        column = pd.to_datetime(column, utc=True) - pd.Timestamp(0, tz="UTC")
-    if kind in ("date", "duration"):
-        column = pd.to_timedelta(column).dt.total_seconds()
-    parsed = pd.to_numeric(column, errors="coerce" if kind == "number as text" else "raise")
-    numbers: np.ndarray = parsed.to_numpy(float, na_value=np.nan)
+        raise ValueError(f"{subject} must hold {kind}s, as in fit: it holds {found}s.")
+    if found == "category" and kind != "duration":
+        column = _parsed(kind, subject, column, known, marks)
+    elif kind == "number as text" and known and known.unit == "%":
+        raise ValueError(f"{subject} held percentages in fit, so give it as text such as '15%'.")
+    try:
+        if kind == "date":
+            column = column.map(lambda cell: getattr(cell, "start_time", cell))  # of a period
+            # Nanoseconds reach back to 1677 only.
+            column = pd.to_datetime(column, utc=True).dt.as_unit("us") - _EPOCH
+        if kind in ("date", "duration"):
+            column = pd.to_timedelta(column).dt.total_seconds()
+        numbers: np.ndarray = pd.to_numeric(column).to_numpy(float, na_value=np.nan)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{subject} must hold {kind}s, as in fit: {error}") from None
     return numbers
 
 
-def _labels(kind: Kind, column: pd.Series) -> list[str]:
-    """The cells that are neither missing nor read as numbers."""
-    cells = column.dropna()
-    if kind == "number as text":
-        cells = cells[pd.to_numeric(cells, errors="coerce").isna()]
-    return list(map(_label, cells)) if kind in ("category", "number as text") else []
+def _parsed(kind: Kind, subject: str, column: pd.Series, known: Any, marks: set[str]) -> pd.Series:
+    text = typed_cells.as_text(column)
+    if kind == "date":
+        values = typed_cells.dates(subject, text, known)[0]
+    else:
+        values = typed_cells.numbers(subject, text, known or Notation())[0]
+    lost = values.isna().to_numpy() & column.notna().to_numpy()
+    if kind != "number as text" and (unread := text[lost].dropna()).size:
+        raise ValueError(f"{subject} must hold {kind}s in one format; it has {unread.iloc[0]!r}.")
+    if new := [label for label in map(_label, column[lost]) if label not in marks]:
+        examples, kinds = list(dict.fromkeys(new))[:5], f"{kind.split()[0]}s"
+        warn(f"{subject} has {examples}, which are not {kinds} and count as missing.")
+    return values
 
 
 def _label(cell: Any) -> str:

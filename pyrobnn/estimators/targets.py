@@ -5,8 +5,12 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from pandas.api import types
 from scipy import sparse, stats
 from sklearn.utils.multiclass import check_classification_targets
+
+from pyrobnn.errors import warn
+from pyrobnn.estimators import typed_cells
 
 _TRUSTED_RANGE = 10.0  # in robust standard deviations
 _FARTHEST = 1e6  # in standard deviations; its square must fit in float32
@@ -44,6 +48,8 @@ def _called(name: Hashable, count: int) -> str:
 
 
 def real_values(name: str, column: pd.Series) -> np.ndarray:
+    if types.infer_dtype(column) == "string":
+        column = _from_text(name, column)
     try:
         if column.dtype.kind in "cmM":
             raise ValueError(f"it has type {column.dtype}")
@@ -57,8 +63,41 @@ def real_values(name: str, column: pd.Series) -> np.ndarray:
     return values
 
 
+def _from_text(name: str, column: pd.Series) -> pd.Series:
+    """The numbers, if most cells are numbers. A unit is dropped, so 15% is predicted as 15."""
+    values, notation = typed_cells.numbers(name, typed_cells.as_text(column), enough=0.5)
+    if (is_unread := values.isna().to_numpy()).mean() > 0.5:
+        return column
+    if is_unread.any():
+        raise ValueError(
+            f"{name} has {column[is_unread].iloc[0]!r} in row {column.index[is_unread][0]}, which "
+            "is no number like the others. Correct or drop that row."
+        )
+    if notation.unit == "%":
+        warn(f"{name} is read in percent, so that {column.iloc[0]!r} is {values.iloc[0]:g}.")
+    return values.set_axis(column.index)
+
+
+def _require_classes(name: str, column: pd.Series) -> None:
+    """Of labels that are text."""
+    if variants := typed_cells.misspelt(column):
+        rare, usual = next(iter(variants.items()))
+        raise ValueError(
+            f"{name} has labels that differ only in case or spaces: {rare!r} and {usual!r}. "
+            "Spell them alike or, if they are different classes, use astype('category')."
+        )
+    if column.nunique() > max(len(column) / 2, _MOST_GRADES):
+        values = typed_cells.numbers(name, typed_cells.as_text(column), enough=2.0)[0]
+        if values.notna().all() and (values % 1).any():
+            raise ValueError(
+                f"{name} holds real numbers as text, such as {column.iloc[0]!r}. Use BNNRegressor."
+            )
+
+
 def classes_and_codes(name: str, column: pd.Series) -> tuple[np.ndarray, np.ndarray]:
     labels = np.asarray(column)
+    if types.infer_dtype(column) == "string":
+        _require_classes(name, column)
     try:
         if labels.dtype != object:
             with np.errstate(invalid="ignore"):

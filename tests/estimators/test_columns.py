@@ -73,6 +73,8 @@ WHOLE = np.arange(60) % 7
 SAME_AS_WHOLE = {
     "float32": WHOLE.astype("float32")[:, None],
     "lists": [[int(value)] for value in WHOLE],
+    "sparse": sparse.csr_array(WHOLE[:, None]),
+    "old dates": column(np.datetime64("1500-01-01", "s") + WHOLE * np.timedelta64(1, "D")),
     "objects": column(WHOLE, dtype=object),
     "nullable": column(WHOLE, dtype="Int64"),
     "dates": column(pd.Timestamp("2020-01-01") + pd.to_timedelta(WHOLE, "D")),
@@ -119,7 +121,6 @@ def test_a_column_that_tells_nothing_is_left_out_with_a_warning(cells, cause):
         (column([1, np.inf]), None, "'a' is infinite in row 1"),
         (column(NUMBERS), column(["many"]), "'a' must hold numbers"),
         (column(NUMBERS), SAME_AS_WHOLE["dates"], "'a' must hold numbers.*dates"),
-        (sparse.eye_array(3), None, "[Ss]parse"),
         (NUMBERS, None, "Reshape"),
     ],
 )
@@ -129,28 +130,30 @@ def test_what_cannot_be_used_is_named(train, test, cause):
 
 
 def test_text_with_too_many_values_is_warned_of():
-    with pytest.warns(PyrobnnWarning, match="'a' has 60 values, such as '0,13'.*parse them"):
-        encoded(
-            column(
-                [f"{value + 100 * row:.2f}".replace(".", ",") for row, value in enumerate(NUMBERS)]
-                * 2
-            )
-        )
+    with pytest.warns(PyrobnnWarning, match="'a' has 60 values, such as 'id0'.*parse them"):
+        encoded(column([f"id{row}" for row in range(60)] * 2))
 
 
 @pytest.mark.filterwarnings("ignore:.*is read as numbers")
 @pytest.mark.parametrize(
     ("train", "new", "cause"),
     [
-        (COLOURS, ["red ", "Blue"], r"Most rows of the column 'a' .*\['red ', 'Blue'\]"),
-        (["?", *"123456789"], ["?", "3 kg"], r"'a', \['3 kg'\] are not numbers"),
+        (COLOURS, ["teal", "plum"], r"Most rows of the column 'a' .*\['teal', 'plum'\]"),
+        (COLOURS, [None, None], "'a' is empty, though it was never missing"),
+        (NUMBERS, [np.nan], "'a' is empty, though it was never missing"),
+        (NUMBERS, ["?", "1"], r"'a' has \['\?'\], which are not numbers"),
+        (["?", *"123456789"], ["?", "3 kg"], r"'a' has \['3 kg'\], which are not numbers"),
     ],
 )
 def test_cells_that_would_be_lost_in_a_new_table_are_warned_of(train, new, cause):
+    def read(cells):
+        encoder.check(column(cells))
+        return encoder(column(cells))
+
     encoder = Encoder(column(train))
-    encoder.check(column(train))
+    read(train)
     with pytest.warns(PyrobnnWarning, match=cause):
-        encoder.check(column(new))
+        read(new)
 
 
 def test_numbered_columns_in_another_order_are_refused():
