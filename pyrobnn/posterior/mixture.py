@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from functools import cached_property
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,8 @@ from pyrobnn.target.frozen import ModelState
 from pyrobnn.target.loaders import holds_loader
 
 Posteriors = Iterable[Posterior] | Mapping[str, Posterior]
+
+_SEED_GAP = 2_654_435_761  # far from any multiple of 2**32, since torch reads only 32 bits
 
 
 class Mixture(Posterior):
@@ -105,11 +108,13 @@ class Mixture(Posterior):
         return Prediction.mixture(found, weights)
 
     def _seeds(self, seed: int | None) -> list[Any]:
-        count = len([*self._in_use()])
+        """One for each component. Those that draw from distributions must not share one."""
+        leaves = [part._leaves() for _, part in self._in_use()]
         if seed is None:
-            return [None] * count
-        # Torch's generator reads only the low 32 bits, so neighbouring seeds must differ there.
-        return [checks.count("seed", seed, minimum=0) + 2_654_435_761 * n for n in range(count)]
+            return [None] * len(leaves)
+        counts = (sum(leaf._source.size is None for leaf in own) for own in leaves[:-1])
+        first = checks.count("seed", seed, minimum=0)
+        return [first + _SEED_GAP * count for count in accumulate(counts, initial=0)]
 
     def _seeded_leaves(self, seed: int) -> list[tuple[Posterior, int]]:
         pairs = zip(self._in_use(), self._seeds(seed), strict=True)

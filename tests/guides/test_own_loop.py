@@ -12,6 +12,8 @@ from pyrobnn import BNN, ELBO, PyrobnnWarning, guides
 from tests.guides.catalogue import GUIDES, data, network, prior, program
 from tests.problems import ONE_WEIGHT, assert_mean, settled
 
+pytestmark = pytest.mark.slow
+
 
 def trained(model, guide, batch, is_early, steps=3, **autocast):
     modules = nn.ModuleList([m for m in (model, guide) if isinstance(m, nn.Module)])

@@ -25,6 +25,8 @@ from pyrobnn.posterior import pieces
 from tests.problems import ONE_WEIGHT, assert_mean, mlp
 from tests.serving.posteriors import built, classifier, regression
 
+pytestmark = pytest.mark.slow
+
 ROWS = 70
 FEW = {"num_samples": 40, "seed": 0}
 TARGETS = {
