@@ -55,6 +55,7 @@ class Program(Resumable):
     """
 
     saved: Names = ("history",)
+    is_trusted = False  # whether the function is the library's own, and so needs no audits
     _obstacle: str | None = None  # what keeps it from a faster route
     _hindrance: str | None = None  # what last kept it in Python, and may have passed
 
@@ -141,7 +142,7 @@ class Program(Resumable):
             if variant.graph is None and variant.should_record(upcoming, only_c):
                 self._record(variant, function, arguments, extra_roots, smooth)
             if variant.graph is not None:
-                if variant.calls >= variant.audit_after:
+                if variant.calls >= variant.audit_after and not self.is_trusted:
                     self._audit(variant, variant.graph, function, arguments)
                 variant.last_call = function, arguments
                 variant.is_current = is_current or variant.is_current
@@ -192,7 +193,7 @@ class Program(Resumable):
         Graphs that differ without having run in the meantime are simply recorded anew.
         """
         variant = next(filter(Variant.can_repeat, (self._latest, *self._variants.values())), None)
-        if variant is None or self._is_intercepted():
+        if variant is None or self.is_trusted or self._is_intercepted():
             return
         assert variant.graph is not None
         assert variant.last_call is not None

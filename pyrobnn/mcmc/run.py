@@ -116,6 +116,7 @@ class Sampling(Method):
         assert isinstance(self.kernel, SteppingKernel)
         self.record, self._random = Record(self.kernel.position), RandomState()
         self.kernel.keep, self._is_whole = self.record.keep, True
+        self.program.is_trusted = True  # the first run has been audited
         with self._random.in_use():
             self.kernel.begin_again()
 

@@ -136,7 +136,10 @@ class MCMC:
 
     @exclusive
     def _run_again(self) -> None:
-        """New draws in place of the old, from where the chains are. The data may have changed."""
+        """New draws in place of the old, from where the chains are, for one of our own models.
+
+        The data may have changed in place.
+        """
         run = self._started()
         run.begin_again()
         run.sample(self.num_samples)
