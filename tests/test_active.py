@@ -86,7 +86,7 @@ def test_sampled_labellings_give_the_exact_gain_on_average():
 
 
 def test_the_scores_of_numbers_are_those_of_the_linear_model():
-    posterior, x = TWO_WEIGHTS.exact_posterior(300), torch.randn(6, 2).repeat(2, 1)
+    posterior, x = TWO_WEIGHTS.exact_posterior(300), 4 * torch.randn(6, 2).repeat(2, 1)
     covariance = posterior.sample(300)["weight"][:, 0].T.cov(correction=0)
     gram = x @ covariance @ x.T
 
@@ -95,6 +95,7 @@ def test_the_scores_of_numbers_are_those_of_the_linear_model():
 
     assert active.bald(posterior, x).tolist() == pytest.approx([gain([r]) for r in range(12)], 1e-3)
     chosen = active.batch_bald(posterior, x, count=4).tolist()
+    assert chosen[1] % 6 != chosen[0] % 6  # its copy has the second highest score of its own
     assert [row % 6 for row in chosen] == [row % 6 for row in greedy(gain, 12, 4)]
     shared = [[gain([a]) + gain([b]) - gain([a, b]) for b in range(3)] for a in range(12)]
     assert_close(active.epig(posterior, x, targets=x[:3]), torch.tensor(shared).mean(1))
