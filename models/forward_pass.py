@@ -18,7 +18,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils import checkpoint
 
 from pyrobnn.core.data import NARROW, flattened, map_arrays
-from pyrobnn.core.devices import autocasting
+from pyrobnn.core.devices import autocasting, without_autocast
 from pyrobnn.models.ending import Ending
 
 _REENTRANT = checkpoint.CheckpointFunction.forward.__code__
@@ -74,8 +74,7 @@ class ForwardPass(TorchFunctionMode):
                 args, kwargs = map_arrays(_widened, (args, kwargs), "")
         if self._needs_gradient:
             self._follow_gradient(name, args, kwargs)
-        device = None if self._may_narrow else autocasting()
-        with torch.autocast(device, enabled=False) if device else nullcontext():
+        with nullcontext() if self._may_narrow else without_autocast():
             is_lookup = func in (F.embedding, F.embedding_bag)
             result = self._lookup(func, *args, **kwargs) if is_lookup else func(*args, **kwargs)
         if isinstance(result, Tensor):

@@ -17,7 +17,7 @@ from pyrobnn.core.devices import precise
 from pyrobnn.core.memory import require_memory
 from pyrobnn.errors import warn
 from pyrobnn.evaluation.calibration import require_posterior
-from pyrobnn.posterior import Posterior, Prediction, families, held_out, pieces
+from pyrobnn.posterior import Posterior, Prediction, held_out, pieces, shares
 
 __all__ = ["bald", "batch_bald", "epig", "thompson"]
 
@@ -146,8 +146,7 @@ def thompson(
                 f"The means have the shape {tuple(means.shape)}; thompson needs one value for each "
                 "draw and row. Pass an objective, such as lambda means: means[..., 0]."
             )
-        levels = (torch.arange(count, dtype=torch.float64) + offset) / count
-        parts.append(values.cpu()[torch.searchsorted(prediction.weights.cumsum(0)[:-1], levels)])
+        parts.append(values.cpu()[shares.spread_by_weight(prediction.weights, count, offset)])
     values, chosen = torch.cat(parts, 1), list[int]()
     _require_enough(count, values.shape[1])
     for own in values:
@@ -246,7 +245,7 @@ class _Gaussians:
 
     def __init__(self, prediction: Prediction) -> None:
         means = _by_row(prediction.means.detach(), 1)
-        noise = prediction._moment("variance", lambda d: families.variance_parts(d)[1])
+        noise = prediction._noise_variances()
         self._dtype = means.dtype  # what a label leaves of a variance may be lost in float32
         means, noise = precise(means), precise(_by_row(noise.detach(), 1))
         weights = prediction.weights.to(means)

@@ -12,7 +12,7 @@ from pyrobnn.botorch.draws import FunctionDraws
 from pyrobnn.core import checks, data
 from pyrobnn.core.devices import widest
 from pyrobnn.evaluation.calibration import require_posterior
-from pyrobnn.posterior import Posterior, Prediction, families
+from pyrobnn.posterior import Posterior, Prediction, shares
 from pyrobnn.posterior.evaluator import Request
 from pyrobnn.posterior.module import FixedDraws
 from pyrobnn.posterior.pieces import common_seed
@@ -53,10 +53,7 @@ class PosteriorModel(Model):
         super().__init__()
         self.posterior_ = require_posterior(posterior)
         if example is None:
-            known: Any = next(
-                filter(None, (leaf._contents.inputs for leaf in posterior._leaves())), {}
-            )
-            example = next(iter(made_up(known).values()), None)
+            example = next(iter(made_up(posterior._known_inputs() or {}).values()), None)
         if not data.is_array(example):
             raise ValueError(
                 "The posterior does not know of one input of the shape (rows, d). Pass some rows "
@@ -140,15 +137,13 @@ class Functions:
             means = prediction.means
             if prediction.is_classification:
                 return {"means": means, "noise": means * (1 - means)}
-            noise = prediction._moment("variance", lambda d: families.variance_parts(d)[1])
-            return {"means": means, "noise": noise}
+            return {"means": means, "noise": prediction._noise_variances()}
 
         draws = FixedDraws(self._posterior, self._request, self._seed, read)
         module = draws.module_like(self._example.expand(2, *self._example.shape[1:]))
         weights, device = found[-1].detach().cpu().double(), next(module.buffers()).device
         count = len(weights) if weights.min() == weights.max() else max(len(weights), _MOST_REPEATS)
-        levels = (torch.arange(count).double() + 0.5) / count
-        index = torch.searchsorted(weights.cumsum(0)[:-1], levels)
+        index = shares.spread_by_weight(weights, count, 0.5)
         return module.to(widest(device)), index.to(device)
 
     def __call__(self, points: Tensor) -> tuple[Tensor, Tensor]:

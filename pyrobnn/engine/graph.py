@@ -12,11 +12,11 @@ import torch
 from torch import Tensor, fx, nn
 
 from pyrobnn.core.devices import precise
-from pyrobnn.core.randomness import forked_random_state, global_states, restore
+from pyrobnn.core.randomness import forked_random_state
 from pyrobnn.engine import index_checks, torch_private
 from pyrobnn.engine.recorder import Example, Function, Recording
 from pyrobnn.engine.replay import replaying
-from pyrobnn.engine.rewrites import PRODUCTS, relax_views, with_fast_products
+from pyrobnn.engine.rewrites import PRODUCTS, may_write, relax_views, with_fast_products
 
 aten = torch.ops.aten
 Code = Callable[[list[Tensor]], Any]  # takes all the graph's inputs
@@ -146,11 +146,7 @@ class Graph:
                 ], state_of_generator
 
         for _ in range(_ATTEMPTS):  # another thread may draw random numbers in between
-            with forked_random_state():
-                start = global_states()
-                ours, own_state = results(first)
-                restore(start)
-                theirs, state = results(second)
+            (ours, own_state), (theirs, state) = results(first), results(second)
             if state == own_state:
                 return len(ours) == len(theirs) and all(
                     a.shape == b.shape and (a - b).norm() <= tolerance * (a.norm() + 1)
@@ -207,10 +203,7 @@ def _is_random(node: fx.Node) -> bool:
 
 
 def has_effect(node: fx.Node) -> bool:
-    if not hasattr(node.target, "tags"):
-        return node.op != "call_function"
-    writes = any(True for _ in torch_private.written_arguments(node.target, node.args, node.kwargs))
-    return writes or _is_random(node)
+    return node.op != "call_function" or may_write(node) or _is_random(node)
 
 
 def _lift_noise(graph: fx.Graph) -> list[Callable[[], Callable[[], Tensor]]]:

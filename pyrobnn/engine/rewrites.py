@@ -6,7 +6,6 @@ import torch
 from torch import fx
 
 from pyrobnn.engine import torch_private
-from pyrobnn.engine.torch_private import written_arguments
 
 aten = torch.ops.aten
 
@@ -86,7 +85,7 @@ _KEEP_VALUES = (aten.reshape.default, aten.expand.default, aten.squeeze.dim, ate
 def skip_idle_operations(graph: fx.Graph) -> None:
     """`vmap` leaves many that change nothing, and each costs as much as a small product."""
     relax_views(graph)
-    writes = any(map(_may_write, graph.nodes))  # a product is a copy, which may then matter
+    writes = any(map(may_write, graph.nodes))  # a product is a copy, which may then matter
     for node in graph.nodes:
         is_product_with_one = node.target is aten.mul.Scalar and node.args[1] == 1 and not writes
         if node.target in _KEEP_VALUES or is_product_with_one:
@@ -96,6 +95,7 @@ def skip_idle_operations(graph: fx.Graph) -> None:
                 node.replace_all_uses_with(source)
 
 
-def _may_write(node: fx.Node) -> bool:
-    arguments = node.target, node.args, node.kwargs
-    return hasattr(node.target, "tags") and any(True for _ in written_arguments(*arguments))
+def may_write(node: fx.Node) -> bool:
+    if not hasattr(node.target, "tags"):
+        return False
+    return any(True for _ in torch_private.written_arguments(node.target, node.args, node.kwargs))

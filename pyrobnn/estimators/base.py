@@ -26,7 +26,6 @@ from pyrobnn.likelihoods import Likelihood
 from pyrobnn.posterior import Posterior, Prediction, loading, storage
 from pyrobnn.posterior.evaluator import Request
 from pyrobnn.posterior.module import FixedDraws, summaries
-from pyrobnn.posterior.posterior import DRAWS_TO_PREDICT
 
 Targets = list[tuple[str, pd.Series]]
 
@@ -148,7 +147,7 @@ class BNNEstimator(BaseEstimator, ABC):
     def _by_blocks(self, X: Any, read: Callable[[Prediction], Any]) -> Iterator[np.ndarray]:
         """Each array that `read` gives. A prediction holds every draw of every row in it."""
         inputs = self.encode(X)
-        draws = sum(leaf._count(None, DRAWS_TO_PREDICT) for leaf in self.posterior_._leaves())
+        draws = self.posterior_._total_draws(None)
         rows = max(_MOST_RESULTS // (draws * self._outputs()), 1)
         blocks = np.split(inputs, range(rows, len(inputs), rows))
         parts = [read(self._prediction(block)) for block in blocks]

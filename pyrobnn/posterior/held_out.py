@@ -7,7 +7,7 @@ from pyrobnn.core.calls import ABSENT, yielding
 from pyrobnn.core.data import split_targets
 from pyrobnn.posterior import pieces
 from pyrobnn.posterior.evaluator import Request
-from pyrobnn.posterior.posterior import DRAWS_TO_PREDICT, OPTIONS_OF_PREDICT, Posterior
+from pyrobnn.posterior.posterior import OPTIONS_OF_PREDICT, Posterior
 from pyrobnn.posterior.prediction import Prediction
 from pyrobnn.target.loaders import holds_loader
 
@@ -21,7 +21,7 @@ def predictions(
     (resample,), own = yielding(posterior.model, own, resample=ours.pop("resample", ABSENT))
     ours |= {"resample": resample} if resample else {}
     seed, asked = ours.pop("seed", None), ours.get("num_samples")
-    draws = sum(leaf._count(asked, DRAWS_TO_PREDICT) for leaf in posterior._leaves())
+    draws = posterior._total_draws(asked)
     parts = pieces.of(posterior, data, own, Request.of(resample=resample), draws, targets)
 
     def predicted(piece: pieces.Piece, seed: int | None) -> tuple[Prediction, Any]:

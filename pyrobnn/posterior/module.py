@@ -77,8 +77,7 @@ class FixedDraws:
 
         if example is not None:
             return recorded(example if isinstance(example, tuple) else (example,), {})
-        known = (leaf._contents.inputs for leaf, _ in self._leaves)
-        if (described := next((own for own in known if own is not None), None)) is None:
+        if (described := self._posterior._known_inputs()) is None:
             return Unrecorded(recorded)
         call = inputs.as_call(model, inputs.made_up(described))
         return recorded(call.args, call.kwargs)

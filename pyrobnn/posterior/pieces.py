@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from pyrobnn.core import data
 from pyrobnn.core.calls import Call, Model, declared_targets
 from pyrobnn.core.memory import require_memory
-from pyrobnn.core.randomness import seeded
+from pyrobnn.core.randomness import random_integer, seeded
 from pyrobnn.core.threads import exclusive
 from pyrobnn.distributions.family import FAILURES
 from pyrobnn.engine.batching import select
@@ -60,7 +60,7 @@ def of(
 def common_seed(seed: int | None) -> int:
     """Every piece must meet the same draws."""
     with exclusive:
-        return int(torch.randint(2**56, ())) if seed is None else seed
+        return random_integer(2**56) if seed is None else seed
 
 
 def mapped(

@@ -436,6 +436,15 @@ class Posterior:
         """For code that reads the source of draws, which a mixture lacks."""
         return self
 
+    def _known_inputs(self) -> Any:
+        """The shapes and types of the model's inputs, if any fit has seen them."""
+        known = (leaf._contents.inputs for leaf in self._leaves())
+        return next((own for own in known if own is not None), None)
+
+    def _total_draws(self, requested: int | None) -> int:
+        """Of a prediction, over all the components of a mixture."""
+        return sum(leaf._count(requested, DRAWS_TO_PREDICT) for leaf in self._leaves())
+
     def _seeded_leaves(self, seed: int) -> list[tuple["Posterior", int]]:
         """Each with the seed that it predicts with."""
         return [(self, seed)]

@@ -187,7 +187,11 @@ class Prediction:
         """The mean of the draws' noise variances; for classes, the mean of their entropies."""
         if self.is_classification:
             return self._average(torch.special.entr(self._draw_probs).sum(-1))
-        return self._average(self._moment("variance", lambda d: families.variance_parts(d)[1]))
+        return self._average(self._noise_variances())
+
+    def _noise_variances(self) -> Tensor:
+        """Each draw's, in the shape of `means`."""
+        return self._moment("variance", lambda d: families.variance_parts(d)[1])
 
     @property
     def probs(self) -> Tensor:

@@ -31,3 +31,9 @@ def allot(shares: Tensor, count: int) -> list[int]:
 def spread_over(size: int, count: int) -> Tensor:
     """`count` evenly spaced places among `size`, which repeat if those are fewer."""
     return torch.arange(count, device="cpu") * size // max(count, 1)
+
+
+def spread_by_weight(weights: Tensor, count: int, offset: float) -> Tensor:
+    """`count` places, each as often as its weight says. `offset`, in [0, 1), settles the ties."""
+    levels = (torch.arange(count, dtype=torch.float64, device=weights.device) + offset) / count
+    return torch.searchsorted(weights.cumsum(0)[:-1], levels)
