@@ -13,20 +13,19 @@ from typing import Any
 import numpy as np
 import torch
 from joblib import Parallel, delayed
-from ngboost import NGBRegressor
 from scipy import stats
 from sklearn.preprocessing import StandardScaler
 from torch import Tensor
 
 from benchmarks.common import header, load, remembered, row, with_error
+from benchmarks.table_peers import ngboost_normal
 from benchmarks.uci import PUBLISHED_VMG
 from pyrobnn.estimators import BNNRegressor
 
 BEST_PUBLISHED = dict(
     zip(PUBLISHED_VMG, (-2.27, -2.72, -0.53, 1.35, 7.31, -2.60, -2.47, -0.87, -0.16), strict=True)
 )
-MOST_ROWS_OF_A_GP = 2000
-MOST_TREES, ROWS_OF_A_TREE = 500, 2000
+MOST_ROWS_OF_A_GP, MOST_GRADES = 2000, 10
 
 # Each row's log density and mean, and the ends of its 90% interval.
 Answers = tuple[np.ndarray, ...]
@@ -39,19 +38,15 @@ def of_normal(loc: np.ndarray, scale: np.ndarray, y: np.ndarray) -> Answers:
 
 def ours(x: np.ndarray, y: np.ndarray, x_test: np.ndarray, y_test: np.ndarray) -> Answers:
     found = BNNRegressor(random_state=0).fit(x, y).predict_dist(x_test)
-    return tuple(v.numpy() for v in (found.log_prob(y_test), found.mean, *found.interval(0.9)))
+    answers = [found.log_prob(y_test), found.mean, *found.interval(0.9)]
+    if len(grades := np.unique(y)) <= MOST_GRADES:  # a density may sum to more than one over them
+        densities = torch.stack([found.log_prob(0 * y_test + grade) for grade in grades])
+        answers.append(answers[0] - densities.logsumexp(0))
+    return tuple(own.numpy() for own in answers)
 
 
 def ngboost(x: np.ndarray, y: np.ndarray, x_test: np.ndarray, y_test: np.ndarray) -> Answers:
-    """A fifth of the rows chooses the number of trees, and then all are fitted."""
-    share = min(ROWS_OF_A_TREE / len(x), 1.0)
-    booster = partial(
-        NGBRegressor, learning_rate=0.04, minibatch_frac=share, verbose=False, random_state=0
-    )
-    trial, cut = booster(n_estimators=MOST_TREES), len(x) * 4 // 5
-    trial.fit(x[:cut], y[:cut], x[cut:], y[cut:], early_stopping_rounds=30)
-    found = booster(n_estimators=trial.best_val_loss_itr + 1).fit(x, y).pred_dist(x_test).params
-    return of_normal(found["loc"], found["scale"], y_test)
+    return of_normal(*ngboost_normal(x, y, x_test), y_test)
 
 
 def gaussian_process(
@@ -101,9 +96,11 @@ def measure(method: str, name: str, split: int) -> dict[str, Any]:
     start = time.perf_counter()
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", UserWarning)
-        log_density, mean, lower, upper = METHODS[method](x[train], y[train], x[test], y[test])
+        answers = METHODS[method](x[train], y[train], x[test], y[test])
+    log_density, mean, lower, upper, *of_grades = answers
     return {
         "log_likelihood": log_density.mean(),
+        "of_grades": np.mean(of_grades or np.nan),
         "rmse": np.sqrt(np.mean((mean - y[test]) ** 2)),
         "coverage": np.mean((lower <= y[test]) & (y[test] <= upper)),
         "seconds": time.perf_counter() - start,
@@ -139,3 +136,5 @@ if __name__ == "__main__":
                     PUBLISHED_VMG[name][2],
                     BEST_PUBLISHED[name],
                 )
+                if not np.isnan(column["of_grades"][0]):
+                    row("as grades", with_error(column["of_grades"]))

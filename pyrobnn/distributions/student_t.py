@@ -32,6 +32,14 @@ class SharedStudentT(dist.StudentT):
         loc, scale = self.loc.expand(batch_shape), self.scale.expand(batch_shape)
         return SharedStudentT(self._shared_df, loc, scale, validate_args=False)
 
+    @property
+    def mean(self) -> Tensor:
+        return torch.where(self.df > 1, self.loc, torch.nan)
+
+    @property
+    def variance(self) -> Tensor:
+        return student_variance(self)
+
     def log_prob(self, value: Tensor) -> Tensor:
         df = self._shared_df
         half = df / 2

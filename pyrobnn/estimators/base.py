@@ -1,9 +1,11 @@
 """What the regressor and the classifier share: the table, the network, fitting and pickling."""
 
 import copy
+import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
-from typing import Any, Self
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pandas as pd
@@ -13,23 +15,31 @@ from sklearn.utils import check_random_state
 from sklearn.utils.validation import check_is_fitted, validate_data
 from torch import Tensor, nn
 
-from pyrobnn import models
 from pyrobnn.core import checks
 from pyrobnn.core.calls import Call
 from pyrobnn.core.devices import precise
 from pyrobnn.core.randomness import seeded
 from pyrobnn.engine.program import CompileMode, check_mode
-from pyrobnn.estimators import columns, networks, targets
+from pyrobnn.estimators import columns, effects, files, networks
 from pyrobnn.estimators.networks import Network
-from pyrobnn.estimators.recipes import SAMPLERS, Method, Recipe
+from pyrobnn.estimators.recipes import CONTINUABLE, SAMPLERS, Method, Recipe
+from pyrobnn.estimators.rows import Rows, Targets
+from pyrobnn.estimators.table_network import Basis, TableNetwork
 from pyrobnn.likelihoods import Likelihood
+from pyrobnn.models import BNN
 from pyrobnn.posterior import Posterior, Prediction, loading, storage
 from pyrobnn.posterior.evaluator import Request
 from pyrobnn.posterior.module import FixedDraws, summaries
 
-Targets = list[tuple[str, pd.Series]]
-
 _MOST_RESULTS = 2**23  # numbers, in one prediction
+_DIGITS_TO_SORT = 5
+_EFFORT_TO_GO_ON = 0.5  # as a share of a first fit's
+
+
+class Encoded(NamedTuple):
+    inputs: np.ndarray
+    observed: np.ndarray
+    weights: np.ndarray
 
 
 class BNNEstimator(BaseEstimator, ABC):
@@ -39,15 +49,84 @@ class BNNEstimator(BaseEstimator, ABC):
     effort: float
     random_state: Any
     verbose: bool
-    compile: CompileMode = "auto"  # also of an estimator that was pickled without one
     posterior_: Posterior
+    _encoder: columns.Encoder
+    _first_rows: int  # how many the encoder learned from
+    # These defaults are for earlier pickles.
+    compile: CompileMode = "auto"
+    warm_start: bool = False
+    _dtype = torch.float32  # of the model while it is fitted
+    _rows: Rows | None = None  # for `partial_fit`
+    _pickles_rows = False
+    _promised: Targets | None = None  # the classes that `partial_fit` was told of
 
-    def fit(self, X: Any, y: Any) -> Self:
-        """Fit a table with a row for each example to one target, or to a table of them."""
-        fitted = copy.copy(self)  # so that a fit which fails leaves an earlier one whole
-        fitted._fit(X, y)
-        self.__dict__ = fitted.__dict__
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """Fit a table with a row for each example to one target, or to a table of them.
+
+        Args:
+            X: A pandas or Polars table, an array or a sparse matrix, of shape (rows, columns).
+            y: The targets, of shape (rows,) or (rows, targets).
+            sample_weight: A number for each row. A row of weight w counts as w such rows.
+        """
+        goes_on = self.warm_start and self.__sklearn_is_fitted__()
+        if goes_on and self.method not in CONTINUABLE:
+            raise ValueError(f"warm_start needs a method of {CONTINUABLE}; got {self.method!r}.")
+        with self._all_or_nothing() as own:
+            rows = own._read(X, y, sample_weight, goes_on)
+            own._promised = None
+            own._fit(rows, None if goes_on else own._new_encoder(rows))
+            own._pickles_rows = False
         return self
+
+    def partial_fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """Add rows, so that the posterior is that of all the rows so far.
+
+        The estimator keeps those rows, and its chains go on from where they were. It starts afresh
+        when the rows have doubled, or bring something new such as a category. The arguments are
+        those of `fit`.
+        """
+        with self._all_or_nothing() as own:
+            own._add(X, y, sample_weight)
+        return self
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write one safetensors file, without the training rows, for `pyrobnn.estimators.load`."""
+        check_is_fitted(self)
+        files.write(path, self)
+
+    def column_importance(self, X: Any, mass: float = 0.9) -> pd.DataFrame:
+        """How much each column moves the prediction, most important first.
+
+        The importance is the standard deviation of the prediction as that column alone varies: the
+        root of Sobol's total effect, in the target's units or as a probability.
+
+        Args:
+            X: Typical rows, such as the training table. At most 500 are used.
+            mass: The posterior probability between `lower` and `upper`.
+
+        Returns:
+            A table with a row for each column of `X`, and `mean`, `lower` and `upper`.
+        """
+        return effects.importance(self._explained(X), mass)
+
+    def column_effect(
+        self, X: Any, column: Hashable, values: Any = None, mass: float = 0.9
+    ) -> pd.DataFrame:
+        """The average prediction if every row had the same value in one column.
+
+        This is the partial dependence of Friedman (2001). It describes the model, not a cause.
+
+        Args:
+            X: Typical rows, such as the training table. At most 500 are used.
+            column: The column's name, or for an array its number.
+            values: The values to try. By default, 25 quantiles or the 25 commonest categories.
+            mass: The posterior probability between `lower` and `upper`.
+
+        Returns:
+            A table with a row for each value, and `mean`, `lower` and `upper`. Several classes or
+            targets each have such rows, under an outer level of the index.
+        """
+        return effects.effect(self._explained(X), column, values, mass)
 
     def encode(self, X: Any) -> np.ndarray:
         """The table as the network sees it, which is what `posterior_` takes as its input."""
@@ -58,7 +137,7 @@ class BNNEstimator(BaseEstimator, ABC):
         """The table as `as_module` takes it, with one column of float64 for each of its own.
 
         Numbers stay as they are, with NaN for a missing one. Times become seconds, and categories
-        their codes.
+        their codes. A column of free text is zero, and its topics follow the last column.
         """
         check_is_fitted(self)
         table = columns.as_table(X)
@@ -93,7 +172,7 @@ class BNNEstimator(BaseEstimator, ABC):
             return self._in_units({n: precise(v) for n, v in summaries(prediction).items()})
 
         seed = self._seed if seed is None else seed
-        example = torch.zeros(2, self.n_features_in_, dtype=torch.float64)
+        example = torch.zeros(2, len(self._encoder.sources), dtype=torch.float64)
         draws = FixedDraws(posterior, Request.of(num_samples), seed, read, encoded)
         return draws.module(Call((example,), {}, ("x",)))
 
@@ -104,41 +183,129 @@ class BNNEstimator(BaseEstimator, ABC):
         """The whole predictive distribution, in the target's units or over `classes_`."""
         return self._prediction(self.encode(X))
 
-    def _fit(self, X: Any, y: Any) -> None:
-        effort, table = checks.positive("effort", self.effort), columns.as_table(X)
-        validate_data(self, table, skip_check_array=True)
-        observed = self._learn_targets(targets.columns_of(y, len(table), type(self).__name__))
-        self._encoder = columns.Encoder(table)
-        self.column_kinds_ = dict(zip(table.columns, self._encoder.kinds, strict=True))
-        inputs = self._encoder(table)
-        recipe = Recipe(
-            len(inputs), inputs.shape[1], effort, self.verbose, check_mode(self.compile)
+    @contextmanager
+    def _all_or_nothing(self) -> Iterator[Self]:
+        """A copy to change, so that a fit which fails leaves an earlier one whole."""
+        yield (own := copy.copy(self))
+        self.__dict__ = own.__dict__
+
+    def _read(self, X: Any, y: Any, sample_weight: Any, is_known: bool) -> Rows:
+        table = columns.as_table(X)
+        validate_data(self, table, reset=not is_known, skip_check_array=True)
+        rows = Rows.of(table, y, sample_weight, type(self).__name__)
+        if is_known:
+            self._encoder.check_order(table)
+            if len(rows.targets) != (known := self._num_targets()):
+                raise ValueError(f"y has {len(rows.targets)} target(s), and had {known} before.")
+        return rows
+
+    def _add(self, X: Any, y: Any, sample_weight: Any) -> None:
+        is_fitted = self.__sklearn_is_fitted__()
+        if is_fitted and self._rows is None:
+            raise ValueError(
+                "partial_fit needs the earlier rows, which a file holds only if it is a pickle of "
+                "an estimator that partial_fit has fitted. Set warm_start=True, and give fit all "
+                "the rows."
+            )
+        rows = self._read(X, y, sample_weight, is_fitted)
+        rows = self._rows.followed_by(rows) if self._rows else rows
+        encoder = self._new_encoder(rows)
+        goes_on = (
+            is_fitted
+            and self.method in CONTINUABLE
+            and len(rows.table) < 2 * self._first_rows
+            and self._encoder.reads_like(encoder)
+            and self._knows_targets(rows.targets)
         )
+        self._fit(rows, None if goes_on else encoder)
+        self._pickles_rows = True
+
+    @property
+    def _is_default(self) -> bool:
+        return self.network is None and self.prior is None and self.method == "auto"
+
+    def _new_encoder(self, rows: Rows) -> columns.Encoder:
+        return columns.Encoder(rows.table, self._is_default)
+
+    def _fit(self, rows: Rows, encoder: columns.Encoder | None) -> None:
+        """Without a new `encoder`, it goes on from the last fit."""
+        effort, start = checks.positive("effort", self.effort), None
+        if encoder is None:
+            effort, start = _EFFORT_TO_GO_ON * effort, self.posterior_
+            self._encoder.check(rows.table)
+        else:
+            self._learn_targets(rows.targets)
+            self._encoder, self._first_rows = encoder, len(rows.table)
+            self.column_kinds_ = dict(zip(encoder.names, encoder.kinds, strict=True))
+        observed = self._observed(rows.targets)
+        data = Encoded(self._encoder(rows.table), observed, self._weights(observed, rows.weights))
+        if not callable(self.method):  # so that the order of the rows does not change the result
+            keys = np.column_stack(data).astype(np.float32).round(_DIGITS_TO_SORT)
+            order = np.lexsort(keys.T)
+            data = Encoded(*(part[order] for part in data))
+        mode = check_mode(self.compile)
+        recipe = Recipe(len(observed), data.inputs.shape[1], effort, self.verbose, mode, start)
         self._seed = int(check_random_state(self.random_state).randint(2**31 - 1))
         with seeded(self._seed), torch.enable_grad():
-            self._infer(recipe, inputs, observed)
+            self._infer(recipe, data)
+        self._rows = rows.copied()
 
     @abstractmethod
-    def _learn_targets(self, found: Targets) -> np.ndarray:
+    def _learn_targets(self, found: Targets) -> None: ...
+
+    @abstractmethod
+    def _observed(self, found: Targets) -> np.ndarray:
         """What the model observes."""
 
     @abstractmethod
-    def _infer(self, recipe: Recipe, inputs: np.ndarray, observed: np.ndarray) -> None:
-        """Set `posterior_`."""
+    def _num_targets(self) -> int: ...
 
-    def _fitted(
-        self, recipe: Recipe, likelihood: Likelihood, outputs: int, x: np.ndarray, y: np.ndarray
-    ) -> Posterior:
-        method = recipe.resolved(self.method)
-        network = recipe.hidden_widths if self.network is None else self.network
-        net = networks.build(network, recipe.columns, outputs, method in SAMPLERS)
-        networks.output_width(net, recipe.columns, [outputs])
-        model = models.BNN(net, networks.full_prior(net, self.prior), likelihood)
-        model._has_checked_scale = True  # what is still large after encoding is an outlier
-        like = model.net.tensor_format
-        posterior = recipe.fit(method, model, like.tensor(x, "X"), like.tensor(y, "y"))
+    @abstractmethod
+    def _knows_targets(self, found: Targets) -> bool:
+        """Whether what was learned of the targets still suits these."""
+
+    def _weights(self, observed: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        return weights
+
+    @abstractmethod
+    def _likelihood(self, for_default: bool) -> tuple[Likelihood, int]:
+        """It, and the number of outputs that it needs."""
+
+    def _infer(self, recipe: Recipe, data: Encoded) -> None:
+        self._sample(recipe, self._model(recipe, data), data)
+
+    def _model(self, recipe: Recipe, data: Encoded) -> BNN:
+        """That of the last fit, if this one goes on from there."""
+        if recipe.start:
+            model: Any = copy.deepcopy(recipe.start.model)
+            return model.to(self._dtype)
+        likelihood, outputs = self._likelihood(self._is_default)
+        if self._is_default:
+            basis = Basis.of(data.inputs, self._encoder.layout)
+            net: nn.Module = TableNetwork(basis, recipe.hidden_widths[0], outputs)
+        else:
+            network = recipe.hidden_widths if self.network is None else self.network
+            is_sampled = recipe.resolved(self.method) in SAMPLERS
+            net = networks.build(network, recipe.columns, outputs, is_sampled)
+            networks.output_width(net, recipe.columns, [outputs])
+        return networks.model_of(net, self.prior, likelihood)
+
+    def _sample(self, recipe: Recipe, model: BNN, data: Encoded) -> None:
+        like, named = model.net.tensor_format, {"X": data.inputs, "y": data.observed}
+        named |= {} if (data.weights == 1).all() else {"sample_weight": data.weights}
+        tensors = (like.tensor(value, name) for name, value in named.items())
+        posterior, self._dtype = (
+            recipe.fit(recipe.resolved(self.method), model, *tensors),
+            like.dtype,
+        )
         # In float64 a row's prediction does not depend on its batch, and suits any units.
-        return loading.rebuilt(posterior._described(), model.double())
+        self.posterior_ = loading.rebuilt(posterior._described(), model.double())
+
+    def _explained(self, X: Any) -> effects.Explained:
+        self.as_numbers(X)  # for its checks
+        table = columns.as_table(X).set_axis(self._encoder.names, axis=1)
+        classes = getattr(self, "classes_", None)
+        return effects.Explained(table, self._encoder, self._prediction, classes, self._seed)
 
     def _prediction(self, inputs: np.ndarray) -> Prediction:
         mode: CompileMode = self.compile and "auto"
@@ -171,8 +338,10 @@ class BNNEstimator(BaseEstimator, ABC):
         return twin
 
     def __getstate__(self) -> dict[str, Any]:
-        """A posterior goes as what its file would hold, without its caches."""
+        """A posterior goes as what its file would hold. Training rows go only for `partial_fit`."""
         state = dict(super().__getstate__())
+        if not self._pickles_rows:
+            state.pop("_rows", None)
         if posterior := state.get("posterior_"):
             state["posterior_"] = posterior.model, *posterior._described()
         return state

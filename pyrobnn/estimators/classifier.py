@@ -1,10 +1,11 @@
 """A scikit-learn classifier."""
 
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
 
 import numpy as np
+import pandas as pd
 import pyro.distributions as dist
 import torch
 from sklearn.base import ClassifierMixin
@@ -15,9 +16,11 @@ from pyrobnn import likelihoods
 from pyrobnn.core import checks
 from pyrobnn.engine.program import CompileMode
 from pyrobnn.estimators import targets
-from pyrobnn.estimators.base import BNNEstimator, Targets
+from pyrobnn.estimators.base import BNNEstimator
 from pyrobnn.estimators.networks import Network
-from pyrobnn.estimators.recipes import Method, Recipe
+from pyrobnn.estimators.recipes import Method
+from pyrobnn.estimators.rows import Targets
+from pyrobnn.models.targets import checked_class_weights
 from pyrobnn.posterior import Prediction
 
 _IMPOSSIBLE = -1e9  # a logit
@@ -41,14 +44,34 @@ class _SeveralCategoricals(likelihoods.Likelihood):
 class BNNClassifier(ClassifierMixin, BNNEstimator):
     """A Bayesian neural network for labels of any kind, on a table as pandas reads it.
 
-    The arguments are those of `BNNRegressor`, and the network gives a logit for each class. With
-    several targets, `classes_` and `predict_proba` are lists, as in scikit-learn.
+    With several targets, `classes_` and `predict_proba` are lists, as in scikit-learn.
+
+    Args:
+        network: Hidden widths, a torch module, or a function from the numbers of inputs and
+            outputs to a module that gives a logit for each class. By default, a network for tables.
+        prior: As in `BNN`.
+        method: As in `BNNRegressor`.
+        class_weight: A dict from labels to how many rows each of theirs counts as, or "balanced",
+            which makes all classes count alike. For several targets, a list of those. The
+            probabilities are then those of the reweighted rows.
+        effort: A factor on the number of steps.
+        warm_start: Whether `fit` goes on from the last fit, with its network, classes and encoding.
+        random_state: A seed, as in scikit-learn.
+        verbose: Whether to show progress bars.
+        compile: As in `SVI`, for every stage of the fit.
 
     Attributes:
         classes_: The labels, sorted. A `Prediction` knows each by its place here.
         posterior_: The `Posterior`, whose input is `encode(X)`.
         column_kinds_: How each column was read.
+
+    Example:
+        >>> flowers, species = sklearn.datasets.load_iris(return_X_y=True)
+        >>> BNNClassifier(effort=0.2).fit(flowers, species).predict(flowers[:2])
+        array([0, 0])
     """
+
+    class_weight: Any = None
 
     def __init__(
         self,
@@ -56,14 +79,35 @@ class BNNClassifier(ClassifierMixin, BNNEstimator):
         prior: Any = None,
         method: Method = "auto",
         *,
+        class_weight: Any = None,
         effort: float = 1.0,
+        warm_start: bool = False,
         random_state: Any = None,
         verbose: bool = False,
         compile: CompileMode = "auto",
     ) -> None:
         self.network, self.prior, self.method = network, prior, method
         self.effort, self.random_state, self.verbose = effort, random_state, verbose
-        self.compile = compile
+        self.class_weight, self.warm_start, self.compile = class_weight, warm_start, compile
+
+    def partial_fit(  # type: ignore[override]  # scikit-learn's order of arguments
+        self, X: Any, y: Any, classes: Any = None, sample_weight: Any = None
+    ) -> Self:
+        """Add rows, as `BNNRegressor.partial_fit` does.
+
+        Args:
+            X: As in `fit`.
+            y: As in `fit`.
+            classes: Every label that will occur, or a list of those for several targets. Without
+                it, the classes are the labels so far.
+            sample_weight: As in `fit`.
+        """
+        with self._all_or_nothing() as own:
+            if classes is not None:
+                lists = classes if np.ndim(next(iter(classes), 0)) else [classes]
+                own._promised = [("The argument classes", pd.Series([*labels])) for labels in lists]
+            own._add(X, y, sample_weight)
+        return self
 
     def predict(self, X: Any) -> np.ndarray:
         """The most probable label."""
@@ -110,18 +154,63 @@ class BNNClassifier(ClassifierMixin, BNNEstimator):
             return probs
         return [probs[:, place, :size] for place, size in enumerate(self._sizes)]
 
-    def _learn_targets(self, found: Targets) -> np.ndarray:
-        classes, codes = zip(*(targets.classes_and_codes(*named) for named in found), strict=True)
-        self.classes_: Any = classes[0] if len(found) == 1 else list(classes)
+    def _learn_targets(self, found: Targets) -> None:
+        given = found if self._promised is None else self._promised
+        classes = [targets.classes_of(*named) for named in given]
+        self.classes_: Any = classes[0] if len(found) == 1 else classes
         self._sizes = [len(labels) for labels in classes]
+
+    @property
+    def _classes(self) -> list[np.ndarray]:
+        return [self.classes_] if len(self._sizes) == 1 else self.classes_
+
+    def _observed(self, found: Targets) -> np.ndarray:
+        pairs = zip(found, self._classes, strict=True)
+        codes = [targets.codes_of(*named, classes) for named, classes in pairs]
         return codes[0] if len(found) == 1 else np.stack(codes, 1)
 
-    def _infer(self, recipe: Recipe, inputs: np.ndarray, observed: np.ndarray) -> None:
+    def _num_targets(self) -> int:
+        return len(self._sizes)
+
+    def _knows_targets(self, found: Targets) -> bool:
+        pairs = zip(self._promised or found, self._classes, strict=True)
+        return all(column.isin(classes).all() for (_, column), classes in pairs)
+
+    def _weights(self, observed: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        if self.class_weight is None:
+            return weights
+        given = self.class_weight
+        by_target = given if isinstance(given, list) else [given] * len(self._sizes)
+        if len(by_target) != len(self._sizes):
+            raise ValueError(
+                f"class_weight needs one entry for each of {len(self._sizes)} target(s)."
+            )
+        each = zip(by_target, self._classes, observed.reshape(len(observed), -1).T, strict=True)
+        factors = [
+            _class_weights(own, labels, codes, weights)[codes] for own, labels, codes in each
+        ]
+        return np.asarray(weights * np.prod(factors, 0))
+
+    def _likelihood(self, for_default: bool) -> tuple[likelihoods.Likelihood, int]:
         is_single = len(self._sizes) == 1
         likelihood = likelihoods.Categorical() if is_single else _SeveralCategoricals(self._sizes)
-        self.posterior_ = self._fitted(recipe, likelihood, sum(self._sizes), inputs, observed)
+        return likelihood, sum(self._sizes)
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
         tags.classifier_tags.multi_label = True
         return tags
+
+
+def _class_weights(
+    given: Any, classes: np.ndarray, codes: np.ndarray, weights: np.ndarray
+) -> np.ndarray:
+    if given == "balanced":
+        totals = np.bincount(codes, weights, len(classes))
+        return totals.sum() / np.count_nonzero(totals) / np.where(totals > 0, totals, np.inf)
+    if not isinstance(given, Mapping):
+        raise ValueError(f'class_weight must be "balanced" or a dict from labels; got {given!r}.')
+    labels = pd.Index(classes).tolist()
+    if unknown := [label for label in given if label not in labels]:
+        raise ValueError(f"class_weight names {unknown}, but the classes are {labels}.")
+    return checked_class_weights([given.get(label, 1.0) for label in labels]).numpy()

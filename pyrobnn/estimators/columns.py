@@ -11,22 +11,22 @@ import pandas as pd
 import torch
 from pandas.api import types
 from scipy import sparse
-from sklearn import config_context
-from sklearn.compose import ColumnTransformer
-from sklearn.impute import SimpleImputer
-from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import FunctionTransformer, OneHotEncoder, RobustScaler, StandardScaler
 from sklearn.utils import check_array
 
 from pyrobnn.core.memory import require_memory
 from pyrobnn.errors import warn
-from pyrobnn.estimators import typed_cells
-from pyrobnn.estimators.features import LINEAR_RANGE, Features
+from pyrobnn.estimators import scaling, typed_cells
+from pyrobnn.estimators.scaling import MOST_INDICATORS
+from pyrobnn.estimators.table_network import Layout
+from pyrobnn.estimators.text import Topics
 from pyrobnn.estimators.typed_cells import Notation, spelling
 
-Kind = Literal["number", "number as text", "date", "duration", "category", "unused"]
+Kind = Literal["number", "number as text", "date", "duration", "category", "text", "unused"]
 
-_MOST_CATEGORIES = 50
+_compressed = scaling.compressed  # earlier pickles name it here
+
+_MOST_EMBEDDED = 5000  # levels of one column
+_UNREPEATED_SHARE = 0.2  # of the cells of free text
 _NUMERIC_SHARE = 0.9  # of a text column's cells
 _MISSING = "<missing>"
 _EPOCH = pd.Timestamp(0, tz="UTC").as_unit("us")
@@ -56,128 +56,134 @@ def as_table(X: Any) -> pd.DataFrame:
 
 
 class Encoder:
-    """Learns each column's kind and scale from the training table."""
+    """Learns each column's kind and scale from the training table.
 
-    _formats: Mapping[int, Any] = {}  # of the columns whose numbers or dates were text
+    With `for_default`, it also gives what only the default network takes: the topics of free text,
+    and codes for categories with many levels.
+    """
 
-    def __init__(self, table: pd.DataFrame) -> None:
-        kinds, formats, cells = zip(*(_learned(*named) for named in table.items()), strict=True)
-        self.kinds: list[Kind] = list(kinds)
-        self._formats = {place: own for place, own in enumerate(formats) if own}
-        self._known = [set(map(_label, own)) for own in cells]
+    # The defaults are for earlier pickles.
+    formats: Mapping[int, Any] = {}  # of the columns whose numbers or dates were text
+    topics: Mapping[int, Topics] = {}
+
+    def __init__(self, table: pd.DataFrame, for_default: bool = False) -> None:
+        found = (_learned(name, column, for_default) for name, column in table.items())
+        kinds, formats, cells = zip(*found, strict=True)
+        self.names, self.kinds = list(table.columns), list(kinds)
+        self.formats = {place: own for place, own in enumerate(formats) if own}
+        self.known = [set(map(_label, own.unique())) for own in cells]
         read = pd.DataFrame({n: self._cells(n, *named) for n, named in enumerate(table.items())})
         for place, column in read.items():
             if column.nunique(dropna=False) < 2:
                 self.kinds[place] = "unused"
-        self._names = list(table.columns)
-        used = [place for place, kind in enumerate(self.kinds) if kind != "unused"]
-        categories = [place for place in used if self.kinds[place] == "category"]
-        numbers = [place for place in used if place not in categories]
-        scaler = make_pipeline(
-            RobustScaler(quantile_range=(10, 90), unit_variance=True),
-            FunctionTransformer(_compressed),
-            StandardScaler(),
-            SimpleImputer(strategy="constant", fill_value=0.0, add_indicator=True),
-        )
-        one_hot = OneHotEncoder(
-            handle_unknown="infrequent_if_exist",
-            min_frequency=2,
-            max_categories=_MOST_CATEGORIES,
-            sparse_output=False,
-        )
-        # RobustScaler takes a spread below 1e-15 for none, and a column may be all but constant.
-        self._origins = read[numbers].median()
-        self._units = (read[numbers] - self._origins).abs().replace(0, np.nan).median().fillna(1)
-        steps = [("numbers", scaler, numbers), ("categories", one_hot, categories)]
-        with config_context(transform_output="default"):
-            self._transformer = ColumnTransformer(steps).fit(self._in_units(read))
+        texts, categories = self._places("text"), self._places("category")
+        self.topics = {place: Topics.of(read[place].to_numpy()) for place in texts}
+        self.had_gaps = [p for p in (*texts, *categories) if table.iloc[:, p].isna().any()]
+        large = {p: own for p in categories if for_default and (own := _many_levels(read[p]))}
+        numbers = self._places("number", "number as text", "date", "duration")
+        features, codes = scaling.learned(read, numbers, [p for p in categories if p not in large])
+        self.codes = codes | {place: (own, len(own)) for place, own in large.items()}
+        passed = [*range(len(self.kinds), len(self.sources)), *large]
+        self.features = features._replace(passed=torch.tensor(passed, dtype=torch.int64))
 
     def __call__(self, table: pd.DataFrame) -> np.ndarray:
         return self.features(torch.from_numpy(self.numbers(table))).numpy()
 
     def numbers(self, table: pd.DataFrame) -> np.ndarray:
-        """A column of float64 for each of the table's: seconds for times, codes for categories."""
+        """Seconds for times and codes for categories, in float64, and then any topics."""
         if self.is_numeric and all(dtype.kind in "fiub" for dtype in table.dtypes):
             values = np.array(table.to_numpy(float, na_value=np.nan))
             if not np.isinf(values).any():
                 return values
         cells = [self._cells(place, *named) for place, named in enumerate(table.items())]
-        for place, (codes, other) in self._codes.items():
+        for place, (codes, other) in self.codes.items():
             cells[place] = np.array([codes.get(label, other) for label in cells[place]])
+        for place, topics in self.topics.items():
+            cells += [*topics(cells[place]).T]
+            cells[place] = np.zeros(len(table))
         return np.stack(cells, 1, dtype=float)
 
     @property
     def is_numeric(self) -> bool:
         return {*self.kinds} <= {"number", "unused"}
 
-    @cached_property
-    def _codes(self) -> dict[int, tuple[dict[str, int], int]]:
-        """For each column of categories, the code of each common one, and that of all others."""
-        _, one_hot, places = self._transformer.transformers_[1]
-        found = {}
-        for number, place in enumerate(places):
-            rare = one_hot.infrequent_categories_[number]
-            common = sorted({*one_hot.categories_[number]} - {*(() if rare is None else rare)})
-            codes = {label: code for code, label in enumerate(common)}
-            found[place] = codes, -1 if rare is None else len(common)
-        return found
+    @property
+    def sources(self) -> np.ndarray:
+        """For each column of `numbers`, the table's column that it comes from."""
+        of_topics = [place for place, own in self.topics.items() for _ in own.centre]
+        return np.array([*range(len(self.kinds)), *of_topics])
 
-    @cached_property
-    def features(self) -> Features:
-        _, scaler, places = self._transformer.transformers_[0]
-        scalings, indicated = np.zeros((4, 0)), []
-        if places:
-            robust, _, standard, imputer = (step for _, step in scaler.steps)
-            origins, units = (own[places].to_numpy(float) for own in (self._origins, self._units))
-            first = origins + units * robust.center_, units * robust.scale_
-            scalings = np.stack([*first, standard.mean_, standard.scale_])
-            indicated = [places[number] for number in imputer.indicator_.features_]
-        levels = [
-            (place, code)
-            for place, (codes, other) in self._codes.items()
-            for code in range(len(codes) + (other >= 0))
-        ]
-        return Features.of(places, scalings, indicated, levels)
+    @property
+    def layout(self) -> Layout:
+        own, sources = self.features, self.sources
+        origins = np.r_[own.places, -1 - own.indicated, own.levels[0], sources[own.passed.numpy()]]
+        groups = np.unique(origins, return_inverse=True)[1].tolist() or [0]
+        levels = [self.codes[p][1] + 1 for p in own.passed.tolist() if p in self.codes]
+        return Layout(len(own.places), groups, levels)
+
+    def reads_like(self, other: "Encoder") -> bool:
+        """Whether both tell the same things apart, whatever their scales."""
+        is_alike = self.kinds == other.kinds and self.codes == other.codes
+        return is_alike and self.features.indicated.equal(other.features.indicated)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "_transformer" in state:  # an earlier release pickled scikit-learn's objects
+            fitted = [state.pop(name) for name in ("_transformer", "_origins", "_units")]
+            state = {n.lstrip("_"): v for n, v in state.items() if n != "_spellings"}
+            state["features"], state["codes"] = scaling.as_plain(*fitted)
+            _, one_hot, places = fitted[0].transformers_[1]
+            seen = enumerate(places)
+            state["had_gaps"] = [p for n, p in seen if _MISSING in one_hot.categories_[n]]
+        self.__dict__.update(state)
+
+    def _places(self, *kinds: Kind) -> list[int]:
+        return [place for place, kind in enumerate(self.kinds) if kind in kinds]
+
+    def check_order(self, table: pd.DataFrame) -> None:
+        """scikit-learn compares the names only if they are text."""
+        names = list(table.columns)
+        if names != self.names and set(names) == set(self.names):
+            raise ValueError(f"The columns must be ordered as in fit, {self.names}; got {names}.")
 
     def check(self, table: pd.DataFrame) -> None:
-        """Of a new table: what scikit-learn lets pass, and what would be lost in silence."""
+        """Of a new table: what would be lost in silence."""
+        self.check_order(table)
         names = list(table.columns)
-        if names != self._names and set(names) == set(self._names):
-            raise ValueError(f"The columns must be ordered as in fit, {self._names}; got {names}.")
-        may_lack = {*self.features.indicated.tolist()}
+        may_lack = {*self.features.indicated.tolist(), *self.had_gaps}
         for place in np.flatnonzero(pd.isna(table.to_numpy()).all(0)).tolist():
-            is_used = self.kinds[place] != "unused"
-            if is_used and place not in may_lack and _MISSING not in self._categories(place):
+            if self.kinds[place] != "unused" and place not in may_lack:
                 warn(f"The column {names[place]!r} is empty, though it was never missing in fit.")
         for place, (name, column) in enumerate(() if self.is_numeric else table.items()):
-            known = self._known[place]
-            if self.kinds[place] != "category" or len(known) > _MOST_CATEGORIES:
+            known = self.known[place]
+            if self.kinds[place] != "category" or len(known) > MOST_INDICATORS:
                 continue
             labels = self._cells(place, name, column.dropna())
             if len(new := [label for label in labels if label not in known]) > len(table) / 2:
                 examples = list(dict.fromkeys(new))[:5]
                 warn(f"Most rows of the column {name!r} have categories new since fit: {examples}.")
 
-    def _categories(self, place: int) -> Any:
-        _, one_hot, places = self._transformer.transformers_[1]
-        return one_hot.categories_[places.index(place)] if place in places else ()
+    def require_known(self, place: int, cells: pd.Series) -> None:
+        labels = self._cells(place, self.names[place], cells.dropna())
+        if new := [label for label in labels if label not in self.known[place]]:
+            raise ValueError(f"The column {self.names[place]!r} never held {new[:5]} in fit.")
 
     @cached_property
     def _spellings(self) -> list[dict[str, str]]:
         """For each column, its known labels by their `spelling`."""
-        return [{spelling(label): label for label in sorted(known)} for known in self._known]
+        return [{spelling(label): label for label in sorted(known)} for known in self.known]
 
     def _cells(self, place: int, name: Hashable, column: pd.Series) -> np.ndarray:
         """The one rule by which `fit` and `predict` read a column."""
-        kind, known = self.kinds[place], self._known[place]
+        kind, known = self.kinds[place], self.known[place]
         if kind == "unused":
             return np.zeros(len(column))
+        if kind == "text":
+            return np.array(["" if pd.isna(cell) is True else str(cell) for cell in column], object)
         if kind == "category":
-            usual, labels = self._spellings[place], map(_label, column)
-            return np.array(
-                [n if n in known else usual.get(spelling(n), n) for n in labels], object
-            )
-        numbers = _numbers(kind, f"The column {name!r}", column, self._formats.get(place), known)
+            usual, (codes, cells) = self._spellings[place], column.factorize(use_na_sentinel=False)
+            labels = [n if n in known else usual.get(spelling(n), n) for n in map(_label, cells)]
+            return np.array(labels, object)[codes]
+        numbers = _numbers(kind, f"The column {name!r}", column, self.formats.get(place), known)
         if np.isinf(numbers).any():
             raise ValueError(
                 f"The column {name!r} is infinite in row {column.index[np.isinf(numbers)][0]}. "
@@ -185,17 +191,21 @@ class Encoder:
             )
         return numbers
 
-    def _in_units(self, read: pd.DataFrame) -> pd.DataFrame:
-        numbers = (read[self._units.index] - self._origins) / self._units
-        return pd.concat([numbers, read.drop(columns=numbers.columns)], axis=1)[read.columns]
+
+def _many_levels(labels: pd.Series) -> dict[str, int]:
+    """A code for each label that is seen twice, if they are too many for indicators."""
+    counts = labels.value_counts().sort_index()
+    common = sorted(counts[counts > 1].nlargest(_MOST_EMBEDDED).index)
+    return {own: code for code, own in enumerate(common)} if len(common) >= MOST_INDICATORS else {}
 
 
-def _compressed(values: Any) -> Any:
-    """Logarithmic far out: an outlier cannot swamp a column, and still looks far away."""
-    return LINEAR_RANGE * np.arcsinh(values / LINEAR_RANGE)
+def _is_prose(cells: pd.Series, text: pd.Series) -> bool:
+    unrepeated = (cells.value_counts() == 1).sum()
+    is_varied = unrepeated > max(_UNREPEATED_SHARE * len(cells), _FEWEST_MIXED)
+    return bool(is_varied and text.str.count(r"[^\W\d]{2,}\W*(?:\s|$)").dropna().median() >= 2)
 
 
-def _learned(name: Hashable, column: pd.Series) -> tuple[Kind, Any, pd.Series]:
+def _learned(name: Hashable, column: pd.Series, for_default: bool) -> tuple[Kind, Any, pd.Series]:
     """Its kind, the format of its text, and those cells that are labels or marks of a gap."""
     cells, subject = column.dropna(), f"The text column {name!r}"
     if cells.empty:
@@ -208,7 +218,7 @@ def _learned(name: Hashable, column: pd.Series) -> tuple[Kind, Any, pd.Series]:
     enough = max(_NUMERIC_SHARE * text.count(), 1)
     numbers, notation = typed_cells.numbers(subject, text, enough=_NUMERIC_SHARE)
     others = cells[numbers.isna().to_numpy()]
-    if numbers.count() >= enough or (others.nunique() == 1 and cells.nunique() > _MOST_CATEGORIES):
+    if numbers.count() >= enough or (others.nunique() == 1 and cells.nunique() > MOST_INDICATORS):
         marks = f", with {list(others.unique()[:5])} as missing" if len(others) else ""
         warn(
             f"{subject} is read as numbers{marks}, so that {cells.iloc[numbers.idxmax()]!r} is "
@@ -218,6 +228,8 @@ def _learned(name: Hashable, column: pd.Series) -> tuple[Kind, Any, pd.Series]:
     dates, date_format = typed_cells.dates(subject, text, enough=_NUMERIC_SHARE)
     if dates.count() >= enough:
         return "date", date_format, cells[:0]
+    if for_default and _is_prose(cells, text):
+        return "text", None, cells[:0]
     if cells.is_unique and len(cells) == len(column) > 1:
         warn(f"{subject} is different in every row, so it is left out.")
         return "unused", None, cells[:0]
@@ -229,11 +241,12 @@ def _learned(name: Hashable, column: pd.Series) -> tuple[Kind, Any, pd.Series]:
         )
         cells = cells.replace(variants)
     is_figures = text.str.match(r"\W*\d").sum() >= enough and cells.nunique() > _FEWEST_MIXED
-    if cells.nunique() > _MOST_CATEGORIES or is_figures:
+    most = _MOST_EMBEDDED if for_default else MOST_INDICATORS
+    if cells.nunique() > most or is_figures:
         warn(
             f"{subject} has {cells.nunique()} values, such as {cells.iloc[0]!r}, which are read as "
-            f"categories, of which {_MOST_CATEGORIES} at most are told apart. If they are numbers "
-            "or dates, parse them."
+            f"categories, of which {most} at most are told apart. If they are numbers or dates, "
+            "parse them."
         )
     return "category", None, cells
 

@@ -11,12 +11,13 @@ LINEAR_RANGE = 3.0  # in robust standard deviations
 
 
 class Features(NamedTuple):
-    """The scaled numbers, then whether some of them are missing, then indicators of categories."""
+    """The scaled numbers, which of them are missing, indicators of categories, and the rest."""
 
     places: Tensor  # of the table's columns of numbers
     scalings: Tensor  # (4, those): a robust centre and spread, and then a mean and a deviation
     indicated: Tensor  # the columns that had missing numbers in training
     levels: Tensor  # (2, indicators): a column, and a code
+    passed: Tensor = torch.zeros(0, dtype=torch.int64)  # topics, and codes of large categories
 
     @classmethod
     def of(
@@ -43,4 +44,6 @@ class Features(NamedTuple):
             parts.append(table.index_select(1, self.indicated).isnan().to(dtype))
         if self.levels.numel():
             parts.append((table.index_select(1, self.levels[0]) == self.levels[1]).to(dtype))
+        if len(self.passed):
+            parts.append(table.index_select(1, self.passed).to(dtype))
         return torch.cat(parts, 1) if parts else table.new_zeros(len(table), 1, dtype=dtype)

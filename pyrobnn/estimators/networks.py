@@ -1,4 +1,4 @@
-"""The estimators' own network, and a check of the user's."""
+"""From the arguments `network` and `prior` to a model."""
 
 import copy
 from collections.abc import Callable, Mapping, Sequence
@@ -12,6 +12,12 @@ from torch import Tensor, nn
 
 from pyrobnn import models, priors
 from pyrobnn.core.data import TensorFormat
+from pyrobnn.core.randomness import seeded
+from pyrobnn.estimators import noise
+from pyrobnn.estimators.table_network import TableNetwork
+from pyrobnn.likelihoods import Likelihood
+from pyrobnn.posterior.sources import ungrouped
+from pyrobnn.posterior.storage import Described
 
 Network = nn.Module | int | Sequence[int] | Callable[[int, int], nn.Module] | None
 
@@ -30,6 +36,36 @@ class _RelevanceLinear(nn.Linear):
         return F.linear(input, self.weight * self.log_relevance.exp(), self.bias)
 
 
+class _TableModel(models.BNN):
+    def as_saved_in(self, described: Described) -> models.BNN:
+        """The default was a perceptron once, and the files of its posteriors must still open."""
+        sites = ungrouped(described.tensors, "source")
+        shapes = [
+            own.shape[-2:] for n in (0, 2, 4, 6) if (own := sites.get(f"{n}.weight")) is not None
+        ]
+        if not shapes:
+            return self
+        *hidden, outputs = (shape[0] for shape in shapes)
+        likelihood = self.likelihood
+        if isinstance(likelihood, noise.VaryingStudentT):
+            floors = likelihood.floors.tolist()
+            kinds = {kind.outputs * len(floors): kind for kind in noise.REAL.values()}
+            likelihood = kinds[outputs](floors)
+        with seeded(0):
+            net = build(hidden, shapes[0][1], outputs, "0.log_relevance" in sites)
+        return model_of(net, None, likelihood).double()
+
+
+def model_of(net: nn.Module, prior: Any, likelihood: Likelihood) -> models.BNN:
+    model = (
+        _TableModel(net, priors.Normal(1.0), likelihood)
+        if isinstance(net, TableNetwork)
+        else models.BNN(net, _full_prior(net, prior), likelihood)
+    )
+    model._has_checked_scale = True  # what is still large after encoding is an outlier
+    return model
+
+
 def build(network: Any, inputs: int, outputs: int, with_relevance: bool) -> nn.Module:
     if isinstance(network, Integral | tuple | list):
         layers: list[Any] = list(models.MLP(inputs, network, outputs))  # type: ignore[arg-type]
@@ -46,9 +82,13 @@ def build(network: Any, inputs: int, outputs: int, with_relevance: bool) -> nn.M
     return net
 
 
-def full_prior(net: nn.Module, prior: Any) -> Any:
+def has_relevance(net: nn.Module) -> bool:
+    return any(isinstance(layer, _RelevanceLinear) for layer in net.children())
+
+
+def _full_prior(net: nn.Module, prior: Any) -> Any:
     """A prior for weights would be wrong for the logarithm of a scale."""
-    if prior is None or not any(isinstance(layer, _RelevanceLinear) for layer in net.children()):
+    if prior is None or not has_relevance(net):
         return prior
     by_pattern = prior if isinstance(prior, Mapping) else {"*": prior}
     return {"0.log_relevance": priors.Normal(1.0), **by_pattern}

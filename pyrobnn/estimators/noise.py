@@ -6,6 +6,7 @@ import numpy as np
 import pyro.distributions as dist
 import torch
 import torch.nn.functional as F
+from scipy import stats
 from torch import Tensor
 from torch.distributions import Distribution
 
@@ -17,6 +18,10 @@ _WILD = 10.0  # in the target's standard deviations, as is the next
 _LARGEST_BIAS = 0.05
 _LEAST_COVERAGE = 0.8  # of 90% intervals
 _STANDARD_ERRORS, _FEWEST_ROWS = 3.0, 30
+_LEAST_GAIN, _TAME_LEVELS = 0.005, (1e-3, 1 - 1e-3)
+_LIGHT_TAIL = 20.0  # degrees of freedom
+_FARTHEST_MEAN = 20.0  # times the largest target
+_LEAST_VARIATION = 0.01
 
 
 class Constant(Gaussian):
@@ -60,7 +65,7 @@ class VaryingStudentT(Likelihood):
         return SharedStudentT(*(part.squeeze(-1) for part in parameters))
 
     def _width(self, raw: Tensor, scale: Tensor) -> Tensor:
-        return self.floors.to(raw) + scale * (1 + F.elu(raw / 2))
+        return self.floors.to(raw) + scale * _rising(raw)
 
 
 class VaryingPair(VaryingStudentT):
@@ -78,11 +83,107 @@ class VaryingPair(VaryingStudentT):
         return StudentTPair(df, loc, scale, gap, ratio, odds)
 
 
-KINDS: dict[str, type[Constant | VaryingStudentT]] = {
+class VaryingTriple(VaryingStudentT):
+    """A mixture of three, with tails too light to write off the long side of a skew.
+
+    The outputs are the first one's mean and raw width; then, for the other two, how far their means
+    lie from that, how far their raw widths do, and their log odds.
+    """
+
+    outputs = 8
+
+    def distribution(self, output: Tensor, **latents: Tensor) -> Distribution:
+        by_target = output.unflatten(-1, (self.outputs, -1)).mT
+        mean, raw, *others = by_target.split([1, 1, 2, 2, 2], -1)
+        shift, change, odds = (F.pad(part, (1, 0)) for part in others)
+        width = self.floors.to(raw)[:, None] + latents["scale"][..., None] * _rising(raw + change)
+        parameters = _LIGHT_TAIL + latents["tail"][..., None], mean + shift, width, odds
+        *own, odds = (part.squeeze(-2) for part in parameters)
+        shares = dist.Categorical(logits=odds, validate_args=False)
+        return dist.MixtureSameFamily(shares, SharedStudentT(*own), validate_args=False)
+
+
+class _OfPositiveMeans(Likelihood):
+    """For targets in their own units. The first outputs are log means, about the targets' own."""
+
+    def __init__(self, floors: Sequence[float]) -> None:
+        super().__init__()
+        self.logs: Tensor  # of each target's mean, and of the most that a prediction's can be
+        self.register_buffer("logs", torch.zeros(2, len(floors), dtype=torch.float64))
+
+    def fitted_to(self, observed: np.ndarray) -> None:
+        values = observed.reshape(len(observed), -1)
+        ends = np.stack([values.mean(0), _FARTHEST_MEAN * values.max(0)])
+        self.logs.copy_(torch.tensor(np.where(ends > 0, ends, 1 / len(values))).log())
+
+    def num_targets(self, outputs: int) -> int:
+        return self.logs.shape[1]
+
+    def _log_mean(self, output: Tensor) -> Tensor:
+        """Without a ceiling, one draw could swamp the mean far from the data."""
+        usual, most = self.logs.to(output)
+        return most - F.softplus(most - usual - output)
+
+
+class Counts(_OfPositiveMeans):
+    """Negative binomial, with the variance mean + mean² / concentration."""
+
+    outputs = 1
+
+    def latents(self, like: Tensor) -> dict[str, Distribution]:
+        return {"concentration": dist.LogNormal(torch.ones_like(like), 2.0)}
+
+    def distribution(self, output: Tensor, **latents: Tensor) -> Distribution:
+        concentration = latents["concentration"]
+        logits = self._log_mean(output) - concentration.log()
+        return dist.NegativeBinomial(concentration.squeeze(-1), logits=logits.squeeze(-1))
+
+
+class Positive(_OfPositiveMeans):
+    """Gamma, whose standard deviation is the mean times 0.01 + scale * (1 + elu(raw / 2))."""
+
+    outputs = 2
+
+    def latents(self, like: Tensor) -> dict[str, Distribution]:
+        return {"scale": dist.HalfNormal(torch.ones_like(like))}
+
+    def starts(self) -> dict[str, float]:
+        return {"scale": 0.5}
+
+    def distribution(self, output: Tensor, **latents: Tensor) -> Distribution:
+        own, raw = output.chunk(2, dim=-1)
+        shape = (_LEAST_VARIATION + latents["scale"] * _rising(raw)).pow(-2)
+        return dist.Gamma(shape.squeeze(-1), (shape / self._log_mean(own).exp()).squeeze(-1))
+
+
+def _rising(raw: Tensor) -> Tensor:
+    return 1 + F.elu(raw / 2)
+
+
+Noise = Constant | VaryingStudentT | Counts | Positive
+
+REAL: dict[str, type[Constant | VaryingStudentT]] = {
     "constant": Constant,
     "varying": VaryingStudentT,
     "mixture": VaryingPair,
 }
+UNSCALED: dict[str, type[Counts | Positive]] = {"count": Counts, "positive": Positive}
+KINDS: dict[str, type[Noise]] = {**REAL, **UNSCALED}
+
+
+def of_kind(name: str, floors: Sequence[float], for_default: bool) -> Noise:
+    return (VaryingTriple if for_default and name == "mixture" else KINDS[name])(floors)
+
+
+def is_misshapen(prediction: Prediction, observed: np.ndarray) -> bool:
+    """Whether the residuals' normal scores are clearly skewed, or flatter than a normal's."""
+    levels = prediction.cdf(observed).cpu().numpy().reshape(len(observed), -1)
+    scores = stats.norm.ppf(levels.clip(*_TAME_LEVELS))
+    if len(scores) < _FEWEST_ROWS or not np.ptp(scores, axis=0).all():
+        return False
+    # Each is about the gain in log-likelihood, for a row, from allowing for it.
+    gains = stats.skew(scores) ** 2 / 12, stats.kurtosis(scores).clip(max=0) ** 2 / 48
+    return bool(np.max(gains) > max(_LEAST_GAIN, _STANDARD_ERRORS**2 / (2 * len(scores))))
 
 
 def misfit(prediction: Prediction, observed: np.ndarray) -> str | None:

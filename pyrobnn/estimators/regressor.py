@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import torch
 from sklearn.base import RegressorMixin
 from torch import Tensor, nn
 
@@ -11,12 +12,16 @@ from pyrobnn.core import checks
 from pyrobnn.engine.program import CompileMode
 from pyrobnn.errors import warn
 from pyrobnn.estimators import networks, noise, targets
-from pyrobnn.estimators.base import BNNEstimator, Targets
+from pyrobnn.estimators.base import BNNEstimator, Encoded
 from pyrobnn.estimators.networks import Network
 from pyrobnn.estimators.recipes import Method, Recipe
-from pyrobnn.posterior import Prediction
+from pyrobnn.estimators.rows import Targets
+from pyrobnn.evaluation import Conformal
+from pyrobnn.likelihoods import Likelihood
+from pyrobnn.models import BNN
+from pyrobnn.posterior import Posterior, Prediction
 
-_ROWS_TO_CHECK = 2000
+_ROWS_TO_CHECK, _DRAWS_TO_CHECK = 2000, 20
 
 
 class BNNRegressor(RegressorMixin, BNNEstimator):
@@ -24,14 +29,16 @@ class BNNRegressor(RegressorMixin, BNNEstimator):
 
     Args:
         network: Hidden widths, a torch module, or a function from the numbers of inputs and
-            outputs to a module. By default, three hidden layers.
-        prior: As in `BNN`.
+            outputs to a module. By default, a network made for tables.
+        prior: As in `BNN`. With a prior or a method but no network, that is a plain perceptron.
         method: "auto", "mclmc", "nuts", "ensemble", "laplace", "mean_field", or a
             function from the model and its tensors `x` and `y` to a `Posterior`.
         noise: "constant" is a Gaussian, "varying" a Student-t whose width depends on the input, and
-            "mixture" two of those. "auto" chooses from the training rows.
+            "mixture" several of those. "auto" chooses among these from the training rows. "count"
+            is a negative binomial, and "positive" a gamma distribution.
         effort: A factor on the number of steps.
-        random_state: As in scikit-learn.
+        warm_start: Whether `fit` goes on from the last fit, with its network, noise and encoding.
+        random_state: A seed, as in scikit-learn.
         verbose: Whether to show progress bars.
         compile: As in `SVI`, for every stage of the fit.
 
@@ -39,6 +46,11 @@ class BNNRegressor(RegressorMixin, BNNEstimator):
         posterior_: The `Posterior`, from `encode(X)` to `(y - y_centre_) / y_spread_`.
         noise_: The noise that was used.
         column_kinds_: How each column was read.
+
+    Example:
+        >>> patients, progression = sklearn.datasets.load_diabetes(return_X_y=True)
+        >>> regressor = BNNRegressor(effort=0.2).fit(patients, progression)
+        >>> lower, upper = regressor.predict_interval(patients, 0.9)
     """
 
     def __init__(
@@ -49,13 +61,14 @@ class BNNRegressor(RegressorMixin, BNNEstimator):
         *,
         noise: str = "auto",
         effort: float = 1.0,
+        warm_start: bool = False,
         random_state: Any = None,
         verbose: bool = False,
         compile: CompileMode = "auto",
     ) -> None:
         self.network, self.prior, self.method, self.noise = network, prior, method, noise
         self.effort, self.random_state, self.verbose = effort, random_state, verbose
-        self.compile = compile
+        self.warm_start, self.compile = warm_start, compile
 
     def predict(self, X: Any, return_std: bool = False) -> Any:
         """The predictive mean, and perhaps the standard deviation, which includes the noise."""
@@ -63,46 +76,134 @@ class BNNRegressor(RegressorMixin, BNNEstimator):
             return tuple(self._by_blocks(X, lambda found: (found.mean, found.stddev)))
         return next(self._by_blocks(X, lambda found: [found.mean]))
 
-    def predict_interval(self, X: Any, mass: float = 0.9) -> tuple[np.ndarray, np.ndarray]:
-        """The central interval that holds `mass` of a new target, as (lower, upper)."""
+    def predict_interval(
+        self, X: Any, mass: float = 0.9, *, calibration: tuple[Any, Any] | None = None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The central interval that holds `mass` of a new target, as (lower, upper).
+
+        Args:
+            X: The rows to predict.
+            mass: A probability.
+            calibration: `(X, y)` of rows that `fit` has not seen. The interval is then conformal
+                (Romano et al. 2019): it holds `mass` of such rows, even if the model is wrong.
+        """
+        margin = 0.0 if calibration is None else self._conformal_margin(calibration, mass)
         lower, upper = self._by_blocks(X, lambda found: found.interval(mass))
-        return lower, upper
+        middle = (lower + upper) / 2
+        lower, upper = np.minimum(lower - margin, middle), np.maximum(upper + margin, middle)
+        return (lower.clip(0) if self.noise_ in noise.UNSCALED else lower), upper
 
-    def _learn_targets(self, found: Targets) -> np.ndarray:
+    def predict_quantiles(self, X: Any, levels: Any = (0.05, 0.5, 0.95)) -> np.ndarray:
+        """Quantiles of a new target, of shape (rows, levels) or (rows, levels, targets).
+
+        Args:
+            X: The rows to predict.
+            levels: Probabilities, each between zero and one.
+        """
+        wanted = [checks.fraction("Each of levels", own) for own in np.ravel(levels).tolist()]
+        if not wanted:
+            raise ValueError("levels is empty; give probabilities such as (0.1, 0.5, 0.9).")
+
+        def quantiles(found: Prediction) -> list[Tensor]:
+            return [torch.stack([found.quantile(level) for level in wanted], 1)]
+
+        return next(self._by_blocks(X, quantiles))
+
+    def _conformal_margin(self, calibration: Any, mass: float) -> np.ndarray:
+        if not isinstance(calibration, tuple | list) or len(calibration) != 2:
+            raise TypeError("calibration must be a pair (X, y) of rows that fit has not seen.")
+        X, y = calibration
+        inputs, observed = self.encode(X), self._observed(self._read(X, y, None, True).targets)
+        options: dict[str, Any] = {"mass": mass, "score": "quantile", "seed": self._seed}
+        threshold = Conformal(self.posterior_, inputs, observed, **options).threshold
+        return np.asarray(threshold.cpu().numpy() * self.y_spread_.squeeze())
+
+    def _learn_targets(self, found: Targets) -> None:
+        self.noise_ = checks.one_of("noise", self.noise, ["auto", *noise.KINDS])
         values = np.stack([targets.real_values(*named) for named in found], 1)
-        self.y_centre_, self.y_spread_ = np.transpose([*map(targets.centre_and_spread, values.T)])
-        observed = targets.standardised(values, self.y_centre_, self.y_spread_)
-        self._floors = [*map(targets.least_noise, observed.T)]
-        return observed[:, 0] if len(found) == 1 else observed
+        scales = [*map(targets.centre_and_spread, values.T)]
+        self.y_centre_, self.y_spread_ = np.transpose(scales)
+        if self.noise_ in noise.UNSCALED:
+            self.y_centre_, self.y_spread_ = np.transpose([(0.0, 1.0)] * len(found))
+        observed = targets.standardised(values, self.y_centre_, self.y_spread_).T
+        units = [*map(targets.has_repeated_integers, values.T)] / self.y_spread_
+        self._floors = [*map(targets.least_noise, observed, units.tolist())]
+        # The pair suits an atom alone, and the default's mixture any ties.
+        has_ties = targets.has_ties if self._is_default else targets.has_atom
+        self._is_tied = any(map(has_ties, observed)) or (self._is_default and units.any())
 
-    def _infer(self, recipe: Recipe, inputs: np.ndarray, observed: np.ndarray) -> None:
-        rows = np.linspace(0, len(inputs) - 1, min(len(inputs), _ROWS_TO_CHECK), dtype=int)
-        for name in self._noises_to_try(recipe.columns, observed):
-            likelihood, self.noise_ = noise.KINDS[name](self._floors), name
-            outputs = likelihood.outputs * len(self._floors)
-            self.posterior_ = self._fitted(recipe, likelihood, outputs, inputs, observed)
-            misfit = noise.misfit(super()._prediction(inputs[rows]), observed[rows])
-            if misfit is None:
+    def _observed(self, found: Targets) -> np.ndarray:
+        values = np.stack([targets.real_values(*named) for named in found], 1)
+        if self.noise_ in noise.UNSCALED:
+            for named, own in zip(found, values.T, strict=True):
+                targets.require_support(*named, own, self.noise_)
+        else:
+            values = targets.standardised(values, self.y_centre_, self.y_spread_)
+        return values[:, 0] if len(found) == 1 else values
+
+    def _num_targets(self) -> int:
+        return len(self._floors)
+
+    def _knows_targets(self, found: Targets) -> bool:
+        """Not if their scale has changed much, as when the first rows were all alike."""
+        spreads = [targets.centre_and_spread(targets.real_values(*named))[1] for named in found]
+        is_alike = np.abs(np.log2(spreads / self.y_spread_)).max() < 1
+        return bool(is_alike or self.noise_ in noise.UNSCALED)
+
+    def _likelihood(self, for_default: bool) -> tuple[Likelihood, int]:
+        likelihood = noise.of_kind(self.noise_, self._floors, for_default)
+        return likelihood, likelihood.outputs * len(self._floors)
+
+    def _infer(self, recipe: Recipe, data: Encoded) -> None:
+        noises = [self.noise_] if recipe.start else self._noises_to_try(recipe.columns)
+        checked = _typical_rows(data)
+
+        def prediction(posterior: Posterior) -> Prediction:
+            return posterior.predict(checked.inputs, seed=self._seed, num_samples=draws)
+
+        def is_misfit(posterior: Posterior) -> bool:
+            found, tests = prediction(posterior), (noise.misfit, noise.is_misshapen)
+            verdicts.append(any(test(found, checked.observed) for test in tests))
+            return verdicts[-1]
+
+        draws = _DRAWS_TO_CHECK if self._is_default else None
+        for self.noise_ in noises:
+            verdicts: list[bool] = []  # of the default's first draws
+            recipe = replace(recipe, is_misfit=None if self.noise_ == noises[-1] else is_misfit)
+            model = self._model(replace(recipe, start=None) if noises[1:] else recipe, data)
+            self._sample(recipe, model, data)
+            if self.noise_ in noise.UNSCALED or verdicts == [False]:
                 return
-            recipe = replace(recipe, effort=recipe.effort / 2)  # to keep within the usual time
+            misfit = (
+                None if verdicts else noise.misfit(prediction(self.posterior_), checked.observed)
+            )
+            if not (verdicts or misfit):
+                return
+            start = self.posterior_ if self._is_default else None
+            recipe = replace(recipe, effort=recipe.effort / 2, start=start)  # within the usual time
         warn(
             f"On the training rows, {misfit}. Try more effort, or another noise than "
             f"{self.noise_!r}."
         )
 
-    def _noises_to_try(self, columns: int, observed: np.ndarray) -> list[str]:
-        if checks.one_of("noise", self.noise, ["auto", *noise.KINDS]) != "auto":
+    def _model(self, recipe: Recipe, data: Encoded) -> BNN:
+        model = super()._model(recipe, data)
+        if isinstance(model.likelihood, noise.Counts | noise.Positive) and not recipe.start:
+            model.likelihood.fitted_to(data.observed)
+        return model
+
+    def _noises_to_try(self, columns: int) -> list[str]:
+        if self.noise != "auto":
             return [self.noise]
         if isinstance(self.network, nn.Module):
-            names = {kind.outputs * len(self._floors): name for name, kind in noise.KINDS.items()}
+            names = {kind.outputs * len(self._floors): name for name, kind in noise.REAL.items()}
             return [names[networks.output_width(self.network, columns, list(names))]]
         if self.method == "laplace":
             return ["constant"]
-        has_atom = any(map(targets.has_atom, observed.reshape(len(observed), -1).T))
-        return ["mixture"] if has_atom else ["varying", "mixture"]
+        return ["mixture"] if self._is_tied else ["varying", "mixture"]
 
     def _outputs(self) -> int:
-        return 5 * len(self._floors)
+        return 10 * len(self._floors)
 
     def _in_units(self, results: dict[str, Tensor]) -> dict[str, Tensor]:
         like = results["mean"]
@@ -115,4 +216,14 @@ class BNNRegressor(RegressorMixin, BNNEstimator):
         }
 
     def _prediction(self, inputs: np.ndarray) -> Prediction:
-        return super()._prediction(inputs).rescale(self.y_centre_, self.y_spread_)
+        found = super()._prediction(inputs)
+        is_scaled = self.noise_ not in noise.UNSCALED
+        return found.rescale(self.y_centre_, self.y_spread_) if is_scaled else found
+
+
+def _typical_rows(data: Encoded) -> Encoded:
+    """Evenly spaced by weight, and no more of them than the weights are worth."""
+    worth = data.weights.sum() ** 2 / np.square(data.weights).sum()
+    count, totals = min(round(worth), _ROWS_TO_CHECK), data.weights.cumsum()
+    places = totals.searchsorted((np.arange(count) + 0.5) / count * totals[-1])
+    return Encoded(*(part[places] for part in data))

@@ -94,7 +94,7 @@ def _require_classes(name: str, column: pd.Series) -> None:
             )
 
 
-def classes_and_codes(name: str, column: pd.Series) -> tuple[np.ndarray, np.ndarray]:
+def classes_of(name: str, column: pd.Series) -> np.ndarray:
     labels = np.asarray(column)
     if types.infer_dtype(column) == "string":
         _require_classes(name, column)
@@ -102,12 +102,32 @@ def classes_and_codes(name: str, column: pd.Series) -> tuple[np.ndarray, np.ndar
         if labels.dtype != object:
             with np.errstate(invalid="ignore"):
                 check_classification_targets(labels)
-        classes, codes = np.unique(labels, return_inverse=True)
+        classes = np.unique(labels)
     except (TypeError, ValueError) as error:
         raise ValueError(f"{name} must hold labels of one kind. {error}") from None
     if len(classes) < 2:
         raise ValueError(f"{name} has only one class, {classes[0]!r}; it needs two or more.")
-    return classes, codes
+    return classes
+
+
+def codes_of(name: str, column: pd.Series, classes: np.ndarray) -> np.ndarray:
+    codes: np.ndarray = pd.Index(classes).get_indexer(np.asarray(column))
+    if (codes < 0).any():
+        raise ValueError(
+            f"{name} has the label {column[codes < 0].iloc[0]!r}, which is not among the classes "
+            f"{classes.tolist()}."
+        )
+    return codes
+
+
+def require_support(name: str, column: pd.Series, values: np.ndarray, noise: str) -> None:
+    is_count = noise == "count"
+    if (is_bad := (values < 0) | (values % 1 != 0) if is_count else values <= 0).any():
+        wanted = "whole numbers from zero up" if is_count else "numbers above zero"
+        raise ValueError(
+            f"noise={noise!r} needs {wanted}. {name} is {values[is_bad][0]:g} in row "
+            f"{column.index[is_bad][0]}. The default noise takes any numbers."
+        )
 
 
 def centre_and_spread(values: np.ndarray) -> tuple[float, float]:
@@ -123,11 +143,20 @@ def standardised(values: np.ndarray, centres: np.ndarray, spreads: np.ndarray) -
     return result
 
 
-def least_noise(values: np.ndarray) -> float:
-    """Of a standardised target. Values that many rows share must not draw spikes."""
+def least_noise(values: np.ndarray, unit: float = 0.0) -> float:
+    """Of a standardised target, which may be a multiple of `unit`. Ties must not draw spikes."""
     if gap := _gap_between_grades(values):
         return max(_NOISE_PER_GRADE * gap, _LEAST_NOISE)
-    return _NOISE_OF_AN_ATOM if has_atom(values) else _LEAST_NOISE
+    return max(_NOISE_OF_AN_ATOM if has_atom(values) else _LEAST_NOISE, _NOISE_PER_GRADE * unit)
+
+
+def has_repeated_integers(values: np.ndarray) -> bool:
+    return not (values % 1).any() and len(np.unique(values)) <= len(values) / _ROWS_PER_GRADE
+
+
+def has_ties(values: np.ndarray) -> bool:
+    """Whether so many rows share values that one bell would suit them badly."""
+    return has_atom(values) or _gap_between_grades(values) is not None
 
 
 def has_atom(values: np.ndarray) -> bool:

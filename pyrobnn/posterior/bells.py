@@ -6,6 +6,7 @@ spread. Only lower tails are computed, since an upper one is the lower one of th
 
 import math
 from collections.abc import Sequence
+from operator import itemgetter
 from statistics import NormalDist
 from typing import Any, NamedTuple, cast
 
@@ -14,6 +15,7 @@ from torch import Tensor
 from torch import distributions as td
 
 from pyrobnn.core.devices import precise
+from pyrobnn.distributions.family import Family
 from pyrobnn.distributions.student_t import StudentTPair
 from pyrobnn.posterior.families import special
 
@@ -42,6 +44,12 @@ class Bells(NamedTuple):
                 second = weight[:, None] * (share := draws.share.reshape(len(weight), -1))
                 first = weight[:, None] * (1 - share)
                 parts += zip((first, second), draws.components(), strict=True)
+            elif isinstance(draws, td.MixtureSameFamily):
+                shares = draws.mixture_distribution.probs.expand(*draws.batch_shape, -1)
+                family = Family.of(own := draws.component_distribution)
+                for place, share in enumerate(shares.unbind(-1)):
+                    part = family.mapped(own, itemgetter((..., place)))
+                    parts.append((weight[:, None] * share.reshape(len(weight), -1), part))
             else:
                 parts.append((weight[:, None], draws))
         is_student = all(isinstance(draws, td.StudentT) for _, draws in parts)

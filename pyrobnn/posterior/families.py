@@ -45,6 +45,11 @@ def rescaled(distribution: Any, loc: Tensor, scale: Tensor) -> Any:
     return moved(distribution, loc + scale * distribution.loc, scale)
 
 
+def components(distribution: Any) -> Any:
+    """Those of a mixture, or else the distribution itself."""
+    return getattr(distribution, "component_distribution", distribution)
+
+
 def has_location_and_scale(distribution: Any) -> bool:
     return isinstance(distribution, (*_LOCATION_SCALE, td.LowRankMultivariateNormal))
 
@@ -73,6 +78,10 @@ def tempered(distribution: Any, temperature: float) -> Any:
         return type(base)(logits=base.logits / temperature)
     if has_location_and_scale(base):
         return moved(base, base.loc, temperature**0.5)
+    if has_location_and_scale(parts := components(base)) and not base.event_shape:
+        mean, factor = base.mean.unsqueeze(-1), temperature**0.5
+        wider = moved(parts, mean + factor * (parts.loc - mean), factor)
+        return type(base)(base.mixture_distribution, wider)
     raise ValueError(
         f"Temperature scaling needs logits, or a location and a scale, and {type(base).__name__} "
         "has neither. Conformal intervals suit any target."

@@ -35,6 +35,8 @@ def rebuilt(described: storage.Described, model: Any) -> Posterior:
     if mixture is None:
         if is_list:
             raise ValueError("It holds one posterior, which needs one model, not a list.")
+        # An estimator's default model knows the one that it had in earlier releases.
+        model = model.as_saved_in(described) if hasattr(model, "as_saved_in") else model
         tensor_format = TensorFormat.of_modules(reachable_modules(model).values())
         contents = storage.assemble(described.header, described.tensors, tensor_format)
         return (LaplacePosterior if contents.method == "laplace" else Posterior)(model, contents)

@@ -239,7 +239,7 @@ class Prediction:
         if len(stacked) == 1 and isinstance(self._example, td.Poisson | td.NegativeBinomial):
             levels = [tail if sign > 0 else 1 - tail for sign in signs]
             found = quantiles.of_small_counts(self._example, self.weights, levels)
-        elif isinstance(loc := vars(self._example).get("loc"), Tensor):
+        elif isinstance(loc := vars(families.components(self._example)).get("loc"), Tensor):
             weights = self.weights.to(torch.promote_types(loc.dtype, torch.float32)).to(loc.device)
             mixture = bells.Bells.of(stacked, weights)
             found = None if mixture is None else bells.quantiles(mixture, tail, signs)

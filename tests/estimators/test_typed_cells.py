@@ -109,8 +109,8 @@ def test_typed_targets():
     with pytest.raises(ValueError, match=r"y has '\?' in row 2"):
         targets.real_values("y", pd.Series(["1", "2", "?"]))
     with pytest.raises(ValueError, match="Use BNNRegressor"):
-        targets.classes_and_codes("y", amounts)
+        targets.classes_of("y", amounts)
     labels = pd.Series(["no", "No", "yes", "yes "])
     with pytest.raises(ValueError, match="differ only in case or spaces"):
-        targets.classes_and_codes("y", labels)
-    assert len(targets.classes_and_codes("y", labels.astype("category"))[0]) == 4
+        targets.classes_of("y", labels)
+    assert len(targets.classes_of("y", labels.astype("category"))[0]) == 4
