@@ -45,7 +45,9 @@ def as_table(X: Any) -> pd.DataFrame:
     if isinstance(X, pd.DataFrame) and X.size:
         return X
     if hasattr(X, "columns") and not isinstance(X, pd.DataFrame):  # such as Polars'
-        return as_table(pd.DataFrame({name: X[name].to_numpy() for name in X.columns}))
+        table = pd.DataFrame({name: X[name].to_numpy() for name in X.columns})
+        coded = (n for n in X.columns if str(X[n].dtype).startswith(("Categorical", "Enum")))
+        return as_table(table.astype(dict.fromkeys(coded, "category")))
     if sparse.issparse(X):
         require_memory(8 * math.prod(X.shape), torch.device("cpu"), "X, made dense,", _NARROWER)
         X = X.toarray()

@@ -77,9 +77,10 @@ def effect(model: Explained, column: Hashable, values: Any, mass: float) -> pd.D
         for target in range(means.shape[1])
         for number, label in enumerate([0] if model.classes is None else labels[target])
     }
-    levels = {"target": means.shape[1] == 1, "class": model.classes is None}
-    found = pd.concat(tables, names=[*levels])
-    return found.droplevel([level for level, is_idle in enumerate(levels.values()) if is_idle])
+    is_idle = {"target": means.shape[1] == 1, "class": model.classes is None}
+    found = pd.concat(tables, names=[*is_idle]).rename_axis([*is_idle, None])
+    found = found.droplevel([level for level in is_idle if is_idle[level]])
+    return found.rename_axis([*found.index.names[:-1], column])
 
 
 def _typical_cells(model: Explained, place: int) -> pd.Series:

@@ -12,7 +12,7 @@ from pyrobnn.estimators import targets
 Targets = list[tuple[str, pd.Series]]
 
 _ROWS_TO_REPEAT = 10_000  # beyond twice the table's own
-_USUAL_WEIGHTS = 0.2, 5.0  # their mean
+_USUAL_WEIGHTS = 0.5, 2.0  # their mean
 
 
 class Rows(NamedTuple):

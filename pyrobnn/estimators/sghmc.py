@@ -22,7 +22,10 @@ from pyrobnn.core.calls import Model
 from pyrobnn.kernels.stepping import Point, StepInputs
 from pyrobnn.kernels.unadjusted import MinibatchKernel
 
-_MOMENTUM, _FORGETTING = 0.9, 0.01
+_MOMENTUM = 0.9
+# A step that followed the gradient would hold a chain in the tails, so v all but stops moving.
+_FORGETTING, _LAST_FORGETTING = 0.01, 2e-4
+_STEEPEST = 10.0  # times the usual gradient, beyond which the step shortens at once
 _FIRST_RATE, _LAST_RATE = 0.05, 0.004
 _RAMP = 0.02  # of warm-up
 
@@ -48,8 +51,10 @@ class AdaptiveSGHMC(MinibatchKernel):
         return _State(*point, torch.zeros_like(square), square + square.mean(-1, keepdim=True))
 
     def step(self, state: _State, inputs: StepInputs) -> _State:
-        square = state.square.lerp(state.gradient.square(), _FORGETTING)
         heat = (math.pi / 2 * inputs.adaptation).sin().square()
+        latest = state.gradient.square()
+        square = state.square.lerp(latest, _LAST_FORGETTING + _FORGETTING * heat.sqrt())
+        square = square.maximum(latest / _STEEPEST**2)
         ramp = ((1 - inputs.adaptation) / _RAMP).clamp(0.01, 1)
         rate = ramp * (_LAST_RATE + (_FIRST_RATE - _LAST_RATE) * heat)
         size = (1 - _MOMENTUM) / ((1 + square).sqrt() / rate + (1 - heat) ** 8 / 2 * square)

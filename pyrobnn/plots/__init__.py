@@ -1,10 +1,13 @@
 """Figures of uncertainty. Each draws on `ax`, or on a new figure, and needs matplotlib."""
 
+from pyrobnn.plots.columns import column_effect, column_importance
 from pyrobnn.plots.curves import reliability, risk_coverage
 from pyrobnn.plots.inputs import predictive_bands, uncertainty_map
 from pyrobnn.plots.shifts import shift_curves, shift_probabilities
 
 __all__ = [
+    "column_effect",
+    "column_importance",
     "predictive_bands",
     "reliability",
     "risk_coverage",

@@ -113,4 +113,4 @@ def test_typed_targets():
     labels = pd.Series(["no", "No", "yes", "yes "])
     with pytest.raises(ValueError, match="differ only in case or spaces"):
         targets.classes_of("y", labels)
-    assert len(targets.classes_of("y", labels.astype("category"))[0]) == 4
+    assert len(targets.classes_of("y", labels.astype("category"))) == 4
