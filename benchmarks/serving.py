@@ -70,7 +70,8 @@ def latency():
         fitted_regressor(),
     )
     fixed, module = partial(bare, stored.sample(500), one), guide.as_module()
-    own = regressor.posterior_.sample(regressor.posterior_._source.size)
+    layers = models.MLP(8, [32] * 3, 2).double().named_parameters()  # without its curves and scales
+    own = {name: p.detach().expand(200, *p.shape).clone() for name, p in layers}
     cases = {
         "500 stored draws": (lambda: stored.predict(one).mean, fixed),
         "a guide, with a seed": (lambda: guide.predict(one, seed=0).mean, fixed),

@@ -106,7 +106,7 @@ def cores() -> None:
             (name, WORKLOADS[name], "µs", 1)
             for name in ("NUTS leapfrog, 927 rows", "MCLMC step, 8-50-1")
         ),
-        ("`BNNRegressor().fit`, 1,000 rows", table, "s", 1e6),
+        ('`BNNRegressor(method="mclmc").fit`, 1,000 rows', table, "s", 1e6),
     ]:
         entries = {str(count): (Entry("pyrobnn", cores=count), work) for count in (1, 2)}
         results = remembered(f"cores-{work.task}", partial(compare, entries, rounds=3))

@@ -95,7 +95,8 @@ def mclmc(work: Workload) -> Timed:
 
 
 def regressor(work: Workload, compile: bool | str = "auto") -> Timed:
-    return lambda: BNNRegressor(random_state=0, compile=compile).fit(*work.data()) and 1
+    estimator = BNNRegressor(method="mclmc", random_state=0, compile=compile)
+    return lambda: estimator.fit(*work.data()) and 1
 
 
 def sgld(work: Workload, compile: bool | str = True) -> Timed:

@@ -29,7 +29,7 @@ class Workload:
 
     @property
     def is_estimators(self) -> bool:
-        """The default regressor's model: relevances, and Student-t noise of varying width."""
+        """The regressor's perceptron: relevances, and Student-t noise of varying width."""
         return self.sizes[-1] == 2
 
     def data(self) -> tuple[np.ndarray, np.ndarray]:

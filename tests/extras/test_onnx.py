@@ -52,7 +52,7 @@ def test_an_exported_posterior_predicts_for_any_number_of_rows(name, tmp_path):
     serve(posterior.as_module(5, 0), cases, tmp_path)
 
 
-@pytest.mark.parametrize("noise", ["varying", "mixture", None])
+@pytest.mark.parametrize("noise", ["varying", "mixture", "default", None])
 def test_an_exported_estimator_takes_the_table_and_answers_in_its_units(noise, tmp_path):
     rng = np.random.default_rng(0)
     table = pd.DataFrame(
@@ -65,6 +65,8 @@ def test_an_exported_estimator_takes_the_table_and_answers_in_its_units(noise, t
     options = {"effort": 0.02, "random_state": 0, "compile": False}
     y = 500 + 20 * (table.wood == "elm") + rng.normal(size=60)
     estimator = BNNRegressor(4, noise=noise, **options) if noise else BNNClassifier(4, **options)
+    if noise == "default":
+        estimator = BNNRegressor(noise="mixture", **options | {"effort": 0.001})
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("pyrobnn.estimators.noise.misfit", lambda *_: None)  # the fit is very short
         estimator.fit(table, y if noise else table.wood)

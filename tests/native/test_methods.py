@@ -26,6 +26,8 @@ from pyrobnn import (
 from pyrobnn.engine import backends
 from pyrobnn.engine.program import Program
 from pyrobnn.estimators import networks, noise
+from pyrobnn.estimators.sghmc import AdaptiveSGHMC
+from pyrobnn.estimators.table_network import Basis, Layout, TableNetwork
 from pyrobnn.guides import AutoMeanField
 from pyrobnn.mcmc.run import Sampling
 from pyrobnn.native import build, executable
@@ -238,6 +240,15 @@ def test_the_estimators_model_is_tiled(kind):
     model = BNN(networks.build([8, 8], 3, likelihood.outputs, True), likelihood=likelihood)
     mcmc = MCMC(kernels.MCLMC(model, 0.01), 2, 0, num_chains=2, compile=True, progress=False)
     assert "on 200 rows in tiles" in mcmc.run(*regression_data(200)).explain_route()
+
+
+def test_the_estimators_default_is_tiled():
+    x, y = regression_data(200)
+    inputs = torch.cat([x, torch.arange(200)[:, None] % 60], 1).float()
+    basis = Basis.of(inputs.numpy(), Layout(3, range(4), [60]))
+    model = networks.model_of(TableNetwork(basis, 8, 8), None, noise.VaryingTriple([0.01]))
+    mcmc = MCMC(AdaptiveSGHMC(model, 192), 2, 2, num_chains=2, compile=True, progress=False)
+    assert "on 192 rows in tiles" in mcmc.run(inputs, y.float()).explain_route()
 
 
 def simplex_mixture(x, y):
