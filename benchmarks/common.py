@@ -14,7 +14,7 @@ RESULTS = Path("output/benchmarks")
 def data_file(name: str) -> Path:
     folder = os.environ.get("PYROBNN_DATA")
     if not folder:
-        raise SystemExit("Set PYROBNN_DATA to the data folder; see docs/results.md.")
+        raise SystemExit("Set PYROBNN_DATA to the data folder; see docs/results/index.md.")
     return Path(folder) / name
 
 

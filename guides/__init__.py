@@ -1,4 +1,4 @@
-"""Autoguides. Each is a Pyro `AutoGuide` with a `posterior()`. See docs/guides.md."""
+"""Autoguides. Each is a Pyro `AutoGuide` with a `posterior()`. See docs/explanation/guides.md."""
 
 from pyrobnn.guides.attention import AutoAttention
 from pyrobnn.guides.custom import Guide

@@ -1,4 +1,4 @@
-"""Which rows to label or to try next, for any posterior. See docs/decisions.md.
+"""Which rows to label or to try next, for any posterior. See docs/how-to/decide.md.
 
 For classes the scores are exact, given the draws. For numbers they treat the draws and the noise as
 Gaussian. All rows meet the same draws, and a pool is gone through a piece at a time.

@@ -1,4 +1,4 @@
-"""How a kernel's step changes along a run. See docs/samplers.md.
+"""How a kernel's step changes along a run. See docs/explanation/samplers.md.
 
 A schedule scales the learning rate: the step h of `SGLD`, and h² for a kernel with momentum. Steps
 count from the start of warm-up. With `step_size=None`, warm-up finds the step that is scaled.

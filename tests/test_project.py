@@ -116,7 +116,9 @@ def test_a_method_of_each_family_in_the_picture_fits_its_data(tmp_path):
 
 @pytest.mark.manual
 @pytest.mark.parametrize(
-    "page", [p for p in sorted(ROOT.glob("docs/*.md")) if code_in(p)], ids=lambda p: p.name
+    "page",
+    [page for page in sorted(ROOT.glob("docs/**/*.md")) if code_in(page)],
+    ids=lambda page: f"{page.parent.name}/{page.name}",
 )
 def test_the_code_of_the_manual_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

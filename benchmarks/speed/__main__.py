@@ -1,4 +1,4 @@
-"""Prints the tables of docs/performance.md. Finished rows are kept in output/benchmarks."""
+"""Prints the tables of docs/results/speed.md. Finished rows are kept in output/benchmarks."""
 
 import sys
 import tempfile

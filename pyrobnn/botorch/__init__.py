@@ -1,4 +1,4 @@
-"""Bayesian optimisation with BoTorch. See docs/decisions.md."""
+"""Bayesian optimisation with BoTorch. See docs/how-to/decide.md."""
 
 from importlib.util import find_spec
 

@@ -1,1 +1,1 @@
-"""From a Pyro program to fast tensor functions. Internal; see docs/architecture.md."""
+"""From a Pyro program to fast tensor functions. Internal; see docs/explanation/architecture.md."""

@@ -1,4 +1,4 @@
-"""Estimators in scikit-learn's conventions. See docs/estimators.md."""
+"""Estimators in scikit-learn's conventions. See docs/how-to/tables.md."""
 
 from importlib.util import find_spec
 

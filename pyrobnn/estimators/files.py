@@ -1,4 +1,4 @@
-"""Writing an estimator's file, and the parts that reading it shares. See docs/saving.md."""
+"""Writing an estimator's file, and the parts that reading it shares. See docs/reference/file-formats.md."""
 
 import os
 from collections.abc import Mapping

@@ -1,4 +1,4 @@
-"""MCMC kernels, for `pyrobnn.MCMC` and `pyro.infer.MCMC` alike. See docs/samplers.md."""
+"""MCMC kernels, for `pyrobnn.MCMC` and `pyro.infer.MCMC` alike. See docs/explanation/samplers.md."""
 
 from pyrobnn.kernels.constant_sgd import ConstantSGD
 from pyrobnn.kernels.custom import Custom, Inputs, State, Transition

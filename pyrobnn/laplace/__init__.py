@@ -1,4 +1,4 @@
-"""The Laplace approximation and its evidence. See docs/laplace.md."""
+"""The Laplace approximation and its evidence. See docs/explanation/laplace.md."""
 
 from pyrobnn.laplace.fitter import Laplace
 

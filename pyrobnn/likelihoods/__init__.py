@@ -1,4 +1,4 @@
-"""Likelihoods: from a network's output to a distribution of targets. See docs/likelihoods.md."""
+"""Likelihoods: from a network's output to a distribution of targets. See docs/how-to/priors.md."""
 
 from pyrobnn.likelihoods.augmented import Augmented
 from pyrobnn.likelihoods.base import Likelihood

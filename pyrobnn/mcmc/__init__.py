@@ -1,4 +1,4 @@
-"""Running kernels: chains, checkpoints and recipes. See docs/mcmc.md."""
+"""Running kernels: chains, checkpoints and recipes. See docs/how-to/mcmc.md."""
 
 from pyrobnn.kernels.starts import Optimised
 from pyrobnn.mcmc.mile import MILE

@@ -1,4 +1,4 @@
-"""Natural-gradient variational inference. See docs/natural_gradient.md."""
+"""Natural-gradient variational inference. See docs/explanation/natural-gradients.md."""
 
 from pyrobnn.natural_gradient.diagonal import IVON, VOGN
 from pyrobnn.natural_gradient.noisy_kfac import NoisyKFAC

@@ -1,4 +1,4 @@
-"""Posterior files: safetensors, with a JSON header. The format is in docs/saving.md."""
+"""Posterior files: safetensors, with a JSON header. The format is in docs/reference/file-formats.md."""
 
 import json
 import os

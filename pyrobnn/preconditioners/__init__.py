@@ -1,4 +1,4 @@
-"""Preconditioners for the Langevin and Hamiltonian kernels. See docs/samplers.md."""
+"""Preconditioners for the Langevin and Hamiltonian kernels. See docs/explanation/samplers.md."""
 
 from pyrobnn.preconditioners.kinds import Diagonal, Fixed, Kronecker, LastLayer, LowRank, Riemannian
 

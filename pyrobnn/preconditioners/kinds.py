@@ -1,4 +1,4 @@
-"""Preconditioners Q, which give each direction a step of its own. See docs/samplers.md.
+"""Preconditioners Q, which give each direction a step of its own. See docs/explanation/samplers.md.
 
 Fitted ones are set a few times in warm-up and then frozen, so they add no bias. Their diagonal has
 a geometric mean of one, so a given `step_size` stays the step of a typical coordinate.

@@ -1,1 +1,1 @@
-"""The step contract, and the one driver that runs every method. See docs/architecture.md."""
+"""The step contract, and the one driver that runs every method. See docs/explanation/architecture.md."""

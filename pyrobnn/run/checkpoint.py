@@ -1,4 +1,4 @@
-"""Where a run is saved, who may write there, and whether it is the same run. See docs/saving.md."""
+"""Where a run is saved, who may write there, and whether it is the same run. See docs/reference/file-formats.md."""
 
 import dataclasses
 import inspect

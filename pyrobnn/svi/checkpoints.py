@@ -1,4 +1,4 @@
-"""A file from which an `SVI` goes on. The format is in docs/saving.md."""
+"""A file from which an `SVI` goes on. The format is in docs/reference/file-formats.md."""
 
 import copy
 import math
