@@ -18,6 +18,7 @@ _CURVES = 2  # of each number
 _EMBEDDING = 4  # numbers, for each level of a large category
 _MOST_COMPONENTS = 24
 _LEAST_VARIANCE = 1e-4  # of a principal component, below which it is not stretched further
+_ROUNDING = 1e-6  # a component with less spread than this is none
 _ROWS_TO_LOOK_AT = 20_000
 _LAYERS = 3
 _REACH = 3.0  # standard deviations; a slope is not trusted further
@@ -40,6 +41,7 @@ class Basis(NamedTuple):
     ramps: Tensor  # (4, those, bins): each ramp's start, slope, mean and prior scale
     components: Tensor  # (components, numbers), each giving a variance of one
     ends: Tensor  # (2, numbers): the least and the largest
+    component_ends: Tensor  # (2, components)
 
     @classmethod
     def of(cls, inputs: np.ndarray, layout: Layout) -> "Basis":
@@ -53,9 +55,13 @@ class Basis(NamedTuple):
             ramps[:, number, : own.shape[1]] = own
         whole = (torch.tensor(own).long() for own in (layout.groups, layout.levels, binned))
         groups, levels, places = whole
-        ends = np.stack([end(inputs[:, : layout.numbers], 0) for end in (np.min, np.max)])
-        real = ramps, _whitening(numbers.clip(-_REACH, _REACH)), ends
+        components, every = _whitening(numbers.clip(-_REACH, _REACH)), inputs[:, : layout.numbers]
+        real = ramps, components, _ends(every), _ends(every.clip(-_REACH, _REACH) @ components.T)
         return cls(groups, levels, places, *(torch.tensor(own).float() for own in real))
+
+
+def _ends(columns: np.ndarray) -> np.ndarray:
+    return np.stack([columns.min(0), columns.max(0)])
 
 
 def _ramps(values: np.ndarray, bins: int) -> np.ndarray:
@@ -77,7 +83,7 @@ def _whitening(numbers: np.ndarray) -> np.ndarray:
         return numbers[:0]
     _, spreads, directions = np.linalg.svd(numbers / len(numbers) ** 0.5, full_matrices=False)
     whitening: np.ndarray = directions / np.sqrt(spreads**2 + _LEAST_VARIANCE)[:, None]
-    return whitening[:_MOST_COMPONENTS]
+    return whitening[spreads > _ROUNDING][:_MOST_COMPONENTS]
 
 
 def _weights(*shape: int, spread: float = 0.7) -> nn.Parameter:
@@ -95,6 +101,7 @@ class TableNetwork(nn.Module):
     ramps: Tensor
     components: Tensor
     ends: Tensor
+    component_ends: Tensor
     first_levels: Tensor
 
     def __init__(self, basis: Basis, width: int, outputs: int) -> None:
@@ -142,7 +149,10 @@ class TableNetwork(nn.Module):
         scales = gain * self.log_column_scale.exp()[self.groups]
         plain, hidden = input[:, : self.plain].clamp(-_REACH, _REACH), self.bias[0]
         if self.plain:
-            hidden = hidden + F.linear(plain, self._input_weight(scales[: self.plain], gain))
+            hidden = hidden + F.linear(plain, scales[: self.plain] * self.input_weight)
+        if len(self.components):
+            weight = gain / 2 * _pooled(self.log_component_scale) * self.component_weight
+            hidden = hidden + F.linear(self._scores(plain), weight)
         if len(self.binned):
             hidden = hidden + F.linear(self._curves(input, scales), self.curve_weight)
         if len(self.levels):
@@ -163,12 +173,10 @@ class TableNetwork(nn.Module):
         direct = _pooled(self.log_linear_scale)[self.groups[: self.plain]] / (2 * columns**0.5)
         return output + F.linear(plain, own * direct * self.linear_weight)
 
-    def _input_weight(self, scales: Tensor, gain: float) -> Tensor:
-        weight = scales * self.input_weight
-        if not len(self.components):
-            return weight
-        own = gain / 2 * _pooled(self.log_component_scale) * self.component_weight
-        return weight + F.pad(own @ self.components, (0, self.plain - self.components.shape[1]))
+    def _scores(self, plain: Tensor) -> Tensor:
+        """A row that breaks a tie between two columns would lie hundreds of deviations out."""
+        scores = F.linear(plain[:, : self.components.shape[1]], self.components)
+        return scores.clamp(self.component_ends[0], self.component_ends[1])
 
     def _curves(self, input: Tensor, scales: Tensor) -> Tensor:
         """Random walks over each number's bins, with a mean of zero on the training rows."""

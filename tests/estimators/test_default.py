@@ -58,6 +58,18 @@ def test_the_components_are_uncorrelated_and_of_unit_variance():
     np.testing.assert_allclose(np.cov(found.T, ddof=0), np.eye(5), atol=0.01)
 
 
+@pytest.mark.parametrize("rounding", [1, 12])
+def test_a_row_that_breaks_a_tie_between_two_columns_gets_a_sane_prediction(rounding):
+    random = np.random.default_rng(0)
+    celsius, wind = random.uniform(0, 30, (2, 150))
+    x = np.column_stack([celsius, (32 + 1.8 * celsius).round(rounding), wind])
+    y = celsius - wind + random.normal(size=150)
+    regressor = BNNRegressor(noise="constant", effort=0.1, random_state=0).fit(x, y)
+    mean, deviation = regressor.predict([[25, 50, 15]], return_std=True)  # 50 °F is 10 °C
+    assert -5 - 3 < mean < 10 + 3
+    assert deviation < y.std()
+
+
 def test_the_weights_for_what_is_beyond_the_data_get_no_gradient_from_it():
     x = np.random.default_rng(0).normal(size=(50, 2))
     net = TableNetwork(Basis.of(x, Layout(2, [0, 1], [])), 8, 1)
