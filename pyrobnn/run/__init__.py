@@ -1,1 +1,1 @@
-"""The step contract, and the one driver that runs every method. See docs/explanation/architecture.md."""
+"""The training loop that runs every inference method, and the interface that a method gives it."""

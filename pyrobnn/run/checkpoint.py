@@ -1,4 +1,4 @@
-"""Where a run is saved, who may write there, and whether it is the same run. See docs/reference/file-formats.md."""
+"""Checkpoint folders: writing and locking them, and checking that they hold the same run."""
 
 import dataclasses
 import inspect

@@ -1,4 +1,4 @@
-"""What the fitters that start anew each time share: the start, the checkpoint and the driver."""
+"""The base of the fitters that start afresh at each call of `fit`."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
@@ -101,6 +101,7 @@ class Fit:
 
 
 class Fitter(ABC):
+    """The base of the inference methods that start afresh at each call of `fit`."""
     splits: tuple[str, ...] = ()
 
     def __init__(self, model: Model, compile: CompileMode, split: str | None = None) -> None:
@@ -115,16 +116,28 @@ class Fitter(ABC):
 
     @property
     def history(self) -> History:
-        """The course of the last fit."""
+        """The `History` of the last fit, which holds its training and validation losses."""
         return self._driver().history
 
     @property
     def route(self) -> Route:
-        """How the last step ran: "eager" in Pyro, as a recorded "graph", or as "native" code."""
+        """How the last step ran, which decides its speed.
+
+        It is "eager" if Pyro ran the model, "graph" if a recording of the model's tensor operations
+        ran in its place, and "native" if that recording was compiled to machine code. The `compile`
+        argument controls the choice.
+        """
         return self._driver().method.model_program.route
 
     def explain_route(self) -> str:
-        """Says what ran the last step, and why nothing faster did."""
+        """Explain how the last step ran, and why no faster route was used.
+
+        Returns:
+            The explanation, as text to print.
+
+        Raises:
+            RuntimeError: If `fit` has not been called.
+        """
         return self._driver().method.model_program.explain()
 
     @contextmanager

@@ -1,4 +1,4 @@
-"""The options that every fitter takes, and telling them from the model's keyword arguments."""
+"""The options that every fitter takes, and the history that a fit records."""
 
 import difflib
 import inspect
@@ -25,14 +25,22 @@ _SYNONYMS = {
 
 @dataclass
 class History:
-    """The course of one fit, as its callbacks see it and as `SVI.fit` returns it.
+    """The losses of one fit, for plotting them and for deciding when to stop.
+
+    Callbacks receive it after each epoch, which is one pass over the training rows. Without
+    minibatches, every step is an epoch. `SVI.fit` returns it, and `Ensemble`, `SWAG`, `Laplace`
+    and `PBP` keep it as their `history`.
+
+    For a sampler, each draw counts as a step and as an epoch. Its loss is the negative log density
+    of the draw, averaged over the chains.
 
     Attributes:
-        losses: The loss of every step, averaged over any members. For a sampler it is minus the log
-            density at every draw, averaged over the chains, and each draw counts as an epoch.
-        epoch_losses: The mean of the losses in each epoch, which is one pass over the rows.
-        validation_losses: Minus the log predictive density of a held-out row, after each epoch.
-        best_epoch: With `patience`, the epoch whose parameters were kept.
+        losses: The loss at every step. For an ensemble, it is the mean over the members.
+        epoch_losses: The mean of the losses in each epoch.
+        validation_losses: After each epoch, the negative log predictive density of the validation
+            data, averaged over its rows. It is empty unless `fit` was given `validation`.
+        best_epoch: The index, from 0, of the epoch whose parameters were kept. It is None unless
+            `fit` was given `patience`.
         stopped_early: Whether a callback or `patience` ended the run.
     """
 
