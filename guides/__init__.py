@@ -1,4 +1,8 @@
-"""Autoguides. Each is a Pyro `AutoGuide` with a `posterior()`. See docs/explanation/guides.md."""
+"""Guides: families of distributions that variational inference fits to a model's posterior.
+
+Each is a Pyro `AutoGuide`. Train one with `pyrobnn.SVI` or `pyro.infer.SVI`, and then call its
+`posterior()`. `AutoMixture` is the usual first choice.
+"""
 
 from pyrobnn.guides.attention import AutoAttention
 from pyrobnn.guides.custom import Guide

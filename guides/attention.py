@@ -23,9 +23,36 @@ from pyrobnn.target.structure import Structure
 
 
 class AutoAttention(AutoMeanField):
-    """Learns each head's spread: σ for Gaussian attention, and 1 / √sharpness for Dirichlet.
+    """The guide of a `models.Transformer` whose attention is random.
 
-    Any random weights, and other sites, get a mean-field guide, to which `options` go.
+    It runs the network, and draws each layer's attention around the scores that the layer computes
+    (Cinquin et al. 2021), so it applies to new rows too. It learns one spread for each attention
+    head. For Gaussian attention that is the standard deviation of the scores. For Dirichlet
+    attention it is 1 / √a, where a is the total concentration. Any random weights, and other latent
+    sites, get the distributions of `AutoMeanField`.
+
+    Args:
+        model: A `BNN` of a `models.Transformer` with `attention="gaussian"` or `"dirichlet"`.
+        init_spread: The starting spread of every head, above 0 and by default 0.1.
+        **options: Settings for the sites other than attention. `family` is `"normal"` (the
+            default), `"laplace"`, `"logistic"`, `"cauchy"` or `"student_t"`, which has `df` (3)
+            degrees of freedom. `init_scale` is the starting scale, by default at most 0.01.
+            `init_loc_fn` gives a site's starting value, and `create_plates` makes the plates from
+            the model's arguments.
+
+    Raises:
+        ValueError: If an argument is out of range. The first run raises it if the model has no
+            random attention.
+
+    Examples:
+        >>> import torch, pyrobnn
+        >>> tokens, labels = torch.randint(10, (6, 5)), torch.randint(2, (6,))
+        >>> net = pyrobnn.models.Transformer(2, num_tokens=10, width=8, attention="gaussian")
+        >>> model = pyrobnn.BNN(net, likelihood=pyrobnn.likelihoods.Categorical(), only=[])
+        >>> guide = pyrobnn.guides.AutoAttention(model)
+        >>> loss = pyrobnn.SVI(model, guide).step(tokens, labels)
+        >>> guide.spreads()["attention.0"].shape
+        torch.Size([4])
     """
 
     def __init__(self, model: Model, *, init_spread: float = 0.1, **options: Any) -> None:
@@ -51,7 +78,14 @@ class AutoAttention(AutoMeanField):
             )
 
     def spreads(self) -> dict[str, Tensor]:
-        """By site, one for each head."""
+        """Return the learned spread of every attention head.
+
+        Returns:
+            A dict from each attention site, such as `"attention.0"`, to a tensor of shape (heads,).
+
+        Raises:
+            ValueError: If the guide has never run.
+        """
         self.require_fitted()
         return {name: self.stored_parameter(f"rho.{name}").detach().exp() for name in self._layers}
 

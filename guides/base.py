@@ -87,7 +87,25 @@ class Guide(AutoGuide):
 
     @exclusive
     def posterior(self, *data: Any, **kwargs: Any) -> Posterior:
-        """A snapshot of the guide and its model as they are now."""
+        """Return the posterior that the guide describes at present.
+
+        The result is a snapshot of the guide and its model, which further training does not change.
+
+        Args:
+            *data: The model's arguments on some training rows, such as `x, y`. They are usually not
+                needed. Pass them if the model has several targets, or if the guide has not run yet,
+                as after loading the `state_dict()` of the guide of a hand-written program.
+            **kwargs: The model's keyword arguments, and `num_samples`, the number of draws to keep
+                where the posterior consists of stored draws. By default that is 1,000. Beyond about
+                134,000 latent numbers it is fewer, down to 32.
+
+        Returns:
+            A `Posterior`, which predicts and can be saved.
+
+        Raises:
+            ValueError: If the guide has never run and no data are given, or if it was pickled
+                without its model.
+        """
         whole = self if self.master is None else self.master()
         if whole is None or not vars(whole)["_model"] or whole.model is None:
             raise ValueError(

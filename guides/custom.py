@@ -24,26 +24,43 @@ from pyrobnn.target.layout import Layout
 
 
 class Guide(FactorisedGuide):
-    """The base of your own guide: define `initial_parameters` and `distribution`.
+    """The base class for a guide of your own, in which you choose each tensor's distribution.
 
-    Each unconstrained site outside plates is offered to it. Others get a mean-field Gaussian.
+    Define `initial_parameters` and `distribution` in a subclass. They are called for each
+    unconstrained site outside plates, such as a weight matrix or a bias. All other sites get
+    independent Gaussians. Different sites are independent of each other.
 
     Args:
-        model: A Pyro program.
-        estimator: One draw of the `"weights"` for a batch, or noise for each row. `"local"` needs
-            a `Normal`, and `"flipout"` independent entries that are symmetric about their `loc`.
-        init_loc_fn: As in Pyro's `AutoNormal`. By default sites start at the network's weights.
-        create_plates: As in Pyro's `AutoNormal`.
+        model: The model to fit: a `BNN`, or any Pyro program.
+        estimator: How a training step samples. `"weights"` (the default) draws the weights once for
+            the whole batch, and works with any distribution. `"local"` and `"flipout"` give each
+            row its own noise. `"local"` needs a `Normal`. `"flipout"` needs a `Normal`, `StudentT`,
+            `Laplace`, `Cauchy`, `Logistic` or `SoftLaplace`.
+        init_loc_fn: A function from a site of the model to its starting value, such as Pyro's
+            `init_to_median`. With None, weights start at the network's present values, and other
+            sites at a value that is typical of their prior.
+        create_plates: A function of the model's arguments that returns its `pyro.plate`s. The guide
+            needs it if the model subsamples a plate with latent sites by indices that you pass in.
+            With None, the guide builds the plates itself.
 
-    Example:
-        ```python
-        class SharedScale(guides.Guide):
-            def initial_parameters(self, name, value):
-                return {"loc": value, "log_scale": -5.0}
+    Raises:
+        TypeError: If the subclass does not define both methods. The first run raises it if one of
+            them returns the wrong type.
+        ValueError: At the first run, if a distribution has the wrong shape or does not suit
+            `estimator`, if the guide has trainable attributes, or if `initial_parameters` returns
+            None for every site.
 
-            def distribution(self, name, parameters):
-                return dist.Normal(parameters["loc"], parameters["log_scale"].exp())
-        ```
+    Examples:
+        >>> import pyro.distributions as dist, torch, pyrobnn
+        >>> class SharedScale(pyrobnn.guides.Guide):
+        ...     def initial_parameters(self, name, value):
+        ...         return {"loc": value, "log_scale": -5.0}
+        ...
+        ...     def distribution(self, name, parameters):
+        ...         return dist.Normal(parameters["loc"], parameters["log_scale"].exp())
+        >>> guide = SharedScale(pyrobnn.BNN(torch.nn.Linear(3, 1)))
+        >>> guide(torch.randn(20, 3), torch.randn(20))["weight"].shape
+        torch.Size([1, 3])
     """
 
     def __init__(
@@ -61,11 +78,36 @@ class Guide(FactorisedGuide):
         self.estimator = checks.one_of("estimator", estimator, ("weights", "local", "flipout"))
 
     def initial_parameters(self, name: str, value: Tensor) -> Mapping[str, Tensor | float] | None:
-        """Unconstrained first values for a site that starts at `value`; `None` for mean-field."""
+        """Give the starting values of one site's parameters. A subclass must define this.
+
+        It is called once for each site. The parameters are not constrained, so learn the logarithm
+        of a scale. Name the centre `"loc"`: the default optimiser of `SVI` then treats it as a
+        mean, and the site's other parameters as scales.
+
+        Args:
+            name: The name of the site, such as `"0.weight"`.
+            value: The site's starting value, which for a network is its present weights.
+
+        Returns:
+            A dict from parameter names (Python identifiers) to numbers or tensors of any shape, or
+                None to give this site independent Gaussians.
+        """
         raise NotImplementedError
 
     def distribution(self, name: str, parameters: Mapping[str, Tensor]) -> Any:
-        """The site's distribution, with `rsample`, in the site's own shape or flattened."""
+        """Build one site's distribution from its parameters. A subclass must define this.
+
+        It must not draw random numbers itself.
+
+        Args:
+            name: The name of the site, such as `"0.weight"`.
+            parameters: The present values of the parameters that `initial_parameters` gave for this
+                site, under the same names.
+
+        Returns:
+            A Pyro or torch distribution that has `rsample`, with the shape of the site or of the
+                flattened site. It does not need `to_event`.
+        """
         raise NotImplementedError
 
     def make_parts(self) -> list[Part]:
@@ -101,7 +143,22 @@ class Guide(FactorisedGuide):
 
     @torch.no_grad()
     def median(self, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
-        """Each site with all noise switched off: yours at their `loc`, or else at their `mean`."""
+        """Return a central value of each latent site.
+
+        That is the `loc` of a `Normal`, `StudentT`, `Laplace`, `Cauchy`, `Logistic` or
+        `SoftLaplace`, and the mean of any other distribution that the subclass returns.
+
+        Args:
+            *args: The model's arguments. They are ignored, and accepted as in Pyro's autoguides.
+            **kwargs: The model's keyword arguments, also ignored.
+
+        Returns:
+            A dict from each site's name to a tensor of the site's shape.
+
+        Raises:
+            TypeError: If one of the other distributions does not implement `mean`.
+            ValueError: If the guide has never run.
+        """
         try:
             own = {
                 name: (q.loc if type(q) in SYMMETRIC else q.mean).reshape(shape).clone()

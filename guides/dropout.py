@@ -89,12 +89,41 @@ class _MaskedGuide(FactorisedGuide):
 
 
 class AutoDropout(_MaskedGuide):
-    """Drops the inputs of every weight matrix, in training and in prediction.
+    """Monte Carlo dropout: a guide that drops the inputs of every weight matrix at random.
 
-    `rate` is the probability of dropping, or a dict from glob pattern to it, outside which nothing
-    is dropped. With `estimator="local"` each row has masks of its own; with `"weights"` the batch
-    shares them. A mask is the same at all positions and time steps. Biases are point estimates,
-    and sites outside the network get a mean-field Gaussian.
+    Inputs are dropped both in training and in prediction (Gal and Ghahramani 2016). They may be
+    units, channels or the words of an embedding, and a mask is the same at all positions and time
+    steps. Biases are point estimates, and sites outside the network get independent Gaussians. The
+    prior supplies the weight decay. Do not put `nn.Dropout` layers in the network for this purpose,
+    because prediction switches them off.
+
+    Args:
+        model: The model to fit: a `BNN`, or any Pyro program.
+        rate: The probability of dropping an input, at least 0 and below 1, by default 0.1. A single
+            number applies to all layers, including the first. It skips layers that have only one
+            input, unless the network has just one layer. A dict maps glob patterns of weight names
+            to rates, and nothing is dropped where no pattern matches.
+        estimator: With `"local"` (the default), each row has its own masks. With `"weights"`, all
+            rows of a batch share them; use that for recurrent layers.
+        init_loc_fn: A function from a site of the model to its starting value, such as Pyro's
+            `init_to_median`. With None, weights start at the network's present values, and other
+            sites at a value that is typical of their prior.
+        create_plates: A function of the model's arguments that returns its `pyro.plate`s. The guide
+            needs it if the model subsamples a plate with latent sites by indices that you pass in.
+            With None, the guide builds the plates itself.
+
+    Raises:
+        ValueError: If an argument is out of range. The first run raises it if the model has no
+            weight matrix.
+
+    Examples:
+        >>> import torch, pyrobnn
+        >>> x, y = torch.randn(20, 3), torch.randn(20)
+        >>> model = pyrobnn.BNN(pyrobnn.models.MLP(3, [4], 1))
+        >>> guide = pyrobnn.guides.AutoDropout(model, rate={"2.weight": 0.2})  # hidden units only
+        >>> history = pyrobnn.SVI(model, guide).fit(x, y, num_steps=5, progress=False)
+        >>> guide.posterior().predict(x[:2], num_samples=10).mean.shape
+        torch.Size([2])
     """
 
     _masks_each_weight = False
@@ -120,9 +149,28 @@ class AutoDropout(_MaskedGuide):
     def model_precision(
         rate: float, lengthscale: float, weight_decay: float, num_data: int
     ) -> float:
-        """τ = p l² / (2 N λ), where p = 1 - rate and the loss is MSE / 2 + λ ‖W‖².
+        """Convert the weight decay of a dropout network into the precision of its noise.
 
-        That objective is this guide's under `priors.Normal(1 / l)` and `Gaussian(τ ** -0.5)`.
+        Suppose that a network is trained on MSE / 2 + λ ‖W‖², where the weights W are not rescaled
+        by the keep probability p = 1 - `rate`. This guide has the same objective under
+        `priors.Normal(1 / l)` and `likelihoods.Gaussian(precision=τ)`, where τ = p l² / (2 N λ).
+
+        Args:
+            rate: The probability of dropping, at least 0 and below 1.
+            lengthscale: l, the reciprocal of the standard deviation of the prior.
+            weight_decay: λ, above 0.
+            num_data: N, the number of training rows.
+
+        Returns:
+            The precision τ, which is the reciprocal of the variance of the noise.
+
+        Raises:
+            ValueError: If an argument is out of range.
+
+        Examples:
+            >>> from pyrobnn.guides import AutoDropout
+            >>> AutoDropout.model_precision(0.5, lengthscale=1.0, weight_decay=0.001, num_data=100)
+            2.5
         """
         penalty = (
             2 * checks.count("num_data", num_data) * checks.positive("weight_decay", weight_decay)
@@ -133,7 +181,37 @@ class AutoDropout(_MaskedGuide):
 
 
 class AutoDropConnect(_MaskedGuide):
-    """Drops single weights, with one mask for each batch. The arguments are `AutoDropout`'s."""
+    """DropConnect: a guide that drops single weights at random.
+
+    Weights are dropped both in training, with one mask for each batch, and in prediction (Wan et
+    al. 2013). Biases are point estimates, and sites outside the network get independent Gaussians.
+    The prior supplies the weight decay.
+
+    Args:
+        model: The model to fit: a `BNN`, or any Pyro program.
+        rate: The probability of dropping a weight, at least 0 and below 1, by default 0.1. A dict
+            maps glob patterns of weight names to rates, and nothing is dropped where no pattern
+            matches.
+        init_loc_fn: A function from a site of the model to its starting value, such as Pyro's
+            `init_to_median`. With None, weights start at the network's present values, and other
+            sites at a value that is typical of their prior.
+        create_plates: A function of the model's arguments that returns its `pyro.plate`s. The guide
+            needs it if the model subsamples a plate with latent sites by indices that you pass in.
+            With None, the guide builds the plates itself.
+
+    Raises:
+        ValueError: If a rate is out of range. The first run raises it if the model has no weight
+            matrix.
+
+    Examples:
+        >>> import torch, pyrobnn
+        >>> x, y = torch.randn(20, 3), torch.randn(20)
+        >>> model = pyrobnn.BNN(pyrobnn.models.MLP(3, [4], 1))
+        >>> guide = pyrobnn.guides.AutoDropConnect(model, rate=0.2)
+        >>> history = pyrobnn.SVI(model, guide).fit(x, y, num_steps=5, progress=False)
+        >>> guide.posterior().predict(x[:2], num_samples=10).mean.shape
+        torch.Size([2])
+    """
 
     _masks_each_weight = True
 

@@ -175,7 +175,18 @@ class FactorisedGuide(Guide):
             return pyro.sample(name, distribution, infer=infer)
 
     def median(self, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
-        """Each site with all noise switched off."""
+        """Return the value of each latent site with all of the guide's noise switched off.
+
+        Args:
+            *args: The model's arguments. They are ignored, and accepted as in Pyro's autoguides.
+            **kwargs: The model's keyword arguments, also ignored.
+
+        Returns:
+            A dict from each site's name to a tensor of the site's shape.
+
+        Raises:
+            ValueError: If the guide has never run.
+        """
         with torch.no_grad():
             return FactorisedGuide.draw_source(self).example()
 

@@ -45,28 +45,41 @@ _DRAWS_AT_ONCE = 64
 
 
 class AutoGlobalInducing(FactorisedGuide):
-    """A guide that correlates the weights within each unit, and each layer with those below it.
+    """A guide that correlates the weights within each unit, and each layer with those before it.
 
-    It covers dense layers and convolutions; other sites get a mean-field Gaussian. Its loss is a
-    negative ELBO, and the family holds the exact posterior of a linear model.
+    It learns pseudo inputs, passes them through the network, and draws each layer from a Bayesian
+    linear regression on them (Ober and Aitchison 2021). Minus its loss is a lower bound on the log
+    evidence. It covers dense layers and ungrouped convolutions, and other sites get independent
+    Gaussians. Its posterior consists of stored draws.
 
     Args:
-        model: A Pyro program.
-        num_inducing: The number of pseudo inputs. By default it is 32 with convolutions. Otherwise
-            it is 64, or a quarter more than the last layer has inputs if that lies between 64 and
-            192.
-        init_scale: The first standard deviation of every weight. By default the last layer starts
-            at its prior's, held by the pseudo data, and the others as in `AutoMeanField`.
-        init_loc_fn: As in Pyro's `AutoNormal`. By default the means start at the network's weights.
-        create_plates: As in Pyro's `AutoNormal`.
+        model: The model to fit: a `BNN`, or any Pyro program.
+        num_inducing: The number of pseudo inputs. With None it is 32 for a network with
+            convolutions. For other networks it is 1.25 times the number of inputs of the last layer
+            (counting the bias) if that lies between 64 and 192, and otherwise 64.
+        init_scale: The starting standard deviation of every weight, before it is conditioned on the
+            pseudo data. With None it is 0.01, or 1% of the root mean square of a weight tensor if
+            that is less. The last layer then starts at the scale of its prior, provided that there
+            are more pseudo inputs than it has inputs.
+        init_loc_fn: A function from a site of the model to its starting value, such as Pyro's
+            `init_to_median`. With None, weights start at the network's present values, and other
+            sites at a value that is typical of their prior.
+        create_plates: A function of the model's arguments that returns its `pyro.plate`s. The guide
+            needs it if the model subsamples a plate with latent sites by indices that you pass in.
+            With None, the guide builds the plates itself.
 
-    Example:
-        ```python
-        model = pyrobnn.BNN(models.MLP(8, 50, 1))
-        guide = guides.AutoGlobalInducing(model)
-        pyrobnn.SVI(model, guide).fit(x, y)
-        prediction = guide.posterior().predict(x_new)
-        ```
+    Raises:
+        ValueError: If an argument is out of range. The first run raises it if the model has no
+            dense or convolutional layer with random weights.
+
+    Examples:
+        >>> import torch, pyrobnn
+        >>> x, y = torch.randn(20, 3), torch.randn(20)
+        >>> model = pyrobnn.BNN(pyrobnn.models.MLP(3, [4], 1))
+        >>> guide = pyrobnn.guides.AutoGlobalInducing(model, num_inducing=8)
+        >>> history = pyrobnn.SVI(model, guide).fit(x, y, num_steps=3, progress=False)
+        >>> guide.structure
+        {'0.weight': 'per unit', '2.weight': 'per unit'}
     """
 
     _factor_rate = 0.0007
@@ -129,7 +142,12 @@ class AutoGlobalInducing(FactorisedGuide):
 
     @property
     def structure(self) -> dict[str, str]:
-        """For each layer's weight, whether its precisions are "per unit" or "shared"."""
+        """A dict from the name of each layer's weight to `"per unit"` or `"shared"`.
+
+        It says whether each unit of the layer has its own precisions for the pseudo targets. The
+        units share them where a draw would otherwise take more than 3 million operations. The guide
+        must have run.
+        """
         self.require_fitted()
         layers = self._network.layers.items()
         return {name: "shared" if layer.is_shared else "per unit" for name, layer in layers}

@@ -41,29 +41,42 @@ _NOISE_HEAD_SCALE, _LOADINGS_SCALE = 0.05, 0.005
 
 
 class AutoHetSNGP(FactorisedGuide):
-    """A Laplace approximation of the head of a `models.SNGP`; other sites are mean-field.
+    """The guide of a `models.SNGP`, which is a Laplace approximation of its output layer.
 
-    In a `PyroModule` without an `SNGP`, the head is the last dense layer with random weights.
+    Training finds the mode of the output layer, or head. `posterior` then computes its covariance
+    in one pass over the training data (Liu et al. 2020; Fortuin et al. 2022). Other latent sites
+    get independent Gaussians.
 
     Args:
-        model: A Pyro program.
-        covariance: `"per_output"` weights each row by the likelihood's curvature for each output.
-            `"shared"` keeps one matrix for all outputs, with every weight 1. `None` keeps the mode
-            alone.
-        backbone_scale: The standard deviation of a Gaussian prior, centred at zero, on the weight
-            matrices and filters that an `SNGP` learns. They are fitted to their mode under it.
-            `"auto"` chooses one for each layer, and `None` leaves them free to overfit.
-        init_loc_fn: As in Pyro's `AutoNormal`.
-        create_plates: As in Pyro's `AutoNormal`.
+        model: The model to fit, usually a `BNN` of a `models.SNGP`. In a `PyroModule` without an
+            `SNGP`, the head is the last dense layer with random weights.
+        covariance: `"per_output"` (the default) keeps a matrix for each output, and weights each
+            row by the curvature of the likelihood. `"shared"` keeps one matrix for all outputs, and
+            ignores that curvature. None keeps only the mode.
+        backbone_scale: The standard deviation of a zero-mean Gaussian prior on the weight matrices
+            and filters that the `SNGP` learns, which limits their overfitting. `"auto"` (the
+            default) chooses one for each layer, and a number sets it for all. None means no prior,
+            which suits an optimiser that has its own weight decay.
+        init_loc_fn: A function from a site of the model to its starting value, such as Pyro's
+            `init_to_median`. With None, weights start at the network's present values, and other
+            sites at a value that is typical of their prior.
+        create_plates: A function of the model's arguments that returns its `pyro.plate`s. The guide
+            needs it if the model subsamples a plate with latent sites by indices that you pass in.
+            With None, the guide builds the plates itself.
 
-    Example:
-        ```python
-        net = models.SNGP(models.MLP(4, [32, 32], None, residual=True), 32, 1, noise_rank=1)
-        model = pyrobnn.BNN(net, likelihood=likelihoods.HeteroscedasticGaussian())
-        guide = guides.AutoHetSNGP(model)
-        pyrobnn.SVI(model, guide).fit(x, y)
-        prediction = guide.posterior(x, y).predict(x_new)
-        ```
+    Raises:
+        ValueError: If an argument is out of range, or the likelihood is `Augmented`. The first run
+            raises it if the model has no random head.
+
+    Examples:
+        >>> import torch, pyrobnn
+        >>> x, y = torch.randn(20, 3), torch.randn(20)
+        >>> backbone = pyrobnn.models.MLP(3, [8], None)
+        >>> model = pyrobnn.BNN(pyrobnn.models.SNGP(backbone, 8, 1, num_random_features=16))
+        >>> guide = pyrobnn.guides.AutoHetSNGP(model)
+        >>> history = pyrobnn.SVI(model, guide).fit(x, y, num_steps=3, progress=False)
+        >>> guide.posterior(x, y).stddev["head.weight"].shape
+        torch.Size([1, 16])
     """
 
     backbone_scale: Any = None  # of a guide that was pickled before it had one
@@ -125,7 +138,24 @@ class AutoHetSNGP(FactorisedGuide):
 
     @exclusive
     def posterior(self, *data: Any, **kwargs: Any) -> Posterior:
-        """A snapshot, after one pass over all the training data: arrays, or a `DataLoader`."""
+        """Compute the covariance of the head from the training data, and return the posterior.
+
+        The result is a snapshot. After further training, call this again with the data.
+
+        Args:
+            *data: All the training data, targets included: the model's arguments, or one
+                `DataLoader`. They may be left out if `covariance` is None, or if the head has not
+                changed since the last call.
+            **kwargs: The model's keyword arguments.
+
+        Returns:
+            A `Posterior`, which predicts and can be saved.
+
+        Raises:
+            ValueError: If the data or their targets are needed and missing, or if the prior of the
+                head is not Gaussian. With `covariance="shared"`, also if the outputs have different
+                priors.
+        """
         if holds_loader(data):
             self.require_fitted()
             if bias := sampling_bias(data[0]):

@@ -53,12 +53,52 @@ class _Pseudo:
 
 
 class AutoInducingPoint(LayerwiseGuide):
-    """Matrix normals with learned pseudo inputs (patches, in a convolution) and outputs.
+    """A matrix normal guide in which each layer is conditioned on learned pseudo data.
 
-    `num_inducing` is their number in each layer, or a dict from glob pattern to number; by default
-    10, or half the layer's inputs if that is less. Their entries carry multiplicative noise with a
-    learned variance of at most `max_noise`. Pseudo inputs start uniform on ±`init_pseudo_scale`,
-    and are divided by the root of their length. The rest is as in `AutoMatrixNormal`.
+    This is the Variational Matrix Gaussian (Louizos and Welling 2016). Each layer learns a few
+    pseudo inputs (patches, in a convolution) and their outputs. Minus its loss is not a bound on
+    the log evidence, and the prior does not constrain the weights in the directions that the pseudo
+    inputs span.
+
+    Args:
+        model: The model to fit. Its weight matrices must belong to a `BNN`, a `BayesianNet` or
+            torch's layers in a `PyroModule`.
+        num_inducing: The number of pseudo inputs in each layer, or a dict from a glob pattern of
+            weight names to that number, such as `{"0.*": 4, "*": 20}`. With None, and where no
+            pattern matches, it is 10, or half the layer's inputs if that is less. A layer gets at
+            most one fewer than it has inputs, counting the bias; a warning says if a number was
+            lowered.
+        covariance: The form of both factors of a layer's covariance. With `"diagonal"` (the
+            default), weights stay uncorrelated and a side of length n has n parameters.
+            `"low_rank"` adds a term of low rank, for n (1 + rank) parameters. `"full"` allows any
+            covariance, for n (n + 1) / 2.
+        rank: The rank for `covariance="low_rank"`. None means 4.
+        max_noise: The upper limit of the learned variance of the noise that multiplies the pseudo
+            data. It lies between 0 and 1, and is 0.005 by default.
+        init_pseudo_scale: Pseudo inputs start uniformly between minus and plus this value, by
+            default 1. The layer sees them divided by the square root of its number of inputs.
+        init_scale: The starting scale (for a Gaussian, the standard deviation) of every latent
+            number. With None it is 0.01, or 1% of the root mean square of a weight tensor if that
+            is less.
+        init_loc_fn: A function from a site of the model to its starting value, such as Pyro's
+            `init_to_median`. With None, weights start at the network's present values, and other
+            sites at a value that is typical of their prior.
+        create_plates: A function of the model's arguments that returns its `pyro.plate`s. The guide
+            needs it if the model subsamples a plate with latent sites by indices that you pass in.
+            With None, the guide builds the plates itself.
+
+    Raises:
+        ValueError: If an argument is out of range, or `rank` is given without `"low_rank"`. The
+            first run raises it if the model has no weight matrix, or one of another kind.
+
+    Examples:
+        >>> import torch, pyrobnn
+        >>> x, y = torch.randn(20, 3), torch.randn(20)
+        >>> model = pyrobnn.BNN(pyrobnn.models.MLP(3, [4], 1))
+        >>> guide = pyrobnn.guides.AutoInducingPoint(model, num_inducing=2)
+        >>> history = pyrobnn.SVI(model, guide).fit(x, y, num_steps=3, progress=False)
+        >>> guide.median()["0.weight"].shape
+        torch.Size([4, 3])
     """
 
     _factor_rate = 0.0014  # the pseudo data take a part of the variance away again

@@ -76,11 +76,45 @@ class LayerwiseGuide(FactorisedGuide):
 
 
 class AutoMatrixNormal(LayerwiseGuide):
-    """A matrix normal for each layer, and a mean-field Gaussian for every other site.
+    """A guide that can correlate the weights within each layer, with a matrix normal distribution.
 
-    `covariance` is the form of both factors; `rank` (by default 4) belongs to `"low_rank"`.
-    `estimator` samples the `"weights"` once for a batch, or each row's activations (`"local"`).
-    The other arguments are as in `AutoMeanField`.
+    The covariance of a layer's weights is the Kronecker product of a factor between its outputs and
+    a factor between its inputs (Louizos and Welling 2016). The bias counts as the last input, and a
+    filter is flattened. Any unconstrained site with two or more axes outside plates is treated as a
+    weight matrix. All other sites get independent Gaussians.
+
+    Args:
+        model: The model to fit: a `BNN`, or any Pyro program.
+        covariance: The form of both factors of a layer's covariance. With `"diagonal"` (the
+            default), weights stay uncorrelated and a side of length n has n parameters.
+            `"low_rank"` adds a term of low rank, for n (1 + rank) parameters. `"full"` allows any
+            covariance, for n (n + 1) / 2.
+        rank: The rank for `covariance="low_rank"`. None means 4.
+        estimator: How a training step samples. `"weights"` (the default) draws the weights once for
+            the whole batch. `"local"` samples each row's activations, which gives less noisy
+            gradients.
+        init_scale: The starting scale (for a Gaussian, the standard deviation) of every latent
+            number. With None it is 0.01, or 1% of the root mean square of a weight tensor if that
+            is less.
+        init_loc_fn: A function from a site of the model to its starting value, such as Pyro's
+            `init_to_median`. With None, weights start at the network's present values, and other
+            sites at a value that is typical of their prior.
+        create_plates: A function of the model's arguments that returns its `pyro.plate`s. The guide
+            needs it if the model subsamples a plate with latent sites by indices that you pass in.
+            With None, the guide builds the plates itself.
+
+    Raises:
+        ValueError: If an argument is out of range, or `rank` is given without `"low_rank"`. The
+            first run raises it if the model has no weight matrix.
+
+    Examples:
+        >>> import torch, pyrobnn
+        >>> x, y = torch.randn(20, 3), torch.randn(20)
+        >>> model = pyrobnn.BNN(pyrobnn.models.MLP(3, [4], 1))
+        >>> guide = pyrobnn.guides.AutoMatrixNormal(model, covariance="full", estimator="local")
+        >>> history = pyrobnn.SVI(model, guide).fit(x, y, num_steps=5, progress=False)
+        >>> guide.median()["0.weight"].shape
+        torch.Size([4, 3])
     """
 
     def __init__(

@@ -28,13 +28,43 @@ _GAUSSIAN_TAILS = (torch.distributions.Normal, NormalScaleMixture)
 
 
 class AutoMeanField(FactorisedGuide):
-    """A factorised guide that starts at the network's present weights.
+    """A guide with an independent distribution for every weight, which suits very large networks.
 
-    `estimator` chooses how a step samples: one draw of the `"weights"` for the whole batch, or
-    noise for each row by `"local"` reparameterisation or `"flipout"`. `family` is that of the
-    unconstrained sites outside plates; `df` belongs to `"student_t"`. `init_scale` is the first
-    scale: by default 0.01, or 1% of a tensor's typical weight if that is less. `init_loc_fn` and
-    `create_plates` are as in Pyro's `AutoNormal`.
+    This is Bayes by Backprop (Blundell et al. 2015). Its variances are too small wherever the true
+    posterior is correlated.
+
+    Args:
+        model: The model to fit: a `BNN`, or any Pyro program.
+        estimator: How a training step samples. `"weights"` (the default) draws the weights once for
+            the whole batch. `"local"` samples each row's activations (Kingma et al. 2015), and
+            needs the normal family. `"flipout"` draws once, and gives each row its own random signs
+            (Wen et al. 2018). The last two give less noisy gradients.
+        family: `"normal"` (the default), `"laplace"`, `"logistic"`, `"cauchy"` or `"student_t"`. It
+            applies to unconstrained sites outside plates, such as weights. Other sites are always
+            Gaussian in their unconstrained values.
+        df: The degrees of freedom of `"student_t"`, by default 3.
+        init_scale: The starting scale (for a Gaussian, the standard deviation) of every latent
+            number. With None it is 0.01, or 1% of the root mean square of a weight tensor if that
+            is less.
+        init_loc_fn: A function from a site of the model to its starting value, such as Pyro's
+            `init_to_median`. With None, weights start at the network's present values, and other
+            sites at a value that is typical of their prior.
+        create_plates: A function of the model's arguments that returns its `pyro.plate`s. The guide
+            needs it if the model subsamples a plate with latent sites by indices that you pass in.
+            With None, the guide builds the plates itself.
+
+    Raises:
+        ValueError: If an argument is out of range, or `estimator="local"` is combined with a family
+            other than `"normal"`.
+
+    Examples:
+        >>> import torch, pyrobnn
+        >>> x, y = torch.randn(20, 3), torch.randn(20)
+        >>> model = pyrobnn.BNN(pyrobnn.models.MLP(3, [4], 1))
+        >>> guide = pyrobnn.guides.AutoMeanField(model, estimator="local")
+        >>> history = pyrobnn.SVI(model, guide).fit(x, y, num_steps=5, progress=False)
+        >>> guide.quantiles([0.05, 0.95])["0.weight"].shape
+        torch.Size([2, 4, 3])
     """
 
     def __init__(
@@ -93,7 +123,19 @@ class AutoMeanField(FactorisedGuide):
         return rule(loc, scale) if rule else None
 
     def quantiles(self, quantiles: list[float], *args: Any, **kwargs: Any) -> dict[str, Tensor]:
-        """Each site at the given quantiles of its marginals, along a new first axis."""
+        """Return quantiles of the marginal distribution of every latent number.
+
+        Args:
+            quantiles: The probabilities, each between 0 and 1.
+            *args: The model's arguments. They are ignored, and accepted as in Pyro's autoguides.
+            **kwargs: The model's keyword arguments, also ignored.
+
+        Returns:
+            A dict from each site's name to a tensor of shape (number of quantiles, *site's shape).
+
+        Raises:
+            ValueError: If the guide has never run.
+        """
         self.require_fitted()
         found = {}
         for name in self._part_of:

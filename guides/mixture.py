@@ -39,27 +39,41 @@ Tensors = Mapping[str, Tensor]
 
 
 class AutoMixture(Guide):
-    """Several guides with equal weights, which start apart and so end in different modes.
+    """An equally weighted mixture of guides, which can cover several modes of the posterior.
 
-    The loss is the mean of the components' losses. If those are negative ELBOs, minus the loss is
-    a lower bound on the mixture's ELBO, within log(`size`) of it, and so on the log evidence.
-    `pyrobnn.ELBO` moves all components in one batched step; Pyro's own losses move one at random.
+    The components start at different weights, and so usually end in different modes. The loss is
+    the mean of their losses. If each of those is minus an ELBO, then minus the loss is a lower
+    bound on the log evidence, and at most log(`size`) below the ELBO of the mixture. With
+    `pyrobnn.ELBO` a step updates all components at once, whereas Pyro's own losses update one at
+    random.
 
     Args:
-        model: A Pyro program. Its learned parameters are shared by all components.
-        component: Makes one autoguide from the model: a class, or a `functools.partial` of one.
-        size: The number of components. The first starts at the network's own weights, and the
-            others at new ones.
+        model: The model to fit: a `BNN`, or any Pyro program. Its learned parameters are shared by
+            all components.
+        component: A function that makes one autoguide from the model: a guide class, Pyro's
+            included, or a `functools.partial` of one that sets its other arguments. The default is
+            `AutoGlobalInducing`. Give Pyro's guides a random `init_loc_fn`, such as
+            `init_to_median`.
+        size: The number of components, by default 8. With the guides of `pyrobnn.guides`, the first
+            starts at the network's weights, and the others at shuffled and enlarged copies of them.
 
-    Example:
-        ```python
-        model = pyrobnn.BNN(models.MLP(8, 50, 1))
-        guide = guides.AutoMixture(model)
-        svi = pyrobnn.SVI(model, guide)
-        for _ in range(5000):
-            svi.step(x, y)
-        prediction = guide.posterior().predict(x_new)
-        ```
+    Attributes:
+        size: The number of components.
+
+    Raises:
+        TypeError: If `component` does not make an autoguide, or makes a mixture or one of Pyro's
+            messenger guides.
+        ValueError: If `size` is below 1. The first run raises it if the model has a layer that is
+            updating running statistics, such as batch normalisation in training mode.
+
+    Examples:
+        >>> import torch, pyrobnn
+        >>> x, y = torch.randn(20, 3), torch.randn(20)
+        >>> model = pyrobnn.BNN(pyrobnn.models.MLP(3, [4], 1))
+        >>> guide = pyrobnn.guides.AutoMixture(model, pyrobnn.guides.AutoMeanField, size=2)
+        >>> history = pyrobnn.SVI(model, guide).fit(x, y, num_steps=3, progress=False)
+        >>> guide.posterior().predict(x[:2], num_samples=10).mean.shape
+        torch.Size([2])
     """
 
     def __init__(
@@ -216,7 +230,17 @@ class AutoMixture(Guide):
         return dict(values)
 
     def median(self, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
-        """That of the first component: a point between modes would be a poor network."""
+        """Return the `median` of the first component.
+
+        A point between the modes of several components would be a poor network.
+
+        Args:
+            *args: The model's arguments, which are needed only if the guide has not run yet.
+            **kwargs: The model's keyword arguments.
+
+        Returns:
+            A dict from each site's name to a tensor of the site's shape.
+        """
         stacked = self._stacked(args, kwargs)
         with self._pinned({name: value[0].detach() for name, value in stacked.items()}) as guide:
             values: dict[str, Tensor] = guide.median(*args, **kwargs)
@@ -224,6 +248,21 @@ class AutoMixture(Guide):
 
     @exclusive
     def posterior(self, *data: Any, **kwargs: Any) -> Posterior:
+        """Return the posterior of the whole mixture, as a snapshot that training does not change.
+
+        Args:
+            *data: The model's arguments on the training data, as arrays. They are needed if a
+                component needs them, as `AutoHetSNGP` does, or if the guide has not run yet.
+            **kwargs: The model's keyword arguments, and `num_samples`, the number of draws to keep
+                where the posterior consists of stored draws. By default that is 1,000. Beyond about
+                134,000 latent numbers it is fewer, down to 32.
+
+        Returns:
+            A `Posterior`, in which all components have the same weight.
+
+        Raises:
+            TypeError: If `data` is a `DataLoader`.
+        """
         if holds_loader(data):
             raise TypeError("A mixture's posterior takes the training data as arrays, or no data.")
         return super().posterior(*data, **kwargs)

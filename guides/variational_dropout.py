@@ -27,11 +27,39 @@ from pyrobnn.target.layout import Layout
 
 
 class AutoVariationalDropout(FactorisedGuide):
-    """Gaussian dropout with a learned rate for each weight; the paper's prior is `LogUniform`.
+    """A guide that learns a dropout rate for each weight, and can find the weights to prune.
 
-    Rates start at `rate` and stay below `max_rate`. With `max_rate=None` they are free, and the
-    weights that the data do not need go to a rate near 1. `estimator` is `"local"` or `"weights"`,
-    as in `AutoMeanField`, whose Gaussian the biases and other sites get.
+    Each weight is θ (1 + √α ξ), where θ and α are learned and ξ is standard normal. That
+    corresponds to dropout at the rate α / (1 + α) (Kingma et al. 2015; Molchanov et al. 2017). Give
+    the model `priors.LogUniform()` for the objective of the papers. Biases and other sites get
+    independent Gaussians.
+
+    Args:
+        model: The model to fit: a `BNN`, or any Pyro program.
+        rate: The starting rate, between 0 and `max_rate`, by default 0.01.
+        max_rate: The upper limit of the rates, below 1 and by default 0.5. With None there is no
+            limit, and weights that the data do not need reach rates near 1.
+        estimator: How a training step samples. `"local"` (the default) samples each row's
+            activations. `"weights"` draws the weights once for the whole batch.
+        init_loc_fn: A function from a site of the model to its starting value, such as Pyro's
+            `init_to_median`. With None, weights start at the network's present values, and other
+            sites at a value that is typical of their prior.
+        create_plates: A function of the model's arguments that returns its `pyro.plate`s. The guide
+            needs it if the model subsamples a plate with latent sites by indices that you pass in.
+            With None, the guide builds the plates itself.
+
+    Raises:
+        ValueError: If an argument is out of range, or `rate` is not below `max_rate`. The first run
+            raises it if the model has no weight matrix.
+
+    Examples:
+        >>> import torch, pyrobnn
+        >>> x, y = torch.randn(20, 3), torch.randn(20)
+        >>> model = pyrobnn.BNN(pyrobnn.models.MLP(3, [4], 1), pyrobnn.priors.LogUniform())
+        >>> guide = pyrobnn.guides.AutoVariationalDropout(model)
+        >>> history = pyrobnn.SVI(model, guide).fit(x, y, num_steps=5, progress=False)
+        >>> bool(guide.rates()["0.weight"].max() < 0.5)
+        True
     """
 
     def __init__(
@@ -61,7 +89,16 @@ class AutoVariationalDropout(FactorisedGuide):
         ]
 
     def rates(self) -> dict[str, Tensor]:
-        """The learned rate of every weight. Molchanov et al. prune those above 0.95."""
+        """Return the learned dropout rate of every weight.
+
+        Molchanov et al. (2017) prune the weights whose rate is above 0.95.
+
+        Returns:
+            A dict from the name of each weight matrix or filter to a tensor of its shape.
+
+        Raises:
+            ValueError: If the guide has never run.
+        """
         self.require_fitted()
         rates = {}
         for part in self._parts:

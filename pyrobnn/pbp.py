@@ -44,17 +44,31 @@ _SHAPE = _RATE = 6.0  # of the paper's Gamma priors
 class PBP(Fitter):
     """Fits a regression network one row at a time, with no learning rate to choose.
 
-    Args:
-        model: A `BNN` of `Linear` and `ReLU` layers in sequence, with a `Gaussian` likelihood, for
-            standardised data. Where it has the default prior or noise, PBP uses the paper's and
-            infers their precisions. A Gaussian prior, a fixed noise or a Gamma prior on the noise's
-            precision is used as given.
-        compile: As in `SVI`.
+    This is probabilistic backpropagation (Hernández-Lobato and Adams 2015). Every weight is an
+    independent Gaussian, whose mean and variance are updated after each row. Each pass counts the
+    rows again, so the weights become overconfident as the passes add up. Standardise the inputs and
+    the targets. The steps run in float64 on the CPU, wherever the network is.
 
-    Example:
-        ```python
-        posterior = pyrobnn.PBP(pyrobnn.BNN(models.MLP(4, 50, 1))).fit(x, y)
-        ```
+    Args:
+        model: A `BNN` of `Linear` and `ReLU` layers in sequence, with every weight random and a
+            `Gaussian` likelihood. If it has the default prior or the default noise, PBP uses the
+            paper's instead and infers their precisions. A Gaussian prior with independent entries,
+            a fixed noise or a Gamma prior on the precision of the noise is used as given.
+        compile: How the steps run. `False` runs them in Python, `"graph"` replays their recorded
+            tensor operations, and `True` builds native code. `"auto"` (the default) chooses by the
+            length of the run.
+
+    Raises:
+        TypeError: If `model` is not a `BNN` with a `Gaussian` likelihood.
+        ValueError: If the network has other layers, or forward hooks.
+
+    Examples:
+        >>> import torch, pyrobnn
+        >>> x, y = torch.randn(20, 3), torch.randn(20)
+        >>> model = pyrobnn.BNN(pyrobnn.models.MLP(3, [4], 1))
+        >>> posterior = pyrobnn.PBP(model).fit(x, y, epochs=1, progress=False)
+        >>> posterior.predict(x[:2], num_samples=10).mean.shape
+        torch.Size([2])
     """
 
     def __init__(self, model: BNN, *, compile: CompileMode = "auto") -> None:
@@ -78,9 +92,42 @@ class PBP(Fitter):
         compile: CompileMode = ABSENT,
         **kwargs: Any,
     ) -> Posterior:
-        """Make `epochs` shuffled passes over x and y, or over the rows of one `DataLoader`.
+        """Fit the network by shuffled passes over the rows.
 
-        The other arguments are those of `Ensemble.fit`. The `History` has one loss for each pass.
+        Each call starts anew, unless `checkpoint` holds a run. Afterwards `history` has one loss
+        for each pass.
+
+        Args:
+            *data: The inputs, of shape (rows, inputs), and the targets, of shape (rows,) or (rows,
+                outputs). Or one `DataLoader` that yields each row exactly once; its rows are read
+                into memory.
+            epochs: The number of passes over the rows, by default 40.
+            validation: A tuple of held-out inputs and targets, or a `DataLoader`. After each pass,
+                minus the mean log predictive density of its rows is recorded. None means no
+                validation.
+            patience: Stop after this many passes without a lower validation loss (or training loss,
+                if there is no validation), and return to the best state. With None, the run does
+                not stop early.
+            callbacks: Functions that get the `History` after every pass. One that returns `True`
+                stops the run. By default there are none.
+            progress: Whether to show a progress bar, as it does by default.
+            seed: A seed that makes the run repeatable and leaves the global random state unchanged.
+                None uses the global random state.
+            checkpoint: A folder to which the run is saved. If it holds a run, that run resumes.
+                With None, nothing is saved.
+            checkpoint_seconds: The time between two saves, by default 30 seconds. The end of a run
+                is always saved.
+            compile: `"auto"`, `"graph"`, `True` or `False`. If given, it replaces the constructor's
+                `compile` for this fit.
+            **kwargs: The model's arguments by name, such as `y=`. `sample_weight` is not supported.
+
+        Returns:
+            The fitted `Posterior`.
+
+        Raises:
+            NonFiniteError: If the density of a row is NaN or infinite.
+            ValueError: If the prior, the noise or the data are of a kind that PBP does not support,
+                or if `checkpoint` holds a different run.
         """
         options, kwargs = separated(self, self.model, kwargs, compile=compile)
         options.update(validation=validation, patience=patience, callbacks=callbacks, seed=seed)
@@ -96,7 +143,18 @@ class PBP(Fitter):
 
     @exclusive
     def posterior(self) -> Posterior:
-        """Independent Gaussian weights, and log-normal noise of the mean variance b / (a - 1)."""
+        """Return the posterior of the last fit.
+
+        The weights are independent Gaussians. An inferred noise is log-normal, and its variance has
+        the same mean as in the paper: b / (a - 1), for the fitted Gamma(a, b) distribution of its
+        precision.
+
+        Returns:
+            A `Posterior`, which predicts and can be saved.
+
+        Raises:
+            ValueError: If `fit` has not been called.
+        """
         method = self._driver().method
         assert isinstance(method, _Propagation)
         return method.posterior()

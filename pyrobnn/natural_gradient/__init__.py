@@ -1,4 +1,4 @@
-"""Natural-gradient variational inference. See docs/explanation/natural-gradients.md."""
+"""Variational inference by natural gradients: methods that bring their own guide and update."""
 
 from pyrobnn.natural_gradient.diagonal import IVON, VOGN
 from pyrobnn.natural_gradient.noisy_kfac import NoisyKFAC

@@ -61,13 +61,54 @@ def diagonal_updates(
 
 
 class IVON(NaturalGradient):
-    """Improved variational online Newton, for any model that `AutoMeanField` takes.
+    """Fits independent Gaussian weights by natural gradients, for about the cost of Adam.
 
-    It has `SVI`'s `step` and `fit`, and `posterior()`. `lr` is the share of the Newton step, and
-    `curvature_rate` the paper's 1 - β₂. No mean moves by more than `max_step` of its standard
-    deviations at once. `lr` and `kl_weight` may be functions of the step. `optim` trains the
-    parameters that are not random, by default with Adam at 0.001. `compile` and `split` are as
-    in `SVI`.
+    This is improved variational online Newton (Shen et al. 2024). It estimates the curvature of the
+    loss from the noise in the sampled weights, so it needs no special layers. It creates its own
+    guide, and is trained with `step` or `fit`. The prior is the model's, so there is no weight
+    decay to set.
+
+    Args:
+        model: The model to fit: a `BNN`, or any Pyro program that `AutoMeanField` can guide.
+        lr: The learning rate, as a fraction of the Newton step, by default 0.1. It may be a
+            function of the step number; a falling rate gives a more precise fit.
+        curvature_rate: The weight of each new estimate in the moving average of the curvature (the
+            paper's 1 - β₂), between 0 and 1 and by default 0.003. Use less for long runs with small
+            batches.
+        momentum: The momentum on the gradient of the likelihood, at least 0 and below 1. The
+            default is 0.9.
+        max_step: The furthest that a mean may move in one step, in its own posterior standard
+            deviations, by default 1. None gives the paper's update, with no limit.
+        kl_weight: The factor on the KL divergence from the prior, by default 1. With 0.2, each row
+            counts five times. It must be above 0, and may be a function of the step number.
+        init_scale: The starting standard deviation of every weight, by default 0.01. The paper's
+            starting curvature h₀ and weight decay δ correspond to 1 / √(N (h₀ + δ)) for N rows.
+            None means 0.01, or 1% of the root mean square of a weight tensor if that is less.
+        optim: The Pyro optimiser of those parameters of the model that are learned but not random.
+            None means Adam with a learning rate of 0.001.
+        compile: How the steps run. `False` always runs the Pyro program. `"graph"` records the
+            tensor operations and replays them from the second step. `True` builds native code at
+            the second step. `"auto"` (the default) moves on to a recording, and then to native
+            code, when the run is long enough to repay the cost.
+        split: With `"data"`, each process that `torchrun` started computes a part of every batch.
+            With None (the default), the processes do not cooperate.
+
+    Attributes:
+        guide: The guide that is being fitted. Its `state_dict()` holds the distribution, but not
+            the moving averages of the method; `save` writes both.
+        steps_taken: The number of steps taken so far.
+
+    Raises:
+        ValueError: If a setting is out of range.
+
+    Examples:
+        >>> import torch, pyrobnn
+        >>> x, y = torch.randn(20, 3), torch.randn(20)
+        >>> model = pyrobnn.BNN(pyrobnn.models.MLP(3, [4], 1))
+        >>> ivon = pyrobnn.IVON(model)
+        >>> history = ivon.fit(x, y, num_steps=5, progress=False)  # a real fit takes thousands
+        >>> ivon.posterior().stddev["0.weight"].shape
+        torch.Size([4, 3])
     """
 
     def __init__(
@@ -94,10 +135,47 @@ class IVON(NaturalGradient):
 
 
 class VOGN(IVON):
-    """Variational online Gauss-Newton, with the arguments of `IVON`.
+    """Fits independent Gaussian weights by natural gradients, using per-example gradients.
 
-    Dense and convolutional layers use per-example gradients; other sites follow IVON's rule.
-    Steps are short while residuals are far above the noise, so it defaults to larger rates.
+    This is variational online Gauss-Newton (Khan et al. 2018). In dense and ungrouped convolutional
+    layers that are used once, it estimates the curvature by the sum of squared per-example
+    gradients. Other sites follow the rule of `IVON`, and a warning names any weight matrices among
+    them. While the residuals are far larger than the noise, it moves slowly and is overconfident,
+    so wait for the loss to settle or start from trained weights.
+
+    Args:
+        model: The model to fit: a `BNN`, or any Pyro program that `AutoMeanField` can guide.
+        lr: The learning rate, as a fraction of the Newton step, by default 0.3. It may be a
+            function of the step number; a falling rate gives a more precise fit.
+        curvature_rate: The weight of each new estimate in the moving average of the curvature (the
+            paper's 1 - β₂), between 0 and 1 and by default 0.03. Sites that follow IVON's rule use
+            at most 0.003. Use less for long runs with small batches.
+        max_step: The furthest that a mean may move in one step, in its own posterior standard
+            deviations, by default 10. None gives the paper's update, with no limit.
+        **options: `momentum` (0.9) is the momentum on the gradient of the likelihood. `kl_weight`
+            (1) is the factor on the KL divergence, above 0 or a function of the step number.
+            `init_scale` (0.01) is the starting standard deviation. `optim` (Adam at 0.001) is the
+            Pyro optimiser of parameters that are not random. `compile` (`"auto"`, or else
+            `"graph"`, `True` or `False`) sets how the steps run. `split="data"` shares each batch
+            among the processes that `torchrun` started.
+
+    Attributes:
+        guide: The guide that is being fitted. Its `state_dict()` holds the distribution, but not
+            the moving averages of the method; `save` writes both.
+        steps_taken: The number of steps taken so far.
+
+    Raises:
+        ValueError: If a setting is out of range, or the likelihood is `Augmented`. A step raises it
+            if a layer's input does not have one row for each observation.
+
+    Examples:
+        >>> import torch, pyrobnn
+        >>> x, y = torch.randn(20, 3), torch.randn(20)
+        >>> model = pyrobnn.BNN(pyrobnn.models.MLP(3, [4], 1))
+        >>> vogn = pyrobnn.VOGN(model, kl_weight=0.5)
+        >>> history = vogn.fit(x, y, num_steps=5, progress=False)  # a real fit takes thousands
+        >>> vogn.posterior().stddev["0.weight"].shape
+        torch.Size([4, 3])
     """
 
     def __init__(

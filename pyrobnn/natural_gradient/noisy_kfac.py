@@ -39,11 +39,59 @@ _SIDES = ("output_root", "input_root")
 
 
 class NoisyKFAC(NaturalGradient):
-    """A matrix normal for each dense or convolutional layer; other sites follow IVON's rule.
+    """Fits Gaussian weights that are correlated within each layer, by natural gradients.
 
-    The layers need Gaussian priors. Their factors are measured and inverted every `refresh_every`
-    steps, from labels that the model draws (`fisher="true"`) or the real ones (`"empirical"`).
-    `max_step` bounds a layer's move, in standard deviations per weight. The rest is as in `IVON`.
+    This is noisy K-FAC (Zhang et al. 2018). Each dense or ungrouped convolutional layer that is
+    used once gets a matrix normal distribution, whose covariance comes from Kronecker factors of
+    the Fisher information. Other sites get independent Gaussians and follow the rule of `IVON`. It
+    creates its own guide, and is trained with `step` or `fit`.
+
+    Args:
+        model: The model to fit: a `BNN`, or a Pyro program with a Bayesian network. The layers need
+            Gaussian priors with independent entries.
+        lr: The learning rate, as a fraction of the Newton step, by default 0.03. It may be a
+            function of the step number; a falling rate gives a more precise fit.
+        curvature_rate: The rate per step of the moving averages of the curvature, between 0 and 1
+            and by default 0.003. Use less for long runs with small batches.
+        refresh_every: The number of steps from one measurement and inversion of the factors to the
+            next, by default 5.
+        fisher: With `"true"` (the default), the factors are measured with targets drawn from the
+            model. With `"empirical"` they use the observed targets, which is required for censored
+            targets, a `pyro.factor` of the rows and discrete latent sites.
+        momentum: The momentum on the gradient of the likelihood, at least 0 and below 1. The
+            default is 0.9.
+        max_step: The furthest that a layer's means may move in one step, in posterior standard
+            deviations and as a root mean square over the layer. The default is 0.3. None gives the
+            paper's update, with no limit.
+        kl_weight: The factor on the KL divergence from the prior, by default 1. With 0.2, each row
+            counts five times. It must be above 0, and may be a function of the step number.
+        optim: The Pyro optimiser of those parameters of the model that are learned but not random.
+            None means Adam with a learning rate of 0.001.
+        compile: How the steps run. `False` always runs the Pyro program. `"graph"` records the
+            tensor operations and replays them from the second step. `True` builds native code at
+            the second step. `"auto"` (the default) moves on to a recording, and then to native
+            code, when the run is long enough to repay the cost.
+        split: With `"data"`, each process that `torchrun` started computes a part of every batch.
+            With None (the default), the processes do not cooperate.
+
+    Attributes:
+        guide: The guide that is being fitted. Its `state_dict()` holds the distribution, but not
+            the moving averages of the method; `save` writes both.
+        steps_taken: The number of steps taken so far.
+
+    Raises:
+        ValueError: If a setting is out of range, or the likelihood is `Augmented`. The first step
+            raises it if the model has no suitable layer, if a layer has another kind of prior, or
+            if the model needs `fisher="empirical"`.
+
+    Examples:
+        >>> import torch, pyrobnn
+        >>> x, y = torch.randn(20, 3), torch.randn(20)
+        >>> model = pyrobnn.BNN(pyrobnn.models.MLP(3, [4], 1))
+        >>> kfac = pyrobnn.NoisyKFAC(model)
+        >>> history = kfac.fit(x, y, num_steps=5, progress=False)  # a real fit takes thousands
+        >>> kfac.posterior().predict(x[:2], num_samples=10).mean.shape
+        torch.Size([2])
     """
 
     def __init__(

@@ -24,18 +24,70 @@ Scheduled = float | Callable[[int], float]
 
 
 def linear_warmup(steps: int, start: float = 0.0, end: float = 1.0) -> Callable[[int], float]:
-    """A schedule that goes from `start` to `end` in `steps` steps, and stays there."""
+    """Make a schedule that changes linearly and then stays constant.
+
+    Its usual use is to raise the `kl_weight` of an `ELBO` gradually, so that the network can fit
+    the data before the prior has its full effect.
+
+    Args:
+        steps: The number of steps that the change takes, at least 1.
+        start: The value at step 0, by default 0.
+        end: The value from step `steps` on, by default 1.
+
+    Returns:
+        A function from the step number to the value.
+
+    Raises:
+        ValueError: If `steps` is below 1.
+
+    Examples:
+        >>> import pyrobnn
+        >>> schedule = pyrobnn.linear_warmup(100)
+        >>> schedule(0), schedule(25), schedule(500)
+        (0.0, 0.25, 1.0)
+    """
     checks.count("steps", steps)
     return lambda step: start + (end - start) * min(step / steps, 1.0)
 
 
 class ELBO(pyro.infer.ELBO):
-    """The loss -E log p(data | z) + kl_weight KL(q ‖ prior), for stock SVI or `pyrobnn.SVI`.
+    """The loss of variational inference: minus the evidence lower bound (ELBO).
 
-    A `kl_weight` β targets prior x likelihood^(1/β). A `temperature` T targets the whole
-    unconstrained posterior density to the power 1/T. Either may be a function of `step`, the
-    number of gradients taken so far. The KL is exact where torch knows a closed form, and
-    sampled elsewhere.
+    It works in `pyrobnn.SVI`, in `pyro.infer.SVI` and in a loop of your own. For the guide q over
+    the latent values z, with entropy H(q) over their unconstrained values, the loss is
+
+        -E_q log p(data | z) + β (KL(q ‖ prior) + (1 - T) H(q)),
+
+    where β is `kl_weight` and T is `temperature`. The KL divergence is exact where torch has a
+    closed form, and is estimated from the draw elsewhere. Every site of the guide must be
+    reparameterised (have `rsample`). A discrete latent site that the guide leaves out is summed
+    out.
+
+    Args:
+        kl_weight: β, at least 0 and by default 1, or a function from the step number to it. The
+            guide then approximates prior × likelihood^(1/β).
+        temperature: T, above 0 and by default 1, or a function from the step number to it. The
+            guide then approximates (prior × likelihood)^(1/T), as a density over the unconstrained
+            values.
+        num_particles: The number of draws from the guide over which the loss is averaged, by
+            default 1.
+
+    Attributes:
+        step: The number of gradients taken so far, which is what the schedules are called with. Set
+            it when you resume a loop of your own.
+
+    Raises:
+        ValueError: If `kl_weight`, `temperature` or `num_particles` is out of range.
+
+    Examples:
+        >>> import torch, pyrobnn
+        >>> x, y = torch.randn(20, 3), torch.randn(20)
+        >>> model = pyrobnn.BNN(pyrobnn.models.MLP(3, [4], 1))
+        >>> elbo = pyrobnn.ELBO(kl_weight=pyrobnn.linear_warmup(100))
+        >>> svi = pyrobnn.SVI(model, pyrobnn.guides.AutoMeanField(model), loss=elbo)
+        >>> loss = svi.step(x, y)
+        >>> elbo.step
+        1
     """
 
     def __init__(
@@ -100,7 +152,24 @@ class ELBO(pyro.infer.ELBO):
         return {name: term.mean() for name, term in stacked.items()}
 
     def differentiable_loss(self, model: Model, guide: Model, *args: Any, **kwargs: Any) -> Tensor:
-        """The loss as a tensor. A call with gradients enabled counts as a step."""
+        """Compute the loss as a tensor, for training with a torch optimiser.
+
+        A call with gradients enabled adds 1 to `step`.
+
+        Args:
+            model: The model: a `BNN`, or any Pyro program.
+            guide: Its guide.
+            *args: The model's arguments, targets included, such as `x, y`.
+            **kwargs: The model's keyword arguments.
+
+        Returns:
+            A scalar tensor to call `backward` on. It is a sum over the data set and not a mean.
+
+        Raises:
+            NonFiniteError: If the loss is NaN or infinite.
+            ValueError: If the sites of the guide do not match the latent sites of the model, or one
+                of them is not reparameterised.
+        """
         parts = guide.modules() if isinstance(guide, nn.Module) else ()
         unset = [p for p in parts if isinstance(p, AutoGuide) and not [*p.parameters()]]
         loss = self._checked_loss(model, guide, args, kwargs)

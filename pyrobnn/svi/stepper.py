@@ -147,20 +147,52 @@ class Stepper(pyro.infer.SVI):
 
     @property
     def route(self) -> Route:
-        """How the last step ran: "eager" in Pyro, as a recorded "graph", or as "native" code."""
+        """How the last step ran: `"eager"`, `"graph"` or `"native"`.
+
+        `"eager"` is the Pyro program itself, `"graph"` a recording of its tensor operations, and
+        `"native"` compiled code.
+        """
         return self.program.route
 
     def explain_route(self) -> str:
-        """Says what ran the last step, and why nothing faster did."""
+        """Explain how the last step ran, and why it did not run in a faster way.
+
+        Returns:
+            The explanation, as text to print.
+        """
         return self.program.explain() if self.steps_taken else "No step has been taken yet."
 
     @exclusive
     def step(self, *args: Any, **kwargs: Any) -> float:
-        """Take one gradient step on these arguments of the model, and return the loss."""
+        """Take one gradient step on a batch.
+
+        For minibatches, the model must know the size of the whole data set, as with
+        `BNN(..., num_data=len(x))`. Otherwise each batch counts as all the data.
+
+        Args:
+            *args: The model's arguments, targets included, such as `x, y`.
+            **kwargs: The model's keyword arguments.
+
+        Returns:
+            The loss before the update, as a float. It is a sum over the data set and not a mean.
+
+        Raises:
+            NonFiniteError: If the loss, a gradient or an update is NaN or infinite. Parameters and
+                running statistics are left as they were, so training can continue.
+        """
         return self.step_on(self.converted(args, kwargs))
 
     @exclusive
     def evaluate_loss(self, *args: Any, **kwargs: Any) -> float:
+        """Estimate the loss on a batch, without changing parameters or running statistics.
+
+        Args:
+            *args: The model's arguments, targets included, such as `x, y`.
+            **kwargs: The model's keyword arguments.
+
+        Returns:
+            The loss as a float. It varies from call to call, because the guide is sampled.
+        """
         call = self.converted(args, kwargs)
         check_data(self.model, call)
         # Held-out rows must not reach the running statistics.
