@@ -1,10 +1,19 @@
-"""The library's own exception and warning."""
+"""The exceptions and the warning that pyrobnn defines."""
 
 import warnings
 
 
 class NonFiniteError(FloatingPointError, RuntimeError):
-    """A loss or a chain became NaN or infinite. The state from before `step` is kept."""
+    """Raised when a loss, a gradient, an update or a chain's state becomes NaN or infinite.
+
+    The fitter or sampler keeps the state that it had before the failing step. The usual remedies
+    are a lower learning rate or step size, and standardised data. It is a subclass of both
+    `FloatingPointError` and `RuntimeError`.
+
+    Attributes:
+        step: The step that failed, counted from 0, or None if it is not known.
+        site: The name of the sample site that caused the failure, or None if it is not known.
+    """
 
     def __init__(self, message: str, step: int | None = None, site: str | None = None) -> None:
         super().__init__(message)
@@ -13,11 +22,15 @@ class NonFiniteError(FloatingPointError, RuntimeError):
 
 
 class NotFittedError(ValueError, RuntimeError):
-    """A fitter was asked for a result before it had run."""
+    """Raised when a result is requested before the fit or the sampler has run."""
 
 
 class PyrobnnWarning(UserWarning):
-    """Something ran, but perhaps not as its caller meant."""
+    """The category of pyrobnn's warnings, which say that a result may not be what you intended.
+
+    It is a subclass of `UserWarning`. To turn these warnings into errors, call
+    `warnings.simplefilter("error", pyrobnn.PyrobnnWarning)`.
+    """
 
 
 def warn(message: str) -> None:

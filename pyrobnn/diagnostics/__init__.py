@@ -1,4 +1,4 @@
-"""Everything that talks to ArviZ. It needs NumPy arrays only, so it is tested without torch."""
+"""Checks of a fit, and the export to ArviZ. This package needs only NumPy arrays, not torch."""
 
 from pyrobnn.diagnostics.arviz_versions import build_inference_data, ess_and_rhat, leave_one_out
 from pyrobnn.diagnostics.diagnosis import (

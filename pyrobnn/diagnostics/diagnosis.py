@@ -1,4 +1,4 @@
-"""A posterior's health in plain words. Weights are not identified, so predictions are judged."""
+"""The checks of `Posterior.diagnose`. They judge predictions, as weights are not identified."""
 
 import math
 from collections.abc import Mapping, Sequence

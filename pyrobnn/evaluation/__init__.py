@@ -1,4 +1,4 @@
-"""Whether uncertainty is any good: scores, calibration and shifts. See docs/how-to/evaluate.md."""
+"""Tools to score, compare and recalibrate predictions, and to analyse a network's weights."""
 
 from pyrobnn.evaluation.calibration import Reliability, reliability, temperature_scaled
 from pyrobnn.evaluation.comparison import Comparison, Estimate, compare

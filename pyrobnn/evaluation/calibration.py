@@ -20,10 +20,17 @@ _LOG_TEMPERATURES = [math.log(10) * step / 4 for step in range(-16, 17)]
 
 @dataclass(frozen=True)
 class Reliability:
-    """Points of a reliability diagram, which lie on the diagonal if the prediction is calibrated.
+    """The points of a reliability diagram, as `reliability` returns them.
 
-    For classes they are the top class's mean confidence and accuracy in each bin that is not
-    empty. Otherwise they are quantile levels, and the share of targets below each.
+    For a calibrated prediction, `observed` is close to `stated`. Each tensor has shape (points,).
+    For classes there is a point for each bin that is not empty.
+
+    Attributes:
+        stated: For classes, the mean probability of the most probable class in each bin. For a
+            numeric target, the quantile levels.
+        observed: For classes, the accuracy in each bin. For a numeric target, the share of targets
+            below each quantile.
+        counts: The number of targets behind each point.
     """
 
     stated: Tensor
@@ -32,11 +39,38 @@ class Reliability:
 
     @property
     def error(self) -> float:
+        """The calibration error: the mean of |stated - observed|, weighted by `counts`."""
         return float((self.stated - self.observed).abs() @ self.counts / self.counts.sum())
 
 
 def reliability(prediction: terms.Scored, y: Any, bins: int = 15) -> Reliability:
-    """The points behind `calibration_error`."""
+    """Compare stated probabilities with observed frequencies, for a reliability diagram.
+
+    These are the points that `calibration_error` summarises and `plots.reliability` draws.
+
+    Args:
+        prediction: The `Prediction` of the test rows. If `y` is a `DataLoader`, this may be the
+            `Posterior` itself, which is then scored a few batches at a time with seed 0.
+        y: The targets, with shape (rows, ...), or a `DataLoader` of inputs and targets.
+        bins: For classes, the number of equally wide bins of confidence. For a numeric target, the
+            number of evenly spaced quantile levels. The default is 15.
+
+    Returns:
+        A `Reliability`, with the tensors `stated`, `observed` and `counts`.
+
+    Raises:
+        TypeError: If a `Posterior` is given without a `DataLoader`.
+        ValueError: If `y` has the wrong shape or an impossible value.
+
+    Examples:
+        >>> import torch, pyrobnn
+        >>> x, y = torch.randn(40, 3), torch.randn(40)
+        >>> ensemble = pyrobnn.Ensemble(pyrobnn.BNN(torch.nn.Linear(3, 1)), 4)
+        >>> posterior = ensemble.fit(x[:20], y[:20], num_steps=10, progress=False)
+        >>> points = pyrobnn.evaluation.reliability(posterior.predict(x[20:]), y[20:], bins=3)
+        >>> points.stated.tolist()
+        [0.25, 0.5, 0.75]
+    """
     return summed(terms.of_rows(partial(tallies, bins=bins), prediction, y, "reliability"))
 
 
@@ -70,11 +104,39 @@ def summed(rows: Tensor) -> Reliability:
 
 
 def temperature_scaled(posterior: Posterior, *data: Any, **kwargs: Any) -> Posterior:
-    """`posterior` at the `temperature` that best fits held-out `data`.
+    """Recalibrate a posterior by temperature scaling on held-out rows (Guo et al. 2017).
 
-    `data` are the inputs and then the targets, or one `DataLoader`. Each draw's logits are divided
-    by the temperature, or its noise variance is multiplied by it. Keywords go to `predict`. This
-    is not the temperature of a cold posterior: no weight changes.
+    One temperature is chosen for all outputs, to give the best log-likelihood. For classes, each
+    draw's logits are divided by it. For a numeric target, each draw's noise variance is multiplied
+    by it. No weight changes, so this is not the temperature of a cold posterior.
+
+    The search covers temperatures from 0.0001 to 10,000. If the best is at either end, the function
+    warns and returns the posterior unchanged.
+
+    Args:
+        posterior: The posterior to recalibrate. It is not changed.
+        *data: The inputs and then the targets, or one `DataLoader`. Use rows that neither the
+            training nor the final test uses.
+        **kwargs: The options of `Posterior.predict` (`num_samples`, `site`, `resample`,
+            `chunk_size`, `seed` and `compile`), and the model's keyword arguments.
+
+    Returns:
+        A posterior whose predictions are scaled by its `temperature`. It can be saved like any
+        other.
+
+    Raises:
+        TypeError: If `posterior` is not a `Posterior`.
+        ValueError: If the target's distribution has neither logits nor a location and a scale, as
+            for counts.
+
+    Examples:
+        >>> import torch, pyrobnn
+        >>> x, y = torch.randn(40, 3), torch.randn(40)
+        >>> ensemble = pyrobnn.Ensemble(pyrobnn.BNN(torch.nn.Linear(3, 1)), 4)
+        >>> posterior = ensemble.fit(x[:20], y[:20], num_steps=10, progress=False)
+        >>> scaled = pyrobnn.evaluation.temperature_scaled(posterior, x[20:], y[20:])
+        >>> torch.allclose(scaled.predict(x).mean, posterior.predict(x).mean)
+        True
     """
     from scipy.optimize import minimize_scalar
 

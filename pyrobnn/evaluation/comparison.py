@@ -20,6 +20,14 @@ _ROUNDING = 1e-6
 
 
 class Estimate(NamedTuple):
+    """A score with its standard error, which is one cell of a `Comparison`.
+
+    Attributes:
+        value: The score.
+        error: The standard error that comes from the choice of test rows. It is NaN for a single
+            row.
+    """
+
     value: float
     error: float  # the standard error that comes from the choice of rows
 
@@ -33,7 +41,11 @@ class Estimate(NamedTuple):
 
 
 class Comparison(Mapping[str, dict[str, Estimate]]):
-    """`comparison[name][score]` is a `value` and its `error`. The best log-likelihood is first."""
+    """The table of scores that `compare` returns. Print it to read it.
+
+    It is a read-only mapping, in which `comparison[name][score]` is an `Estimate` with a `value`
+    and an `error`. The posterior with the best log-likelihood comes first.
+    """
 
     def __init__(self, rows: dict[str, dict[str, Estimate]]) -> None:
         self._rows = rows
@@ -53,10 +65,16 @@ class Comparison(Mapping[str, dict[str, Estimate]]):
 
     @property
     def best(self) -> str:
+        """The name of the posterior with the best log-likelihood."""
         return next(iter(self))
 
     def to_frame(self) -> Any:
-        """A pandas `DataFrame`, with the columns `{score}` and `{score}_se`."""
+        """Convert the table to a pandas `DataFrame`. This needs pandas.
+
+        Returns:
+            A frame with a row for each posterior. Each score has the column `{score}` for its value
+            and the column `{score}_se` for its standard error.
+        """
         import pandas
 
         rows = (
@@ -73,12 +91,47 @@ def compare(
     seed: int | None = 0,
     **kwargs: Any,
 ) -> Comparison:
-    """Score a dict or list of posteriors on held-out `data`.
+    """Score several posteriors on the same held-out rows, with standard errors.
 
-    `data` are the inputs and then the targets, or one `DataLoader`. A `Prediction` of those rows
-    may stand for a posterior. `mass` is that of the intervals, and `seed` and other keywords go to
-    `predict`. `behind_best` is the gap in log-likelihood to the first row. Its error comes from the
-    differences row by row, so judge a ranking by it.
+    Judge a ranking by `behind_best`, the gap in log-likelihood to the best posterior. Its standard
+    error comes from the differences row by row, so it is usually much smaller than that of either
+    log-likelihood.
+
+    The standard errors describe the choice of test rows alone, and not the seed of a fit or the
+    finite number of draws. Those of `calibration_error` and `risk_area` come from 200 bootstrap
+    resamples.
+
+    Args:
+        posteriors: A dict from a name to a posterior, or a list. In a list each is named by its
+            position and method, as in "0: ensemble". A `Prediction` of the rows may take the place
+            of a posterior.
+        *data: The inputs and then the targets of held-out rows, or one `DataLoader`.
+        mass: The probability that the central interval holds, strictly between 0 and 1. The default
+            is 0.9.
+        seed: The seed of the predictions. The default is 0. With None, torch's global generator is
+            used.
+        **kwargs: The options of `Posterior.predict` (`num_samples`, `site`, `resample`,
+            `chunk_size` and `compile`), and the model's keyword arguments.
+
+    Returns:
+        A `Comparison` with `log_likelihood`, `behind_best`, `calibration_error` and `risk_area`.
+        For classes it also has `accuracy` and `brier_score`. For a numeric target it also has
+        `rmse`, `crps`, `interval_coverage` and `interval_width`.
+
+    Raises:
+        TypeError: If `posteriors` is empty, or holds anything but posteriors and predictions.
+        ValueError: If the targets do not suit a posterior, or the posteriors predict different
+            kinds of target (classes, counts or real numbers).
+
+    Examples:
+        >>> import torch, pyrobnn
+        >>> x, y = torch.randn(40, 3), torch.randn(40)
+        >>> ensemble = pyrobnn.Ensemble(pyrobnn.BNN(torch.nn.Linear(3, 1)), 4)
+        >>> posterior = ensemble.fit(x[:20], y[:20], num_steps=10, progress=False)
+        >>> fitted = posterior.predict(x[20:])
+        >>> rivals = {"fitted": fitted, "overconfident": fitted.tempered(1e-6)}
+        >>> pyrobnn.evaluation.compare(rivals, x[20:], y[20:]).best
+        'fitted'
     """
     checks.fraction("mass", mass)
     densities, rows, kinds = {}, {}, {}

@@ -1,9 +1,6 @@
 """Split conformal prediction (Vovk et al. 2005; Lei et al. 2018).
 
-With n calibration scores, the threshold is the ⌈(n + 1) mass⌉-th smallest. A new row that is
-exchangeable with them then falls within it with probability at least `mass` and, without ties,
-less than mass + 1 / (n + 1). That is an average over rows and calibration sets, and a shift in the
-data voids it.
+With n calibration scores, the threshold is the ⌈(n + 1) mass⌉-th smallest.
 """
 
 import math
@@ -26,15 +23,54 @@ _FOR_CLASSES = ("probability", "adaptive")
 
 
 class Conformal:
-    """Intervals or sets that hold `mass`, calibrated on held-out `data`: inputs, then targets.
+    """Intervals or sets of classes with guaranteed coverage, calibrated on held-out rows.
 
-    For numbers `score` is "scaled" (|y - mean| / stddev, the default), "quantile" (the distance
-    outside the posterior's own interval; Romano et al. 2019) or "absolute" (|y - mean|). For
-    classes it is "probability" (the default, with the smallest sets) or "adaptive" (randomised,
-    with larger sets for harder rows; Romano et al. 2020). Each output has its own `threshold`.
+    This is split conformal prediction (Vovk et al. 2005; Lei et al. 2018). A score measures how far
+    each calibration target is from its prediction. A new row's interval or set then holds every
+    value whose score is within a threshold taken from those scores.
 
-    `seed` and `num_samples` fix the draws, so that every row meets the same predictor. Other
-    keywords go to the model. One `DataLoader` may stand for the data, here and in the methods.
+    A new row from the same source is covered with a probability of at least `mass`, however wrong
+    the posterior is. With n calibration rows and no tied scores, the probability is also below mass
+    + 1 / (n + 1). This is an average over rows and calibration sets, for each output separately. It
+    does not hold for a particular region of the inputs, or if the data shift.
+
+    Args:
+        posterior: The posterior whose predictions are calibrated.
+        *data: The inputs and then the targets, or one `DataLoader`. Use rows that neither the
+            training nor the final test uses.
+        mass: The probability of covering the target, strictly between 0 and 1. The default is 0.9.
+        score: For a numeric target, "scaled" (the default) uses |y - mean| / stddev, "absolute"
+            uses |y - mean|, and "quantile" uses the distance outside the posterior's own interval
+            (Romano et al. 2019). For classes, "probability" (the default) uses the label's
+            probability and gives the smallest sets. "adaptive" is randomised, and gives larger sets
+            to harder rows (Romano et al. 2020).
+        site: The name of the site to predict. The default is the one target that is not observed.
+        num_samples: How many draws to use. The default is all the stored draws, or 500 from a
+            distribution.
+        seed: The seed that fixes the draws, so that the calibration rows and new rows are predicted
+            with the same ones. The default is 0.
+        **kwargs: The model's keyword arguments.
+
+    Attributes:
+        posterior: The posterior that was given.
+        mass: The probability of covering the target.
+        score: The name of the score in use.
+        threshold: The largest score that is covered, as a tensor with one entry for each output.
+
+    Raises:
+        TypeError: If `posterior` is not a `Posterior`.
+        ValueError: If there are fewer than mass / (1 - mass) calibration rows, if `score` does not
+            suit the target, or if the score needs a mean or variance that is not finite.
+
+    Examples:
+        >>> import torch, pyrobnn
+        >>> x, y = torch.randn(40, 3), torch.randn(40)
+        >>> ensemble = pyrobnn.Ensemble(pyrobnn.BNN(torch.nn.Linear(3, 1)), 4)
+        >>> posterior = ensemble.fit(x[:20], y[:20], num_steps=10, progress=False)
+        >>> conformal = pyrobnn.evaluation.Conformal(posterior, x[20:], y[20:], mass=0.9)
+        >>> lower, upper = conformal.interval(torch.randn(5, 3))
+        >>> lower.shape, conformal.score
+        (torch.Size([5]), 'scaled')
     """
 
     def __init__(
@@ -68,7 +104,19 @@ class Conformal:
         self.threshold: Tensor = scores.kthvalue(rank, dim=0).values
 
     def interval(self, *inputs: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
-        """(lower, upper) for each row, ends included. If lower exceeds upper it is empty."""
+        """Compute the calibrated interval of a numeric target at new inputs.
+
+        Args:
+            *inputs: The model's arguments without the targets, or one `DataLoader`.
+            **kwargs: The model's keyword arguments.
+
+        Returns:
+            The tensors (lower, upper), each of shape (rows, ...). The ends belong to the interval.
+            If lower exceeds upper, the interval is empty.
+
+        Raises:
+            ValueError: If the target is a class.
+        """
         if self.score not in _FOR_NUMBERS:
             raise ValueError("Classes have no intervals; use sets.")
         lower, upper = self._of_rows(self._interval, inputs, kwargs)
@@ -84,7 +132,19 @@ class Conformal:
         return (lower - margin).to(device, dtype), (upper + margin).to(device, dtype)
 
     def sets(self, *inputs: Any, **kwargs: Any) -> Tensor:
-        """For each row and class, whether the class is in the row's set. A set may be empty."""
+        """Compute the calibrated set of classes at new inputs.
+
+        Args:
+            *inputs: The model's arguments without the targets, or one `DataLoader`.
+            **kwargs: The model's keyword arguments.
+
+        Returns:
+            Booleans of shape (rows, classes), which are True for the classes in each row's set. A
+            set may be empty. With the score "adaptive", the sets can differ from call to call.
+
+        Raises:
+            ValueError: If the target is numeric.
+        """
         if self.score not in _FOR_CLASSES:
             raise ValueError("Numeric targets have no sets of classes; use interval.")
         found: Tensor = self._of_rows(self._sets, inputs, kwargs)

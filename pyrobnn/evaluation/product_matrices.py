@@ -1,7 +1,7 @@
-"""The matrix P = W_L ⋯ W_1 that a deep network applies (Farquhar et al. 2020).
+"""The moments of the product of a network's weight matrices (Farquhar et al. 2020).
 
-Independent weights give it correlated entries, which is why depth can stand in for a structured
-posterior. Weights are (outputs, inputs), as torch stores them.
+Even when all the weights are independent, the entries of their product are correlated. A deep
+mean-field network can therefore represent correlations that a single layer cannot.
 """
 
 from collections.abc import Sequence
@@ -26,20 +26,40 @@ _MOST_ELEMENTS = 2**27
 
 @dataclass(frozen=True)
 class ProductMatrix:
-    """`mean` is (outputs, inputs), and `covariance` (outputs, inputs, outputs, inputs)."""
+    """The moments of a product of weight matrices, or of a network's Jacobian.
+
+    `product_matrix` and `local_product_matrix` return it.
+
+    Attributes:
+        mean: The mean of the matrix, with shape (outputs, inputs).
+        covariance: The covariance of its entries, with shape (outputs, inputs, outputs, inputs).
+    """
 
     mean: Tensor
     covariance: Tensor
 
     @property
     def correlation(self) -> Tensor:
-        """Between the entries in row-major order; zero for an entry that does not vary."""
+        """The correlations between the matrix's entries, which are taken in row-major order.
+
+        The shape is (outputs × inputs, outputs × inputs). An entry that does not vary has a
+        correlation of zero.
+        """
         flat = self.covariance.reshape(self.mean.numel(), -1)
         spread = flat.diagonal().sqrt()
         return (flat / spread / spread[:, None]).nan_to_num(0.0, 0.0, 0.0)
 
     def plot(self, ax: Any = None, *, limit: float | None = None) -> Any:
-        """Draw `correlation`, saturating at ±`limit`, and return the axes. Needs matplotlib."""
+        """Draw `correlation` as an image with a colour bar. This needs matplotlib.
+
+        Args:
+            ax: The matplotlib axes to draw on. By default a new figure is made.
+            limit: The colours run from -limit to limit. The default is the largest absolute
+                correlation between two different entries.
+
+        Returns:
+            The axes.
+        """
         from matplotlib import pyplot
 
         ax = ax or pyplot.subplots()[1]
@@ -54,9 +74,32 @@ class ProductMatrix:
 def product_matrix(
     means: Sequence[Any], stddevs: Sequence[Any], *, outputs: Index = None, inputs: Index = None
 ) -> ProductMatrix:
-    """The exact moments of the product of matrices with independent entries, first layer first.
+    """Compute the exact mean and covariance of a product of matrices with independent entries.
 
-    `outputs` and `inputs` select rows and columns. For a bias b, pass [[W, b], [0, 1]].
+    A linear network with the weight matrices W_1 to W_L applies the product W_L ⋯ W_1. Its entries
+    are correlated even under a mean-field posterior (Farquhar et al. 2020), and this function shows
+    how much. To include a layer's bias b, pass the block matrix with the rows (W, b) and (0, 1).
+
+    Args:
+        means: The mean of each weight matrix, first layer first. Each has shape (outputs, inputs),
+            as torch stores it.
+        stddevs: The standard deviations of the weights, in the same order and shapes.
+        outputs: The positions of the product's rows to keep. By default all are kept.
+        inputs: The positions of the product's columns to keep. By default all are kept.
+
+    Returns:
+        A `ProductMatrix`, with `mean`, `covariance` and `correlation`.
+
+    Raises:
+        ValueError: If the shapes do not fit together, a position is out of range, or a covariance
+            would have more than 2²⁷ entries. In the last case, select fewer `inputs`.
+
+    Examples:
+        >>> import torch, pyrobnn
+        >>> means = [torch.ones(3, 2), torch.ones(1, 3)]
+        >>> product = pyrobnn.evaluation.product_matrix(means, [0.1 * mean for mean in means])
+        >>> product.mean.tolist(), bool(product.correlation[0, 1] > 0)
+        ([[3.0, 3.0]], True)
     """
     layers = _checked_layers(means, stddevs)
     width = layers[0][0].shape[1]
@@ -87,10 +130,37 @@ def local_product_matrix(
     inputs: Index = None,
     seed: int | None = None,
 ) -> ProductMatrix:
-    """The sampled moments of a network's Jacobian at one row `x`, with a leading axis of one.
+    """Estimate the posterior mean and covariance of a network's Jacobian at one row.
 
-    For a piecewise-linear network that is W_L D_(L-1) ⋯ D_1 W_1, where each D holds the slopes that
-    are active at `x` under that draw. Inputs and outputs are counted flattened.
+    This extends `product_matrix` to networks with activations (Farquhar et al. 2020). For a
+    piecewise-linear network the Jacobian is W_L D_(L-1) ⋯ D_1 W_1. Each W is a layer's weight
+    matrix, and each D is the diagonal matrix of the activations' slopes at `x` under that draw.
+
+    Args:
+        posterior: The posterior of a model that runs one network.
+        x: One real-valued row with a leading axis of length one, such as `x[:1]`.
+        num_samples: How many draws to use, at least 2. The default is 1,000.
+        outputs: The positions to keep in the flattened output. By default all are kept.
+        inputs: The positions to keep in the flattened input. By default all are kept.
+        seed: A non-negative integer that makes the result repeatable. With None, the default,
+            torch's global generator is used.
+
+    Returns:
+        A `ProductMatrix`, with `mean`, `covariance` and `correlation`.
+
+    Raises:
+        TypeError: If `posterior` is a `Mixture`.
+        ValueError: If `x` is not one row, the model does not run exactly one network, a position is
+            out of range, or the covariance would have more than 2²⁷ entries.
+
+    Examples:
+        >>> import torch, pyrobnn
+        >>> x, y = torch.randn(40, 3), torch.randn(40)
+        >>> ensemble = pyrobnn.Ensemble(pyrobnn.BNN(torch.nn.Linear(3, 1)), 4)
+        >>> posterior = ensemble.fit(x[:20], y[:20], num_steps=10, progress=False)
+        >>> jacobian = pyrobnn.evaluation.local_product_matrix(posterior, x[:1], num_samples=4)
+        >>> jacobian.covariance.shape
+        torch.Size([1, 3, 1, 3])
     """
     count = checks.count("num_samples", num_samples, minimum=2)
     call = posterior._single("local_product_matrix")._call((x,), {})

@@ -1,7 +1,7 @@
-"""Each score takes a `Prediction` and targets in any array type, and returns a float.
+"""Scores of a `Prediction` against its targets, which may be of any array type.
 
-A `DataLoader` may stand for the targets. With one, a `Posterior` may stand for the prediction, and
-is then scored a piece at a time.
+A `DataLoader` may take the place of the targets. A `Posterior` may then take the place of the
+prediction, and is scored a few batches at a time.
 """
 
 from functools import partial
@@ -17,38 +17,131 @@ from pyrobnn.posterior import Prediction
 
 
 def log_likelihood(prediction: Scored, y: Any) -> float:
-    """The mean over rows of the log predictive density. Higher is better."""
+    """Compute the mean log predictive density of the rows, which judges accuracy and uncertainty.
+
+    Args:
+        prediction: The `Prediction` of the test rows. If `y` is a `DataLoader`, this may be the
+            `Posterior` itself, which is then scored a few batches at a time with seed 0.
+        y: The targets, with shape (rows, ...), or a `DataLoader` of inputs and targets.
+
+    Returns:
+        The score, in nats for each row. Higher is better.
+
+    Raises:
+        TypeError: If a `Posterior` is given without a `DataLoader`.
+        ValueError: If `y` has the wrong shape or an impossible value.
+
+    Examples:
+        >>> import torch, pyrobnn
+        >>> x, y = torch.randn(40, 3), torch.randn(40)
+        >>> ensemble = pyrobnn.Ensemble(pyrobnn.BNN(torch.nn.Linear(3, 1)), 4)
+        >>> posterior = ensemble.fit(x[:20], y[:20], num_steps=10, progress=False)
+        >>> prediction, score = posterior.predict(x[20:]), pyrobnn.evaluation.log_likelihood
+        >>> score(prediction, y[20:]) > score(prediction, y[20:] + 100)
+        True
+    """
     return float(terms.of_rows(terms.log_densities, prediction, y, "log_likelihood").mean())
 
 
 def rmse(prediction: Scored, y: Any) -> float:
-    """The root mean squared error of the predictive mean."""
+    """Compute the root mean squared error of the predictive mean, over all rows and outputs.
+
+    Args:
+        prediction: The `Prediction` of the test rows. If `y` is a `DataLoader`, this may be the
+            `Posterior` itself, which is then scored a few batches at a time with seed 0.
+        y: The targets, with shape (rows, ...), or a `DataLoader` of inputs and targets.
+
+    Returns:
+        The error, in the target's units. Lower is better.
+
+    Raises:
+        TypeError: If a `Posterior` is given without a `DataLoader`.
+        ValueError: If the target is a class, or `y` has the wrong shape or an impossible value.
+    """
     return float(terms.of_rows(terms.squared_errors, prediction, y, "rmse").mean().sqrt())
 
 
 def accuracy(prediction: Scored, y: Any) -> float:
-    """The share of labels that equal the most probable class."""
+    """Compute the share of labels that equal the most probable class.
+
+    Args:
+        prediction: The `Prediction` of the test rows. If `y` is a `DataLoader`, this may be the
+            `Posterior` itself, which is then scored a few batches at a time with seed 0.
+        y: The class labels, with shape (rows, ...), or a `DataLoader` of inputs and labels.
+
+    Returns:
+        A number from 0 to 1. Higher is better.
+
+    Raises:
+        TypeError: If a `Posterior` is given without a `DataLoader`.
+        ValueError: If the target is numeric, or `y` has the wrong shape or an impossible value.
+    """
     return float(terms.of_rows(terms.hits, prediction, y, "accuracy").mean())
 
 
 def brier_score(prediction: Scored, y: Any) -> float:
-    """The squared distance of the probabilities from the label, summed over classes; 0 is best.
+    """Compute the mean squared distance between the class probabilities and the one-hot label.
 
-    For two classes it is halved, to (p - y)², as in scikit-learn.
+    The squares are summed over the classes. For two classes the sum is halved, as in scikit-learn,
+    which gives (p - y)² for a label y of 0 or 1 and a probability p of a 1.
+
+    Args:
+        prediction: The `Prediction` of the test rows. If `y` is a `DataLoader`, this may be the
+            `Posterior` itself, which is then scored a few batches at a time with seed 0.
+        y: The class labels, with shape (rows, ...), or a `DataLoader` of inputs and labels.
+
+    Returns:
+        The score. Lower is better, and 0 is best.
+
+    Raises:
+        TypeError: If a `Posterior` is given without a `DataLoader`.
+        ValueError: If the target is numeric, or `y` has the wrong shape or an impossible value.
     """
     return float(terms.of_rows(terms.brier, prediction, y, "brier_score").mean())
 
 
 def crps(prediction: Scored, y: Any) -> float:
-    """The continuous ranked probability score, in the target's units; 0 is best.
+    """Compute the continuous ranked probability score, an absolute error for distributions.
 
-    Exact for a mixture of up to 512 Gaussians, and otherwise read from 4,000 fixed samples.
+    For a target y and two independent values Y and Y' from its predictive distribution, it is
+
+        E |Y - y| - E |Y - Y'| / 2
+
+    It is exact for a mixture of up to 512 Gaussian draws. Otherwise it is estimated from a fixed
+    set of 4,000 samples.
+
+    Args:
+        prediction: The `Prediction` of the test rows. If `y` is a `DataLoader`, this may be the
+            `Posterior` itself, which is then scored a few batches at a time with seed 0.
+        y: The targets, with shape (rows, ...), or a `DataLoader` of inputs and targets.
+
+    Returns:
+        The mean over rows and outputs, in the target's units. Lower is better, and 0 is best.
+
+    Raises:
+        TypeError: If a `Posterior` is given without a `DataLoader`.
+        ValueError: If the target is a class, or `y` has the wrong shape or an impossible value.
     """
     return float(terms.of_rows(terms.crps, prediction, y, "crps").mean())
 
 
 def interval_coverage(prediction: Scored, y: Any, mass: float = 0.9) -> float:
-    """The share of targets inside the central interval of `mass`, ends included."""
+    """Compute the share of targets inside their central predictive intervals, ends included.
+
+    Args:
+        prediction: The `Prediction` of the test rows. If `y` is a `DataLoader`, this may be the
+            `Posterior` itself, which is then scored a few batches at a time with seed 0.
+        y: The targets, with shape (rows, ...), or a `DataLoader` of inputs and targets.
+        mass: The probability that the central interval holds, strictly between 0 and 1. The default
+            is 0.9.
+
+    Returns:
+        A number from 0 to 1, which should be close to `mass`.
+
+    Raises:
+        TypeError: If a `Posterior` is given without a `DataLoader`.
+        ValueError: If the target is a class, or `y` has the wrong shape or an impossible value.
+    """
     covered = partial(_covered, mass=mass)
     return float(terms.of_rows(covered, prediction, y, "interval_coverage").mean())
 
@@ -58,18 +151,48 @@ def _covered(prediction: Prediction, y: Any, mass: float = 0.9) -> Tensor:
 
 
 def interval_width(prediction: Prediction, mass: float = 0.9) -> float:
-    """The mean length of the central intervals of `mass`. It needs no targets."""
+    """Compute the mean length of the central predictive intervals. It needs no targets.
+
+    Args:
+        prediction: The `Prediction` of the rows.
+        mass: The probability that the central interval holds, strictly between 0 and 1. The default
+            is 0.9.
+
+    Returns:
+        The length, in the target's units. At the same coverage, shorter is better.
+
+    Raises:
+        TypeError: If a `Posterior` is given.
+        ValueError: If the target is a class.
+    """
     terms.require_predictions("interval_width", prediction)
     lower, upper = prediction.interval(mass)
     return float(precise(upper - lower).mean())
 
 
 def calibration_error(prediction: Scored, y: Any, bins: int = 15) -> float:
-    """How far stated probabilities are from observed frequencies; 0 is best.
+    """Measure how far the stated probabilities are from the observed frequencies.
 
-    For classes, the expected calibration error of the top class over `bins` equal bins (Guo et
-    al. 2017). Otherwise the mean of |share of targets below the q-quantile - q| over `bins`
-    evenly spaced levels q; a count's probability is spread evenly over its step in the CDF.
+    For classes this is the expected calibration error (Guo et al. 2017). The rows are binned by the
+    probability of their most probable class. The gap between that probability and the accuracy is
+    then averaged over the bins, weighted by their sizes.
+
+    For a numeric target it is the mean, over evenly spaced levels q, of the gap between q and the
+    share of targets below their q-quantile. For counts, the probability of each value is spread
+    evenly over its step in the CDF.
+
+    Args:
+        prediction: The `Prediction` of the test rows. If `y` is a `DataLoader`, this may be the
+            `Posterior` itself, which is then scored a few batches at a time with seed 0.
+        y: The targets, with shape (rows, ...), or a `DataLoader` of inputs and targets.
+        bins: The number of equally wide bins, or of quantile levels. The default is 15.
+
+    Returns:
+        A number from 0 to 1. Lower is better.
+
+    Raises:
+        TypeError: If a `Posterior` is given without a `DataLoader`.
+        ValueError: If `y` has the wrong shape or an impossible value.
     """
     tallies = partial(calibration.tallies, bins=bins)
     return calibration.summed(terms.of_rows(tallies, prediction, y, "calibration_error")).error
@@ -80,9 +203,22 @@ def ood_auroc(
     unfamiliar: Prediction,
     uncertainty: Literal["epistemic", "total"] = "epistemic",
 ) -> float:
-    """The ROC area for telling out-of-distribution rows by their uncertainty; 0.5 is chance.
+    """Measure how well the uncertainty tells out-of-distribution rows from familiar ones.
 
-    Needs scikit-learn. "total" is the entropy for classes, and the variance otherwise.
+    The result is the area under the ROC curve: the probability that an unfamiliar row is more
+    uncertain than a familiar one. This needs scikit-learn.
+
+    Args:
+        familiar: The `Prediction` of test rows that are like the training rows.
+        unfamiliar: The `Prediction` of rows that are unlike them.
+        uncertainty: "epistemic", the default, or "total". The total is the entropy for classes, and
+            the variance otherwise.
+
+    Returns:
+        A number from 0 to 1, where 0.5 is chance and 1 is perfect separation.
+
+    Raises:
+        TypeError: If a `Posterior` is given in place of a prediction.
     """
     from sklearn.metrics import roc_auc_score
 
@@ -93,7 +229,32 @@ def ood_auroc(
 
 
 def scores(prediction: Scored, y: Any) -> dict[str, float]:
-    """The main scores for this kind of target, by name. `compare` gives more, with errors."""
+    """Compute the main scores for this kind of target.
+
+    `compare` gives more scores, with standard errors.
+
+    Args:
+        prediction: The `Prediction` of the test rows. If `y` is a `DataLoader`, this may be the
+            `Posterior` itself, which is then scored a few batches at a time with seed 0.
+        y: The targets, with shape (rows, ...), or a `DataLoader` of inputs and targets.
+
+    Returns:
+        A dict of floats with `log_likelihood` and `calibration_error`. For classes it also has
+        `accuracy`. For a numeric target it also has `rmse`, and the `interval_coverage` of 90%
+        intervals.
+
+    Raises:
+        TypeError: If a `Posterior` is given without a `DataLoader`.
+        ValueError: If `y` has the wrong shape or an impossible value.
+
+    Examples:
+        >>> import torch, pyrobnn
+        >>> x, y = torch.randn(40, 3), torch.randn(40)
+        >>> ensemble = pyrobnn.Ensemble(pyrobnn.BNN(torch.nn.Linear(3, 1)), 4)
+        >>> posterior = ensemble.fit(x[:20], y[:20], num_steps=10, progress=False)
+        >>> list(pyrobnn.evaluation.scores(posterior.predict(x[20:]), y[20:]))
+        ['log_likelihood', 'rmse', 'interval_coverage', 'calibration_error']
+    """
     return main_scores(terms.of_rows(main_terms, prediction, y, "scores"))
 
 

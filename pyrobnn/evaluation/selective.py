@@ -1,4 +1,4 @@
-"""The error that is left when the most uncertain rows are declined (Geifman and El-Yaniv 2017)."""
+"""The error that remains when the most uncertain rows are set aside."""
 
 from dataclasses import dataclass
 from functools import partial
@@ -13,14 +13,20 @@ from pyrobnn.posterior import Prediction
 
 @dataclass(frozen=True)
 class RiskCoverage:
-    """`risk[i]` is the mean loss of the surest rows, which make up the share `coverage[i]`."""
+    """The error on the most certain rows against their share, as `risk_coverage` returns it.
+
+    Attributes:
+        coverage: The share of rows that are kept, from 1 / rows to 1, with shape (rows,).
+        risk: The error rate or mean squared error of the rows kept at each coverage, with shape
+            (rows,).
+    """
 
     coverage: Tensor
     risk: Tensor
 
     @property
     def area(self) -> float:
-        """The mean risk over all coverages. Lower is better."""
+        """The mean risk over all coverages, which `compare` calls `risk_area`. Lower is better."""
         return float(self.risk.mean())
 
 
@@ -29,7 +35,35 @@ def risk_coverage(
     y: Any,
     uncertainty: Literal["total", "epistemic", "aleatoric"] = "total",
 ) -> RiskCoverage:
-    """The loss is a wrong class, or the squared error. Rows that tie share their mean loss."""
+    """Compute the error that remains as the most uncertain rows are set aside.
+
+    If the uncertainty is useful, the error falls as fewer rows are kept (Geifman and El-Yaniv
+    2017). The error is the error rate for classes, and the mean squared error otherwise. Rows with
+    equal uncertainty share their mean error.
+
+    Args:
+        prediction: The `Prediction` of the test rows. If `y` is a `DataLoader`, this may be the
+            `Posterior` itself, which is then scored a few batches at a time with seed 0.
+        y: The targets, with shape (rows, ...), or a `DataLoader` of inputs and targets.
+        uncertainty: What the rows are ranked by: "total" (the default), "epistemic" or "aleatoric".
+            The total is the entropy for classes, and the variance otherwise.
+
+    Returns:
+        A `RiskCoverage`, with one point for each row.
+
+    Raises:
+        TypeError: If a `Posterior` is given without a `DataLoader`.
+        ValueError: If `y` has the wrong shape or an impossible value.
+
+    Examples:
+        >>> import torch, pyrobnn
+        >>> x, y = torch.randn(40, 3), torch.randn(40)
+        >>> ensemble = pyrobnn.Ensemble(pyrobnn.BNN(torch.nn.Linear(3, 1)), 4)
+        >>> posterior = ensemble.fit(x[:20], y[:20], num_steps=10, progress=False)
+        >>> curve = pyrobnn.evaluation.risk_coverage(posterior.predict(x[20:24]), y[20:24])
+        >>> curve.coverage.tolist()
+        [0.25, 0.5, 0.75, 1.0]
+    """
     return curve(
         terms.of_rows(partial(risks, uncertainty=uncertainty), prediction, y, "risk_coverage")
     )

@@ -1,4 +1,4 @@
-"""What a classifier says as images are rotated, translated or scaled."""
+"""How a classifier's predictions change as images are rotated, translated or scaled."""
 
 import math
 from collections.abc import Callable
@@ -24,7 +24,23 @@ _MOST_CHANNELS = 4
 
 @dataclass(frozen=True, repr=False)
 class ShiftResponse:
-    """Tensors have shape (amounts, rows), and `probs` an axis of classes too. Print it."""
+    """A classifier's predictions of shifted images, as `shift_response` returns them.
+
+    Printing it gives a table of `curves`.
+
+    Attributes:
+        shift: "rotation", "translation" or "scaling".
+        amounts: The amounts of the shift, with shape (amounts,).
+        images: The images before any shift.
+        fill: The value of the background.
+        probs: The class probabilities, with shape (amounts, rows, classes).
+        entropy: The predictive entropy in nats, with shape (amounts, rows).
+        epistemic: The mutual information in nats, with shape (amounts, rows).
+        accuracy: 1 where the most probable class is right and 0 elsewhere, with shape
+            (amounts, rows). It is None without labels.
+        log_likelihood: The log probability of the label, with shape (amounts, rows). It is None
+            without labels.
+    """
 
     shift: str
     amounts: Tensor
@@ -38,12 +54,16 @@ class ShiftResponse:
 
     @property
     def confidence(self) -> Tensor:
-        """The probability of the likeliest class."""
+        """The probability of the most probable class, with shape (amounts, rows)."""
         return self.probs.amax(-1)
 
     @property
     def curves(self) -> dict[str, Tensor]:
-        """The mean over rows of each quantity, for each amount."""
+        """A dict of each quantity's mean over the rows, with shape (amounts,).
+
+        Its keys are "entropy", "epistemic" and "confidence", and with labels also "accuracy" and
+        "log_likelihood".
+        """
         names = ("entropy", "epistemic", "confidence", "accuracy", "log_likelihood")
         return {n: getattr(self, n).mean(1) for n in names if getattr(self, n) is not None}
 
@@ -65,11 +85,44 @@ def shift_response(
     seed: int = 0,
     **kwargs: Any,
 ) -> ShiftResponse:
-    """Predict `images` at each of the `amounts` of a shift, with the same draws each time.
+    """Measure how a classifier responds as images are rotated, translated or scaled.
 
-    `images`, an amount and `fill` are as in `shifted`. By default the amounts go up to half a
-    turn, up to the images' width, or from a quarter to four times their size. `preprocess` turns
-    shifted images into the model's input, and other keywords go to `predict`.
+    A good classifier becomes less confident as the shift makes it less accurate. The same images
+    are predicted at each amount of the shift, with the same draws.
+
+    Args:
+        posterior: The posterior of a classifier.
+        images: An array of shape (rows, height, width) or (rows, channels, height, width), or a
+            `DataLoader` of images and, if it has them, labels.
+        labels: The class labels, with shape (rows,). With None, the default, the result has no
+            accuracy or log-likelihood.
+        shift: "rotation" (the default), "translation" or "scaling".
+        amounts: The amounts to try, in degrees anticlockwise, pixels to the right, or factors of
+            size. The defaults are 13 angles from 0 to 180, 15 distances from 0 to the images'
+            width, or 13 factors from ¼ to 4.
+        fill: The value of the background, for pixels that come from outside the image. The default
+            is 0.
+        preprocess: A function from the shifted images to the model's input, such as
+            `torch.nn.Flatten()`. By default the model takes the images as they are.
+        seed: The seed that fixes the draws. The default is 0.
+        **kwargs: The options of `Posterior.predict` (`num_samples`, `site`, `resample`,
+            `chunk_size` and `compile`), and the model's keyword arguments.
+
+    Returns:
+        A `ShiftResponse`, with the predictions at every amount.
+
+    Raises:
+        TypeError: If `posterior` is not a `Posterior`.
+        ValueError: If the model is not a classifier, the images have another shape, or `shift` is
+            unknown.
+
+    Examples:
+        >>> import torch, pyrobnn
+        >>> net = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(64, 3))
+        >>> model = pyrobnn.BNN(net, likelihood=pyrobnn.likelihoods.Categorical(), only=[])
+        >>> posterior, images = pyrobnn.Posterior.from_model(model), torch.rand(5, 8, 8)
+        >>> pyrobnn.evaluation.shift_response(posterior, images, amounts=[0, 90]).probs.shape
+        torch.Size([2, 5, 3])
     """
     calibration.require_posterior(posterior)
     if isinstance(images, DataLoader):  # the result holds every image anyway
@@ -98,10 +151,31 @@ def shift_response(
 
 
 def shifted(images: Any, shift: Shift, amount: float, *, fill: float = 0.0) -> Tensor:
-    """Images of shape (rows, height, width) or (rows, channels, height, width), moved bilinearly.
+    """Rotate, translate or scale images, with bilinear interpolation.
 
-    `amount` is degrees anticlockwise, pixels to the right, or the factor by which things grow,
-    about the centre. What comes in from outside has the value `fill`.
+    Rotation and scaling are about the centre. When an image shrinks, each new pixel is the mean of
+    those that it covers.
+
+    Args:
+        images: An array of shape (rows, height, width) or (rows, channels, height, width).
+        shift: "rotation", "translation" or "scaling".
+        amount: Degrees anticlockwise, pixels to the right, or the positive factor by which the
+            contents grow.
+        fill: The value of the background, for pixels that come from outside the image. The default
+            is 0.
+
+    Returns:
+        A floating-point tensor in the shape of `images`.
+
+    Raises:
+        ValueError: If the images have another shape or are not finite, `shift` is unknown, or a
+            factor is not positive.
+
+    Examples:
+        >>> import torch, pyrobnn
+        >>> images = torch.tensor([[[1.0, 2.0, 3.0, 4.0]]])
+        >>> pyrobnn.evaluation.shifted(images, "translation", 1)
+        tensor([[[0., 1., 2., 3.]]])
     """
     images = _as_images(images)
     if amount == UNCHANGED[checks.one_of("shift", shift, list(UNCHANGED))]:

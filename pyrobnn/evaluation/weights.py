@@ -1,4 +1,4 @@
-"""What trained weights look like, and a prior that looks the same (Fortuin et al. 2022)."""
+"""The distributions of trained weights, and priors that match them (Fortuin et al. 2022)."""
 
 import glob
 import math
@@ -26,7 +26,19 @@ _QQ_POINTS = 400
 
 @dataclass(frozen=True, repr=False)
 class WeightFit:
-    """One weight tensor, pooled over the networks. Every family is centred on zero."""
+    """The distributions that `analyse_weights` has fitted to one weight tensor.
+
+    The weights of all the networks are pooled. Each family is centred on zero and fitted by maximum
+    likelihood. The families are "normal", "laplace", "student_t", "logistic", "cauchy" and, for
+    convolutional filters of two or more pixels, "correlated".
+
+    Attributes:
+        values: The weights, with shape (networks, ...).
+        priors: A dict from the name of each family to the fitted prior.
+        log_likelihood: A dict from the name of each family to its mean log density for one weight.
+        correlation: The correlations between a filter's flattened pixels, with shape
+            (pixels, pixels). It is None for a tensor that holds no such filters.
+    """
 
     values: Tensor  # (networks, *shape)
     priors: dict[str, Any]  # by family, fitted by maximum likelihood
@@ -35,24 +47,44 @@ class WeightFit:
 
     @property
     def df(self) -> float:
-        """The Student-t's degrees of freedom, up to 1,000; below about 10 the tails are heavy."""
+        """The fitted Student-t's degrees of freedom, from 0.5 to 1,000.
+
+        A value below about 10 means heavy tails.
+        """
         return float(self.priors["student_t"].df)
 
     @property
     def lengthscale(self) -> float | None:
-        """The distance in pixels over which a filter's correlation falls by e; 0.05 means none."""
+        """The distance in pixels over which a filter's correlation falls by a factor of e.
+
+        The smallest value, 0.05, means no correlation. It is None for a tensor without filters.
+        """
         return getattr(self.priors.get("correlated"), "lengthscale", None)
 
     @property
     def family(self) -> str:
-        """The best by the Bayesian information criterion. Student-t stands for its relatives."""
+        """The name of the best family by the Bayesian information criterion.
+
+        It is never "logistic" or "cauchy", because the Student-t represents both in this choice.
+        """
         count = min(self.values.numel(), _MOST_WEIGHTS)
         penalties = dict.fromkeys(("student_t", "correlated"), math.log(count) / (2 * count))
         rivals = (name for name in self.log_likelihood if name not in _LIKE_STUDENT_T)
         return max(rivals, key=lambda f: self.log_likelihood[f] - penalties.get(f, 0))
 
     def quantiles(self, family: str = "normal") -> tuple[np.ndarray, np.ndarray]:
-        """The fitted family's quantiles and the weights' own, most densely in the tails."""
+        """Compute the two axes of a Q-Q plot of the weights against a fitted family.
+
+        Args:
+            family: "normal" (the default), "laplace", "student_t", "logistic" or "cauchy".
+
+        Returns:
+            Two NumPy arrays of up to 400 points: the fitted family's quantiles, and the weights'
+            own. The points are densest in the tails.
+
+        Raises:
+            ValueError: If `family` is not one of these.
+        """
         from scipy import special, stats
 
         prior = self.priors[checks.one_of("family", family, FAMILIES[:-1])]
@@ -67,12 +99,26 @@ class WeightFit:
 
 
 class WeightAnalysis(dict[str, WeightFit]):
-    """A `WeightFit` for each weight of two or more axes, by name. Printing it gives a table."""
+    """The result of `analyse_weights`: a dict from the name of each weight to its `WeightFit`.
+
+    Printing it gives a table of each tensor's size, standard deviation, degrees of freedom,
+    correlation length and best family.
+    """
 
     def prior(self, family: str | None = None) -> dict[str, Any]:
-        """For `BNN(net, prior=...)`: each weight's best family, or the one asked for.
+        """Build a prior that matches the analysed weights, for `BNN(net, prior=...)`.
 
-        "correlated" is Gaussian where there are no filters. Biases keep the default prior.
+        Args:
+            family: "normal", "laplace", "student_t", "logistic", "cauchy" or "correlated". The last
+                gives a Gaussian prior to tensors without filters. With None, the default, each
+                tensor gets its best family.
+
+        Returns:
+            A dict from the name of each analysed weight to its prior. Biases and gains are not in
+            it, so they keep the default prior.
+
+        Raises:
+            ValueError: If `family` is unknown.
         """
         checks.one_of("family", family, (None, *FAMILIES))
         return {
@@ -81,7 +127,13 @@ class WeightAnalysis(dict[str, WeightFit]):
         }
 
     def plot_qq(self) -> Any:
-        """A figure with each weight's Q-Q plots; a family that fits lies on the diagonal."""
+        """Draw Q-Q plots of each weight against the normal, Laplace and Student-t fits.
+
+        The points of a family that fits lie on the diagonal. This needs matplotlib.
+
+        Returns:
+            A new figure, with one panel for each weight tensor.
+        """
         figure, panels = _panels(list(self))
         for ax, fit in zip(panels, self.values(), strict=True):
             labels = ("normal", "Laplace", f"Student-t, df {fit.df:.3g}")
@@ -93,7 +145,16 @@ class WeightAnalysis(dict[str, WeightFit]):
         return figure
 
     def plot_correlation(self) -> Any:
-        """A figure with each filter bank's correlations against distance, and the fitted curve."""
+        """Draw the correlations between filter pixels against distance, with the fitted curve.
+
+        This needs matplotlib.
+
+        Returns:
+            A new figure, with one panel for each convolutional weight tensor.
+
+        Raises:
+            ValueError: If the network has no convolutional filters of two or more pixels.
+        """
         filters = {name: fit for name, fit in self.items() if fit.correlation is not None}
         if not filters:
             raise ValueError("The network has no convolutional filters of two or more pixels.")
@@ -121,9 +182,33 @@ class WeightAnalysis(dict[str, WeightFit]):
 
 
 def analyse_weights(networks: nn.Module | Iterable[nn.Module]) -> WeightAnalysis:
-    """Fit priors to the weights of a trained network, or of several of one architecture.
+    """Fit distributions to the weights of trained networks, to choose a prior that matches them.
 
-    A prior from the data that a posterior will see counts them twice: prefer a related task.
+    Trained dense layers tend to have heavy tails, and filters tend to have correlated pixels
+    (Fortuin et al. 2022). This function measures both, for each weight or embedding tensor that has
+    at least eight entries over all the networks. Biases and gains are left out.
+
+    A prior that is fitted to the rows that the posterior will see counts those rows twice, so
+    prefer networks that were trained on a related task.
+
+    Args:
+        networks: An ordinary trained `torch.nn.Module`, or a list of them with one architecture.
+
+    Returns:
+        A `WeightAnalysis`, whose `prior()` gives the matching prior.
+
+    Raises:
+        TypeError: If a network is not a torch module, or is already Bayesian.
+        ValueError: If the architectures differ, no tensor is large enough, a weight is not finite,
+            or more than a quarter of a tensor is exactly zero.
+
+    Examples:
+        >>> import torch, pyrobnn
+        >>> net = torch.nn.Linear(8, 4)  # in practice, a trained network
+        >>> analysis = pyrobnn.evaluation.analyse_weights(net)
+        >>> model = pyrobnn.BNN(net, prior=analysis.prior("student_t"))
+        >>> list(analysis)
+        ['weight']
     """
     is_one = isinstance(networks, nn.Module) and not isinstance(networks, nn.ModuleList)
     nets: list[Any] = [networks] if is_one or not isinstance(networks, Iterable) else list(networks)

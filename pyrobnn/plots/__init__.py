@@ -1,4 +1,7 @@
-"""Figures of uncertainty. Each draws on `ax`, or on a new figure, and needs matplotlib."""
+"""Plots of predictions and their uncertainty. They need matplotlib.
+
+Each function draws on the axes `ax`, or on a new figure, and returns the axes.
+"""
 
 from pyrobnn.plots.columns import column_effect, column_importance
 from pyrobnn.plots.curves import reliability, risk_coverage

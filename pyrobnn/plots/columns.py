@@ -1,4 +1,4 @@
-"""The tables that an estimator's `column_importance` and `column_effect` return, as figures."""
+"""Plots of the tables that an estimator's `column_importance` and `column_effect` return."""
 
 from typing import Any
 
@@ -7,16 +7,20 @@ from pyrobnn.plots import style
 
 
 def column_importance(importance: Any, *, most: int = 20, ax: Any = None) -> Any:
-    """Each column's importance as a point, and its credible interval as a line.
+    """Plot each column's importance as a point, and its credible interval as a line.
 
     Args:
-        importance: What `column_importance` of an estimator returned. For several targets, pick
-            one with `.loc`.
-        most: How many of the most important columns to show.
-        ax: The matplotlib axes to draw on; by default those of a new figure.
+        importance: The table that an estimator's `column_importance` returned. If it covers several
+            targets, pick one with `.loc`.
+        most: How many of the most important columns to show. The default is 20.
+        ax: The matplotlib axes to draw on. By default a new figure is made.
 
     Returns:
         The axes.
+
+    Raises:
+        TypeError: If `importance` is not such a table.
+        ValueError: If it covers several targets.
     """
     if _checked(importance, "column_importance").index.nlevels > 1:
         raise ValueError("This is the importance for several targets; pick one, as with .loc[0].")
@@ -30,15 +34,19 @@ def column_importance(importance: Any, *, most: int = 20, ax: Any = None) -> Any
 
 
 def column_effect(effect: Any, *, ax: Any = None, legend: bool = True) -> Any:
-    """The average prediction at each value of one column, with its credible interval.
+    """Plot the average prediction at each value of one column, with its credible interval.
 
     Args:
-        effect: What `column_effect` of an estimator returned. Each class or target gets a line.
-        ax: The matplotlib axes to draw on; by default those of a new figure.
-        legend: Whether to name the lines.
+        effect: The table that an estimator's `column_effect` returned. Each class or target gets a
+            line.
+        ax: The matplotlib axes to draw on. By default a new figure is made.
+        legend: Whether to draw a legend of the classes or targets. The default is True.
 
     Returns:
         The axes.
+
+    Raises:
+        TypeError: If `effect` is not such a table.
     """
     index, ax = _checked(effect, "column_effect").index, style.axes(ax)
     outer = [*range(index.nlevels - 1)]

@@ -1,4 +1,4 @@
-"""Predictions against their targets. Each plot takes one `Prediction`, or a dict of them."""
+"""Plots that compare predictions with their targets."""
 
 from typing import Any
 
@@ -11,7 +11,25 @@ from pyrobnn.posterior import Prediction
 def reliability(
     predictions: Any, y: Any, *, bins: int = 10, ax: Any = None, legend: bool = True
 ) -> Any:
-    """Observed against stated probability, with bars of one standard error (Wilson's interval)."""
+    """Plot observed frequencies against stated probabilities, to check the calibration.
+
+    The points of a calibrated prediction lie on the diagonal. For classes they show accuracy
+    against confidence. For a numeric target they show the share of targets below each quantile
+    against its level. The bars span one standard error each way (Wilson's interval).
+
+    Args:
+        predictions: One `Prediction`, a list of them, or a dict from a label to a `Prediction`.
+        y: The targets of the predicted rows, with shape (rows, ...).
+        bins: The number of bins of confidence, or of quantile levels. The default is 10.
+        ax: The matplotlib axes to draw on. By default a new figure is made.
+        legend: Whether to draw a legend. The default is True.
+
+    Returns:
+        The axes.
+
+    Raises:
+        TypeError: If `predictions` holds anything but predictions.
+    """
     lines = list(style.series(predictions, Prediction))
     ax = style.axes(ax, (3.8, 3.6))
     ax.axline((0, 0), slope=1, color="0.6", lw=0.8, ls="--")
@@ -38,7 +56,23 @@ def reliability(
 def risk_coverage(
     predictions: Any, y: Any, *, uncertainty: Any = "total", ax: Any = None, legend: bool = True
 ) -> Any:
-    """The error on the rows that are kept, as the most uncertain are declined."""
+    """Plot the error against the share of rows kept, as the most uncertain rows are set aside.
+
+    The error is the error rate for classes, and the mean squared error otherwise.
+
+    Args:
+        predictions: One `Prediction`, a list of them, or a dict from a label to a `Prediction`.
+        y: The targets of the predicted rows, with shape (rows, ...).
+        uncertainty: What the rows are ranked by: "total" (the default), "epistemic" or "aleatoric".
+        ax: The matplotlib axes to draw on. By default a new figure is made.
+        legend: Whether to draw a legend. The default is True.
+
+    Returns:
+        The axes.
+
+    Raises:
+        TypeError: If `predictions` holds anything but predictions.
+    """
     lines = list(style.series(predictions, Prediction))
     ax = style.axes(ax)
     for prediction, look in lines:

@@ -1,4 +1,4 @@
-"""Uncertainty over a space of one or two inputs."""
+"""Plots of the uncertainty over one or two inputs."""
 
 from collections.abc import Sequence
 from typing import Any, Literal
@@ -26,11 +26,43 @@ def predictive_bands(
     legend: bool = True,
     **kwargs: Any,
 ) -> Any:
-    """The mean and the central interval of `mass` along one input `x`, over `data` = (x, y).
+    """Plot the predictive mean and interval of a numeric target along one input.
 
-    The inner band is that interval, shrunk towards the mean by the epistemic share of the standard
-    deviation. With a `Prediction`, `x` only places its rows. To overlay methods, give each a
-    `color` and a `label`. Other keywords go to `predict`.
+    The outer band is the central predictive interval. The inner band shows the epistemic part: it
+    is that interval shrunk towards the mean by the ratio of the epistemic standard deviation to the
+    total one.
+
+    Args:
+        posterior: The posterior of a model with one input. For a slice through several inputs, pass
+            the `Prediction` of the slice's rows instead.
+        x: The input, with shape (rows, 1) or (rows,). With a `Prediction`, it is the column that
+            varies, and only gives the rows their horizontal positions.
+        data: A pair (x, y) of observations to draw as points. By default none are drawn.
+        mass: The probability that the outer band holds. The default is 0.95.
+        output: Which output to plot, if there are several. The default is 0.
+        color: A matplotlib colour for the line and both bands, to tell overlaid methods apart. By
+            default the inner band is blue and the outer one orange.
+        label: The line's name in the legend. By default the legend names the mean and the two
+            bands.
+        ax: The matplotlib axes to draw on. By default a new figure is made.
+        legend: Whether to draw a legend. The default is True.
+        **kwargs: The options of `Posterior.predict` (`num_samples`, `site`, `resample`,
+            `chunk_size`, `seed` and `compile`), and the model's keyword arguments.
+
+    Returns:
+        The axes.
+
+    Raises:
+        ValueError: If the target is a class, `x` has several columns or the wrong number of rows,
+            or `output` is out of range.
+
+    Examples:
+        >>> import torch, pyrobnn
+        >>> x = torch.linspace(-3, 3, 20)[:, None]
+        >>> prior = pyrobnn.prior_predictive(pyrobnn.BNN(torch.nn.Linear(1, 1)), x, num_samples=10)
+        >>> ax = pyrobnn.plots.predictive_bands(prior, x, label="prior")
+        >>> ax.get_legend_handles_labels()[1]
+        ['prior']
     """
     places = _column(x, "x")
     prediction = posterior
@@ -78,9 +110,30 @@ def uncertainty_map(
     colorbar: bool = True,
     **kwargs: Any,
 ) -> Any:
-    """Entropy, or standard deviation, over a rectangle of two inputs, under `data` = (x, y).
+    """Plot the uncertainty of a model with two inputs over a rectangle of their values.
 
-    Give several maps one `vmax` to put them on one scale. Other keywords go to `predict`.
+    The shade is in nats of entropy for classes, and is a standard deviation otherwise.
+
+    Args:
+        posterior: The posterior of a model whose input has shape (rows, 2).
+        xlim: The lowest and highest value of the first input.
+        ylim: The lowest and highest value of the second input.
+        uncertainty: "epistemic" (the default), "aleatoric" or "total".
+        data: A pair (x, y) of observations to draw as points, coloured by class for a classifier.
+            By default none are drawn.
+        resolution: The number of grid points along each axis. The default is 80.
+        vmax: The uncertainty that is drawn darkest. Give several maps the same value to put them on
+            one scale. The default is the largest value in the map.
+        ax: The matplotlib axes to draw on. By default a new figure is made.
+        colorbar: Whether to draw the colour bar and the legend of classes. The default is True.
+        **kwargs: The options of `Posterior.predict` (`num_samples`, `site`, `resample`,
+            `chunk_size`, `seed` and `compile`), and the model's keyword arguments.
+
+    Returns:
+        The axes.
+
+    Raises:
+        TypeError: If `posterior` is not a `Posterior`.
     """
     count = checks.count("resolution", resolution, minimum=2)
     across, up = (torch.linspace(*limits, count, dtype=torch.float64) for limits in (xlim, ylim))

@@ -1,4 +1,4 @@
-"""What `evaluation.shift_response` found."""
+"""Plots of the result of `evaluation.shift_response`."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -23,7 +23,24 @@ _VISIBLE = 0.15  # a class that never reaches this probability stays grey
 def shift_curves(
     responses: Any, quantity: str = "entropy", *, ax: Any = None, legend: bool = True
 ) -> Any:
-    """One of `ShiftResponse.curves` ± its standard error, for one response or a dict of them."""
+    """Plot the mean of a quantity over the images against the amount of a shift.
+
+    A band shows one standard error each way.
+
+    Args:
+        responses: One `ShiftResponse`, a list of them, or a dict from a label to a `ShiftResponse`.
+        quantity: "entropy" (the default), "epistemic", "confidence", "accuracy" or
+            "log_likelihood". The last two need a response that was computed with labels.
+        ax: The matplotlib axes to draw on. By default a new figure is made.
+        legend: Whether to draw a legend. The default is True.
+
+    Returns:
+        The axes.
+
+    Raises:
+        TypeError: If `responses` holds anything but results of `shift_response`.
+        ValueError: If the responses are of different shifts, or do not have the quantity.
+    """
     lines = list(style.series(responses, ShiftResponse))
     if len(shifts := {response.shift for response, _ in lines}) > 1:
         raise ValueError(f"One plot shows one shift; these are of {sorted(shifts)}.")
@@ -51,7 +68,24 @@ def shift_probabilities(
     ax: Any = None,
     thumbnails: bool = True,
 ) -> Any:
-    """Each class's probability for one image as it is shifted, under pictures of it."""
+    """Plot the class probabilities of one image against the amount of a shift.
+
+    Classes that never reach a probability of 0.15 are drawn in grey, without a name.
+
+    Args:
+        response: The result of `evaluation.shift_response`.
+        row: The position of the image among those of the response. The default is 0.
+        class_names: The name of each class. By default the classes are numbered.
+        ax: The matplotlib axes to draw on. By default a new figure is made.
+        thumbnails: Whether to draw small pictures of the shifted image above the curves. The
+            default is True.
+
+    Returns:
+        The axes.
+
+    Raises:
+        ValueError: If `row` is out of range.
+    """
     if not -len(response.images) <= row < len(response.images):
         raise ValueError(f"row is {row}, but the response has {len(response.images)} images.")
     amounts, probs = _in_order(response, response.probs[:, row])

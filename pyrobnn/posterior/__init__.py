@@ -1,4 +1,4 @@
-"""What every inference method returns, and what it predicts."""
+"""Posteriors, which every inference method returns, and the predictions that they make."""
 
 from pyrobnn.posterior.loading import load
 from pyrobnn.posterior.methods import (

@@ -1,4 +1,4 @@
-"""From a file and a model to a posterior."""
+"""Loading a saved posterior."""
 
 import os
 from collections.abc import Sequence
@@ -16,9 +16,35 @@ from pyrobnn.posterior.posterior import Posterior
 
 @exclusive
 def load(path: str | os.PathLike[str], model: Model | Sequence[Any]) -> Posterior:
-    """Read a saved posterior. `model` is built as before, and need not have run.
+    """Load a posterior that `Posterior.save` has written.
 
-    A `Mixture` of several models needs a list, with the model of each component.
+    The file holds no code, so you supply the model. Its tensor names, shapes, torch layers, random
+    parameters and likelihood are compared with the file. The sites of a hand-written Pyro program
+    are checked at the first prediction. A change to your own `forward` code, to a layer's settings
+    or to a prior's scale is not detected.
+
+    Args:
+        path: The file to read.
+        model: The model, built as it was for the fit. It need not have run, and loading does not
+            change it. For a `Mixture` of different models, pass a list with each component's model.
+
+    Returns:
+        The posterior. A saved `Mixture` is a `Mixture` again.
+
+    Raises:
+        FileNotFoundError: If there is no such file.
+        ValueError: If the file is incomplete or damaged, holds no posterior, has a newer format, or
+            does not match the model.
+
+    Examples:
+        >>> import torch, pyrobnn
+        >>> x, y = torch.randn(40, 3), torch.randn(40)
+        >>> ensemble = pyrobnn.Ensemble(pyrobnn.BNN(torch.nn.Linear(3, 1)), 4)
+        >>> posterior = ensemble.fit(x[:20], y[:20], num_steps=10, progress=False)
+        >>> posterior.save("posterior.safetensors")
+        >>> loaded = pyrobnn.load("posterior.safetensors", pyrobnn.BNN(torch.nn.Linear(3, 1)))
+        >>> torch.allclose(loaded.predict(x).mean, posterior.predict(x).mean)
+        True
     """
 
     def build(header: Any, tensors: Any) -> Posterior:

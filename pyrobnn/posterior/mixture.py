@@ -1,4 +1,4 @@
-"""Several posteriors as one, with equal, given or stacking weights."""
+"""Several posteriors combined into one, with equal, given or fitted weights."""
 
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from functools import cached_property
@@ -29,10 +29,37 @@ _SEED_GAP = 2_654_435_761  # far from any multiple of 2**32, since torch reads o
 
 
 class Mixture(Posterior):
-    """A weighted mixture of `posteriors`, which may belong to different models of one target.
+    """A weighted mixture of posteriors, which is itself a `Posterior`.
 
-    `predict` mixes their predictions exactly, each from `num_samples` draws. Whatever returns bare
-    draws shares them out by weight, so that they count equally.
+    The components may come from different methods and different models, provided that they predict
+    the same target. Use `Mixture.stacked` to choose the weights from data.
+
+    `predict` mixes the components' predictions exactly. `sample`, `log_likelihood` and `to_arviz`
+    take from each component a number of draws in proportion to its weight, so that all the draws
+    count equally. `sample`, `mean` and `stddev` need components with the same latent sites.
+
+    Args:
+        posteriors: A list of posteriors, or a dict from a name to a posterior.
+        weights: One non-negative number for each posterior. If `posteriors` is a dict, this may be
+            a dict with the same keys. The weights are scaled to sum to 1. By default they are
+            equal.
+
+    Attributes:
+        components: The list of posteriors.
+        weights: Their weights, with shape (components,), in float64.
+        model: The model of the first component.
+
+    Raises:
+        TypeError: If `posteriors` is empty, or holds anything but posteriors.
+        ValueError: If the weights do not match the posteriors, one is negative, or all are zero.
+
+    Examples:
+        >>> import torch, pyrobnn
+        >>> x, y = torch.randn(20, 3), torch.randn(20)
+        >>> models = [pyrobnn.BNN(pyrobnn.models.MLP(3, widths, 1)) for widths in ([], [4])]
+        >>> fits = [pyrobnn.Ensemble(m, 1).fit(x, y, num_steps=5, progress=False) for m in models]
+        >>> pyrobnn.Mixture(fits, weights=[3, 1]).predict(x).weights.tolist()
+        [0.75, 0.25]
     """
 
     def __init__(self, posteriors: Posteriors, weights: Any = None) -> None:
@@ -55,11 +82,33 @@ class Mixture(Posterior):
         seed: int | None = None,
         **kwargs: Any,
     ) -> "Mixture":
-        """The mixture with the best log-likelihood on held-out `data`: inputs, then targets.
+        """Choose the weights that give the best log-likelihood on held-out rows.
 
-        With `leave_one_out`, `data` are the training rows, and importance sampling estimates how
-        each would be predicted without it (Yao et al. 2018). Keywords go to `predict`.
-        Targets that are masked, censored or soft are scored by `log_likelihood`, with all `data`.
+        This is stacking (Yao et al. 2018). A component that helps to explain no row gets the weight
+        zero, and is not run in later predictions.
+
+        Args:
+            posteriors: A list of posteriors, or a dict from a name to a posterior.
+            *data: The inputs and then the targets of held-out rows, or one `DataLoader`. If targets
+                are masked, censored or soft, pass all the model's arguments. Such targets count as
+                they do in `log_likelihood`.
+            leave_one_out: If True, `data` are the training rows, and Pareto-smoothed importance
+                sampling estimates how well each row would be predicted by a fit without it. The
+                estimate favours components that are narrower than the true posterior. It therefore
+                warns of components that are not MCMC or given draws, and of a high Pareto k. The
+                default is False.
+            seed: A non-negative integer that makes the result repeatable. With None, the default,
+                torch's global generator is used.
+            **kwargs: The options of `Posterior.predict` (`num_samples`, `site`, `resample`,
+                `chunk_size` and `compile`), and the model's keyword arguments.
+
+        Returns:
+            The mixture with the best weights.
+
+        Raises:
+            ValueError: If the components predict different kinds of target, or none gives some row
+                a finite log density. With `leave_one_out`, also if a component is an ensemble, SWAG
+                or a point estimate, or lacks 30 distinct draws of equal weight.
         """
         components = _checked(posteriors)
         if not holds_loader(data):
@@ -94,6 +143,19 @@ class Mixture(Posterior):
         return "mixture"
 
     def sample(self, n: int, *, seed: int | None = None) -> dict[str, Tensor]:
+        """Draw values of the latent sites, from each component in proportion to its weight.
+
+        Args:
+            n: The number of draws.
+            seed: A non-negative integer that makes the result repeatable. With None, the default,
+                torch's global generator is used.
+
+        Returns:
+            A dict from the name of each latent site to a tensor of shape (n, ...), in random order.
+
+        Raises:
+            ValueError: If the components have different latent sites.
+        """
         self._require_same_sites()
         with seeded(seed):
             allotted = self._allotted(checks.count("n", n))
@@ -102,6 +164,22 @@ class Mixture(Posterior):
         return {name: value[order] for name, value in draws.items()}
 
     def predict(self, *inputs: Any, seed: int | None = None, **kwargs: Any) -> Prediction:
+        """Predict with each component that has a positive weight, and mix the predictions.
+
+        Args:
+            *inputs: The model's arguments without the targets, or one `DataLoader`.
+            seed: A non-negative integer that makes the result repeatable. With None, the default,
+                torch's global generator is used.
+            **kwargs: The options of `Posterior.predict` (`num_samples`, `site`, `resample`,
+                `chunk_size` and `compile`), and the model's keyword arguments. `num_samples` counts
+                the draws of each component.
+
+        Returns:
+            A `Prediction`, whose `weights` holds the weight of each draw in its `means`.
+
+        Raises:
+            ValueError: If the components predict different shapes or kinds of target.
+        """
         weights, parts = zip(*self._in_use(), strict=True)
         pairs = zip(parts, self._seeds(seed), strict=True)
         found = [part.predict(*inputs, seed=own, **kwargs) for part, own in pairs]
@@ -126,6 +204,22 @@ class Mixture(Posterior):
     def log_likelihood(
         self, *data: Any, num_samples: int | None = None, seed: int | None = None, **kwargs: Any
     ) -> dict[str, Tensor]:
+        """Compute each row's log-likelihood under draws that are shared out by weight.
+
+        Args:
+            *data: The model's arguments, targets included, or one `DataLoader`.
+            num_samples: How many draws to use over all the components. The default is 500.
+            seed: A non-negative integer that makes the result repeatable. With None, the default,
+                torch's global generator is used.
+            **kwargs: `resample`, which names latent sites to draw afresh from their prior, and the
+                model's keyword arguments.
+
+        Returns:
+            A dict from the name of each observed site to a tensor of shape (draws, rows).
+
+        Raises:
+            ValueError: If the targets are missing, or have different names in the components.
+        """
         parts = []
         with seeded(seed):
             for part, count in self._allotted(self._count(num_samples, DRAWS_TO_PREDICT)):
@@ -138,7 +232,20 @@ class Mixture(Posterior):
     def diagnose(
         self, *data: Any, num_samples: int | None = None, seed: int | None = None, **kwargs: Any
     ) -> diagnostics.Diagnosis:
-        """The findings of each component that has any weight, as in `diagnosis["0: R-hat"]`."""
+        """Diagnose each component that has a positive weight.
+
+        Args:
+            *data: The training data: the model's arguments, targets included, or one `DataLoader`.
+            num_samples: How many draws to use of each component. The default is all its stored
+                draws, or 1,000 from a distribution.
+            seed: A non-negative integer that makes the result repeatable. With None, the default,
+                torch's global generator is used.
+            **kwargs: The model's keyword arguments.
+
+        Returns:
+            A `Diagnosis` in which each finding's name starts with the position of its component, as
+            in `diagnosis["0: R-hat"]`.
+        """
         options = {"num_samples": num_samples, "seed": seed, **kwargs}
         return diagnostics.Diagnosis.of_parts(
             {

@@ -37,12 +37,31 @@ OPTIONS_OF_PREDICT = ("num_samples", "site", "resample", "chunk_size", "seed", "
 
 
 class Posterior:
-    """A model together with a source of draws: a snapshot that further training does not change.
+    """A fitted model, which predicts with uncertainty, checks its own fit and can be saved.
 
-    Get one from `guide.posterior()`, `mcmc.posterior()`, `pyrobnn.load` or a `from_*` method.
-    The model always runs in evaluation mode here. With `seed`, a method repeats its result and
-    leaves the global random state alone. Keyword arguments that are not listed go to the model,
-    as do `resample`, `coords`, `dims` and `predictions` if it has an argument of that name.
+    A posterior holds the model together with either stored draws of its latent sites (the unknown
+    quantities, such as weights) or a distribution to draw them from. It is a snapshot, so further
+    training does not change it. The model always runs in evaluation mode.
+
+    You do not call the constructor. A posterior comes from `guide.posterior()`, from
+    `mcmc.posterior()`, from the `fit` of `Ensemble`, `SWAG` or `Laplace`, from `pyrobnn.load`, or
+    from one of the `from_*` methods. The one from `Laplace` also has `log_evidence` and
+    `output_moments`.
+
+    A method that is given a `seed` repeats its result and leaves the global random state alone.
+    Keyword arguments that a method does not list are passed to the model. So are `resample`,
+    `coords`, `dims` and `predictions`, if the model has an argument of that name.
+
+    Attributes:
+        model: The model that was fitted.
+
+    Examples:
+        >>> import torch, pyrobnn
+        >>> x, y = torch.randn(40, 3), torch.randn(40)
+        >>> ensemble = pyrobnn.Ensemble(pyrobnn.BNN(torch.nn.Linear(3, 1)), 4)
+        >>> posterior = ensemble.fit(x[:20], y[:20], num_steps=10, progress=False)
+        >>> posterior.method, posterior.mean["weight"].shape
+        ('ensemble', torch.Size([1, 3]))
     """
 
     @exclusive
@@ -80,17 +99,55 @@ class Posterior:
     def from_guide(
         cls, model: Model, guide: Any, *data: Any, num_samples: int = 1000, **kwargs: Any
     ) -> "Posterior":
-        """The posterior of any fitted guide.
+        """Make a posterior from any fitted guide, including Pyro's own and hand-written ones.
 
-        Gaussian autoguides are kept as distributions; of other guides `num_samples` draws are
-        stored. Pass the training `data` if the guide reads them, or the model has several targets.
+        Pyro's Gaussian autoguides and `AutoDelta` are kept as distributions. A guide whose form is
+        not known is represented by `num_samples` stored draws.
+
+        Args:
+            model: The model that the guide was fitted to.
+            guide: The fitted guide.
+            *data: The training data, targets included, or one `DataLoader`. They are needed only if
+                the guide reads them, if the model has several observed sites, or if it has a
+                discrete latent site that the rows share.
+            num_samples: How many draws to store, if draws are stored. The default is 1,000.
+            **kwargs: The model's keyword arguments.
+
+        Returns:
+            The posterior.
+
+        Raises:
+            ValueError: If an autoguide has never been run on its model.
+
+        Examples:
+            >>> import pyro, torch, pyrobnn
+            >>> x, y = torch.randn(20, 3), torch.randn(20)
+            >>> model = pyrobnn.BNN(torch.nn.Linear(3, 1))
+            >>> guide = pyro.infer.autoguide.AutoNormal(model)
+            >>> history = pyrobnn.SVI(model, guide).fit(x, y, num_steps=2, progress=False)
+            >>> pyrobnn.Posterior.from_guide(model, guide).method
+            'variational'
         """
         count = checks.count("num_samples", num_samples)
         return cls(model, conversion.guide_contents(model, guide, data, kwargs, count))
 
     @classmethod
     def from_mcmc(cls, mcmc: Any, *data: Any, **kwargs: Any) -> "Posterior":
-        """The posterior of a finished `pyro.infer.MCMC` or `pyrobnn.MCMC`."""
+        """Make a posterior from a finished run of Pyro's MCMC or of pyrobnn's.
+
+        Args:
+            mcmc: A `pyro.infer.MCMC` or a `pyrobnn.MCMC` that has run.
+            *data: The training data, targets included, or one `DataLoader`. They are needed only
+                for Pyro's MCMC, and only if the model has several observed sites or a discrete
+                latent site that the rows share.
+            **kwargs: The model's keyword arguments.
+
+        Returns:
+            The posterior, which keeps the chains apart and holds the sampler's statistics.
+
+        Raises:
+            ValueError: If the sampler has not run, or its kernel has no model.
+        """
         if hasattr(mcmc, "posterior"):
             own: Posterior = mcmc.posterior()
             return own
@@ -106,12 +163,56 @@ class Posterior:
         group_by_chain: bool = False,
         **kwargs: Any,
     ) -> "Posterior":
-        """A posterior of given draws: (draws, ...) for each site, or (chains, draws, ...)."""
+        """Make a posterior from draws that you already have, such as those of another library.
+
+        A latent site that has no draws causes an error at prediction, unless `resample` asks for it
+        to be drawn from its prior.
+
+        Args:
+            model: The model whose latent sites were drawn.
+            samples: A dict from the name of each latent site to its draws, with shape (draws, ...).
+            *data: The training data, targets included, or one `DataLoader`. They are needed only if
+                the model has several observed sites or a discrete latent site that the rows share.
+            group_by_chain: If True, the draws have shape (chains, draws, ...), and `diagnose` can
+                compare the chains. The default is False.
+            **kwargs: The model's keyword arguments.
+
+        Returns:
+            The posterior, which holds a copy of the draws.
+
+        Raises:
+            ValueError: If the sites have different numbers of draws, or a draw is not finite.
+
+        Examples:
+            >>> import torch, pyrobnn
+            >>> net = torch.nn.Linear(1, 1, bias=False)
+            >>> model = pyrobnn.BNN(net, likelihood=pyrobnn.likelihoods.Gaussian(0.3))
+            >>> draws = {"weight": torch.tensor([1.0, 3.0]).reshape(2, 1, 1)}
+            >>> pyrobnn.Posterior.from_samples(model, draws).predict(torch.ones(1, 1)).mean
+            tensor([2.])
+        """
         return cls(model, conversion.sample_contents(model, samples, group_by_chain, data, kwargs))
 
     @classmethod
     def from_model(cls, model: Model, *data: Any, **kwargs: Any) -> "Posterior":
-        """A model with no latent site, as it is now: `BNN(trained, likelihood=..., only=[])`."""
+        """Wrap a model that has no latent site, so that it can be scored like any posterior.
+
+        This is how an ordinary trained network becomes a baseline for a comparison. Wrap it as
+        `BNN(trained, likelihood=..., only=[])`, and give any noise scale as a number.
+
+        Args:
+            model: The model. Its parameters are kept at their present values.
+            *data: The training data, targets included, or one `DataLoader`. They are needed only if
+                the model has several observed sites.
+            **kwargs: The model's keyword arguments.
+
+        Returns:
+            A posterior whose `method` is "point".
+
+        Raises:
+            ValueError: If the network has random weights, or the likelihood has an unknown
+                parameter.
+        """
         return cls(model, conversion.model_contents(model, data, kwargs))
 
     def __repr__(self) -> str:
@@ -121,12 +222,20 @@ class Posterior:
 
     @property
     def method(self) -> str:
-        """How it was made, such as "variational", "mcmc", "laplace" or "ensemble"."""
+        """The kind of inference that made this posterior.
+
+        It is "variational", "mcmc", "samples", "laplace", "ensemble", "swag", "pbp", "point" or
+        "mixture".
+        """
         return self._contents.method
 
     @property
     def temperature(self) -> float:
-        """What `evaluation.temperature_scaled` has applied; without it, 1."""
+        """The temperature that `evaluation.temperature_scaled` has applied, or else 1.
+
+        Reading it raises a `ValueError` if the posterior's targets or components have different
+        temperatures.
+        """
         first, *others = self._temperatures()
         if others:
             raise ValueError(f"Its parts have different temperatures: {[first, *others]}.")
@@ -134,12 +243,12 @@ class Posterior:
 
     @property
     def mean(self) -> dict[str, Tensor]:
-        """The mean of each latent site."""
+        """A dict from the name of each latent site to its posterior mean, in the site's shape."""
         return self._moments[0]
 
     @property
     def stddev(self) -> dict[str, Tensor]:
-        """The standard deviation of each latent site."""
+        """A dict from the name of each latent site to its posterior standard deviation."""
         return self._moments[1]
 
     @cached_property
@@ -148,9 +257,18 @@ class Posterior:
         return only_sites(means), only_sites(deviations)
 
     def sample(self, n: int, *, seed: int | None = None) -> dict[str, Tensor]:
-        """`n` draws of each site.
+        """Draw values of the latent sites, such as the network's weights.
 
-        Stored draws are taken evenly, from a random start, and repeat if they are fewer.
+        Stored draws are taken at even spacing from a random start. They repeat if there are fewer
+        than `n`.
+
+        Args:
+            n: The number of draws.
+            seed: A non-negative integer that makes the result repeatable. With None, the default,
+                torch's global generator is used.
+
+        Returns:
+            A dict from the name of each latent site to a tensor of shape (n, ...).
         """
         with seeded(seed):
             return _joined(self._source.random_blocks(checks.count("n", n)))
@@ -166,24 +284,48 @@ class Posterior:
         compile: CompileMode = "auto",
         **kwargs: Any,
     ) -> Prediction:
-        """The predictive distribution of the target, or of any other `site`.
+        """Predict the target at new inputs, with its uncertainty.
 
-        It is safe to call from several threads, and carries gradients if an input requires them.
+        The draws are made and run in chunks, so memory grows with draws × rows × outputs and not
+        with draws × weights. Several threads may call this method at once. If an input requires
+        gradients, the prediction carries them.
 
         Args:
-            *inputs: The model's arguments, without the targets, or one `DataLoader`.
-            num_samples: How many draws to use: by default all that are stored, or 500 from a
-                distribution. Stored draws are repeated up to 500 if sites are drawn afresh.
-            site: A target, a deterministic site, or a latent site that is summed out or drawn
-                afresh. By default, the one target that is not observed.
+            *inputs: The model's arguments without the targets, or one `DataLoader`.
+            num_samples: How many draws to use. The default is all the stored draws, or 500 from a
+                distribution. No more are used than are stored, unless some sites are drawn afresh:
+                stored draws are then repeated, by default until there are at least 500.
+            site: The name of the site to predict. It may be a target, a deterministic site, or a
+                latent site that is summed out or drawn afresh. The default is the one target that
+                is not observed.
             resample: Glob patterns for latent sites to draw afresh from their prior, such as the
-                effects of new groups, or a latent variable of each new row.
-            chunk_size: How many draws run at once. By default, as many as keep an activation
+                effects of new groups or a latent variable of each new row. By default there are
+                none.
+            chunk_size: How many draws run at once. The default is as many as keep an activation
                 within a few megabytes.
-            seed: Repeats the result.
-            compile: "auto" answers repeated requests from a recorded graph, and never waits for a
-                compiler. `True` builds native code at once, and `False` always runs Pyro.
+            seed: A non-negative integer that makes the result repeatable. With None, the default,
+                torch's global generator is used.
+            compile: "auto", the default, answers repeated requests from a recording of the model's
+                tensor operations, and never waits for a compiler. True builds native code at once,
+                and False always runs Pyro.
             **kwargs: The model's keyword arguments.
+
+        Returns:
+            The predictive distribution of every row, as a `Prediction`.
+
+        Raises:
+            ValueError: If an input is not finite, if a latent site has no draws and is not named in
+                `resample`, or if `site` is unknown or is needed to choose among several targets.
+            MemoryError: If the result would take more than a third of the free memory.
+
+        Examples:
+            >>> import torch, pyrobnn
+            >>> x, y = torch.randn(40, 3), torch.randn(40)
+            >>> ensemble = pyrobnn.Ensemble(pyrobnn.BNN(torch.nn.Linear(3, 1)), 4)
+            >>> posterior = ensemble.fit(x[:20], y[:20], num_steps=10, progress=False)
+            >>> prediction = posterior.predict(x[20:25])
+            >>> prediction.mean.shape, prediction.means.shape
+            (torch.Size([5]), torch.Size([4, 5]))
         """
         (resample,), kwargs = yielding(self.model, kwargs, resample=resample)
         request = Request.of(num_samples, site, resample, chunk_size)
@@ -231,22 +373,42 @@ class Posterior:
         site: str | None = None,
         resample: Any = (),
     ) -> nn.Module:
-        """A plain torch module that holds fixed draws, and needs neither Pyro nor this library.
+        """Convert the posterior to a plain torch module, for serving without Pyro or pyrobnn.
 
-        Its `forward` takes the model's input tensors, with any number of rows. It returns a dict
-        with the `mean`, `variance`, `epistemic` and `means` of a `Prediction`, and for classes its
-        `probs`. It is differentiable in its inputs, and passes `torch.export` and ONNX.
+        The module holds a fixed set of draws. It is differentiable in its inputs, and can be
+        exported with `torch.export` or to ONNX.
 
         Args:
-            num_samples: How many draws it holds: by default all that are stored, or 500.
-            seed: It then holds the draws that `predict` takes with the same seed.
-            example: An input, or a tuple of the model's arguments without the targets. By default
-                the inputs have the shapes and types that they had in training.
-            site: As in `predict`.
-            resample: As in `predict`. These sites are drawn anew in each call of the module.
+            num_samples: How many draws the module holds. The default is all the stored draws, or
+                500 from a distribution.
+            seed: With a seed, the module holds the draws that `predict` takes with that seed. With
+                None, the default, they are chosen at random.
+            example: An example input, or a tuple of the model's arguments without the targets. By
+                default the inputs have the shapes and types that they had in training. If those are
+                not known, the module takes them from its first call.
+            site: The name of the site to predict. The default is the one target that is not
+                observed.
+            resample: Glob patterns for latent sites that each call of the module draws afresh from
+                their prior. By default there are none.
+
+        Returns:
+            A module whose `forward` takes the model's input tensors, with any number of rows. It
+            returns a dict of `mean`, `variance` and `epistemic`, each (rows, ...), and `means`,
+            which is (draws, rows, ...). For classes it also returns `probs`, which is
+            (rows, classes). They have the same meanings as in a `Prediction`.
 
         Raises:
-            ValueError: If the model branches on the value of a tensor.
+            ValueError: If the model cannot be recorded, as when it branches on the value of a
+                tensor.
+            MemoryError: If running all the draws at once would not fit in memory.
+
+        Examples:
+            >>> import torch, pyrobnn
+            >>> x, y = torch.randn(40, 3), torch.randn(40)
+            >>> ensemble = pyrobnn.Ensemble(pyrobnn.BNN(torch.nn.Linear(3, 1)), 4)
+            >>> posterior = ensemble.fit(x[:20], y[:20], num_steps=10, progress=False)
+            >>> list(posterior.as_module(seed=0)(x[:5]))
+            ['mean', 'variance', 'epistemic', 'means']
         """
         request = Request.of(num_samples, site, resample)
         return module.FixedDraws(self, request, pieces.common_seed(seed)).module_like(example)
@@ -259,11 +421,28 @@ class Posterior:
         seed: int | None = None,
         **kwargs: Any,
     ) -> dict[str, Tensor]:
-        """For each observed site, the unscaled log-likelihood with shape (draws, rows).
+        """Compute the log-likelihood of each row under each draw.
 
-        A masked observation counts as zero. A `pyro.factor` of the rows is added to their observed
-        site or, if they have several, stands beside them. The arguments are as in `predict`, with
-        the targets among `data`.
+        The terms are not scaled. A masked observation counts as zero. A `pyro.factor` with a term
+        for each row is added to the observed site of those rows. If the rows have several observed
+        sites, the factor has an entry of its own.
+
+        Args:
+            *data: The model's arguments, targets included, or one `DataLoader`.
+            num_samples: How many draws to use. The default is all the stored draws, or 500 from a
+                distribution.
+            resample: Glob patterns for latent sites to draw afresh from their prior, such as the
+                effects of new groups. By default there are none.
+            seed: A non-negative integer that makes the result repeatable. With None, the default,
+                torch's global generator is used.
+            **kwargs: The model's keyword arguments.
+
+        Returns:
+            A dict from the name of each observed site to a tensor of shape (draws, rows).
+
+        Raises:
+            ValueError: If the targets are missing.
+            MemoryError: If the result would take more than a third of the free memory.
         """
         (resample,), kwargs = yielding(self.model, kwargs, resample=resample)
         redraw = Redraw(patterns_of(resample))
@@ -298,23 +477,37 @@ class Posterior:
         seed: int | None = None,
         **kwargs: Any,
     ) -> Any:
-        """An `InferenceData` under ArviZ 0.23, or a `DataTree` under 1.x, ready for `az.loo`.
+        """Export to ArviZ, for trace plots, leave-one-out estimates and predictive checks.
 
         Args:
-            *data: The model's arguments, targets included, or one `DataLoader`: the training data.
-            num_samples: How many draws to export: by default all that are stored, or 1,000 from a
-                distribution, as one chain.
-            num_prior_samples: How many draws the prior groups hold.
-            weights: `False` leaves out the latent sites and keeps the networks' outputs, which is
-                enough for LOO.
-            coords: A dict from the name of a dimension to its labels, masked rows included.
-            dims: A dict from the name of a variable to the names of its axes.
-            predictions: For the group `predictions`, new inputs, or a tuple of the model's
-                arguments; any others keep their values, unless they hold the training rows.
-                Or finished ones: a `Prediction`, or a dict from target to its draws.
-            resample: As in `predict`, for those new inputs.
-            seed: Repeats the result.
+            *data: The training data: the model's arguments, targets included, or one `DataLoader`.
+            num_samples: How many draws to export. The default is all the stored draws, or 1,000
+                from a distribution, as one chain.
+            num_prior_samples: How many draws the groups `prior` and `prior_predictive` hold. The
+                default is 200, and 0 leaves these groups out.
+            weights: Whether to export the latent sites. The default is True. False keeps the
+                networks' outputs and the log-likelihood, which are enough for `az.loo`.
+            coords: A dict from the name of a dimension to its labels, masked rows included. By
+                default the entries are numbered.
+            dims: A dict from the name of a variable to a list of names for its axes, without chain
+                and draw. By default the names come from the model's plates.
+            predictions: What the group `predictions` holds; by default there is no such group. Give
+                new inputs, a `DataLoader`, or a tuple of the model's leading arguments. The other
+                arguments keep their values, unless they hold the training rows. You may also give a
+                finished `Prediction`, or a dict from the name of a target to its draws.
+            resample: Glob patterns for latent sites to draw afresh from their prior at the new
+                inputs of `predictions`. By default there are none.
+            seed: A non-negative integer that makes the result repeatable. With None, the default,
+                torch's global generator is used.
             **kwargs: The model's keyword arguments.
+
+        Returns:
+            An `InferenceData` under ArviZ 0.23, or a `DataTree` under ArviZ 1.x.
+
+        Raises:
+            ValueError: If the weights' draws would take more than 2 GiB, if `dims` or `coords` do
+                not match the variables, or if `resample` is given without new inputs.
+            MemoryError: If the result would take more than a third of the free memory.
         """
         (coords, dims, predictions, resample), kwargs = yielding(
             self.model, kwargs, coords=coords, dims=dims, predictions=predictions, resample=resample
@@ -340,13 +533,22 @@ class Posterior:
     def diagnose(
         self, *data: Any, num_samples: int | None = None, seed: int | None = None, **kwargs: Any
     ) -> Diagnosis:
-        """A short report on the training data: what looks wrong, and what to try. Print it.
+        """Check the fit on its training data, and report what looks wrong and what to try.
 
         Args:
-            *data: The model's arguments, targets included, or one `DataLoader`.
-            num_samples: How many draws to use: by default all that are stored, or 1,000.
-            seed: Repeats the result.
+            *data: The training data: the model's arguments, targets included, or one `DataLoader`.
+            num_samples: How many draws to use. The default is all the stored draws, or 1,000 from a
+                distribution.
+            seed: A non-negative integer that makes the result repeatable. With None, the default,
+                torch's global generator is used.
             **kwargs: The model's keyword arguments.
+
+        Returns:
+            A `Diagnosis`. Print it to read the report.
+
+        Raises:
+            ValueError: If the targets are missing.
+            MemoryError: If the log-likelihoods would take more than a third of the free memory.
         """
 
         def evidence(piece: pieces.Piece, seed: int | None) -> Evidence:
@@ -360,7 +562,18 @@ class Posterior:
         )
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write a safetensors file, atomically, for `pyrobnn.load`."""
+        """Save the posterior as a safetensors file, which `pyrobnn.load` reads.
+
+        The file holds the draws or their distribution, the sampler's statistics and the model's
+        parameters and buffers. It holds no code, training data or pickle. The write is atomic, so a
+        reader sees either the old file or the whole new one.
+
+        Args:
+            path: The file to write. An existing file is replaced.
+
+        Raises:
+            OSError: If the folder does not exist, or the file cannot be written.
+        """
         storage.write(path, self._described())
 
     def _described(self) -> storage.Described:

@@ -1,4 +1,4 @@
-"""The predictive distribution: a mixture over posterior draws."""
+"""The predictive distribution, which is a mixture over the posterior's draws."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -47,12 +47,34 @@ class _Block(NamedTuple):
 
 
 class Prediction:
-    """The mixture of the target's distributions over draws, never collapsed to one Gaussian.
+    """The predictive distribution of some rows, as `Posterior.predict` returns it.
 
-    Results have shape (rows,) for one output and (rows, K) for several. For classes, `probs` is
-    (rows, classes), and `epistemic` and `aleatoric` split `entropy` instead of `variance`.
+    Each posterior draw gives one distribution of the target, and the prediction is the mixture of
+    them all. It is never reduced to a single Gaussian, so intervals and densities reflect any skew
+    or several modes.
 
-    `draws` is a distribution with batch shape (draws, rows, ...), or a list with one for each draw.
+    Results have shape (rows,) for one output and (rows, K) for K outputs. For a numeric target,
+    `epistemic` and `aleatoric` add up to `variance`. For classes, which means a categorical or
+    Bernoulli target, they add up to `entropy`.
+
+    Args:
+        draws: A torch distribution with batch shape (draws, rows, ...), or a list with one
+            distribution for each draw.
+        row_axis: The axis of the target that counts the rows. The default is 0.
+
+    Attributes:
+        means: Each draw's mean, with shape (draws, rows, ...). For classes, its probabilities.
+        num_samples: The number of draws.
+
+    Examples:
+        >>> import torch, pyrobnn
+        >>> x, y = torch.randn(40, 3), torch.randn(40)
+        >>> ensemble = pyrobnn.Ensemble(pyrobnn.BNN(torch.nn.Linear(3, 1)), 4)
+        >>> posterior = ensemble.fit(x[:20], y[:20], num_steps=10, progress=False)
+        >>> prediction = posterior.predict(x[20:])
+        >>> lower, upper = prediction.interval(0.9)
+        >>> bool(((lower < prediction.mean) & (prediction.mean < upper)).all())
+        True
     """
 
     def __init__(self, draws: td.Distribution | Sequence[td.Distribution], *, row_axis: int = 0):
@@ -76,7 +98,20 @@ class Prediction:
 
     @classmethod
     def mixture(cls, predictions: Sequence["Prediction"], weights: Any = None) -> "Prediction":
-        """The mixture of `predictions` of the same rows, with equal or given `weights`."""
+        """Mix finished predictions of the same rows.
+
+        Args:
+            predictions: A list of predictions of the same shape. They must all be of real numbers,
+                all of counts, or all of the same classes.
+            weights: One non-negative number for each prediction. They are scaled to sum to 1. By
+                default they are equal.
+
+        Returns:
+            A prediction that holds the draws of all those with a positive weight.
+
+        Raises:
+            ValueError: If the predictions differ in shape or kind, or the weights are not valid.
+        """
         first = predictions[0]
         for other in predictions:
             first._require_alike(other)
@@ -131,7 +166,10 @@ class Prediction:
 
     @property
     def weights(self) -> Tensor:
-        """Each draw's share, in float64. They are equal, except in a mixture."""
+        """The weight of each draw, with shape (draws,), in float64.
+
+        The weights sum to 1. They are equal unless the prediction comes from a mixture.
+        """
         if self._weights is None:
             return torch.full((self.num_samples,), 1 / self.num_samples, dtype=torch.float64)
         return self._weights.clone()
@@ -142,39 +180,53 @@ class Prediction:
 
     @property
     def is_classification(self) -> bool:
+        """Whether the target is categorical or Bernoulli."""
         return isinstance(self._example, families.CLASSES)
 
     @property
     def is_discrete(self) -> bool:
+        """Whether the target takes discrete values, as classes and counts do."""
         return bool(self._example.support.is_discrete)
 
     @cached_property
     def means(self) -> Tensor:
-        """Each draw's mean, with shape (draws, rows, ...); for classes, its probabilities."""
+        """Each draw's mean, with shape (draws, rows, ...). For classes, its probabilities."""
         if isinstance(self._example, td.Categorical):
             return self._draw_probs
         return self._moment("mean", attrgetter("mean"))
 
     @property
     def mean(self) -> Tensor:
-        """Of the mixture; for classes, the probabilities."""
+        """The predictive mean, with shape (rows, ...).
+
+        For a categorical target it is the probability of each class, and for a Bernoulli target the
+        probability of a 1.
+        """
         return self._average(self.means)
 
     @property
     def variance(self) -> Tensor:
-        """Of the mixture, noise included."""
+        """The predictive variance, noise included, in the shape of `mean`.
+
+        For classes it is p (1 - p), the variance of the indicator of a class with probability p.
+        """
         if self.is_classification:
             return self.mean * (1 - self.mean)
         return self.epistemic + self.aleatoric
 
     @property
     def stddev(self) -> Tensor:
-        """The root of `variance`."""
+        """The predictive standard deviation, which is the square root of `variance`."""
         return self.variance.sqrt()
 
     @property
     def epistemic(self) -> Tensor:
-        """The variance of the mean, across draws; for classes, the mutual information in nats."""
+        """The uncertainty that comes from not knowing the weights, with shape (rows, ...).
+
+        For a numeric target it is the variance of the draws' means. An evidential likelihood adds
+        its own variance of the mean. For classes it is the mutual information between the label and
+        the weights, in nats, with one number for each label.
+        """
         if self.is_classification:
             return (self.entropy - self.aleatoric).clamp(min=0)
         spread = (self.means - self.mean).square()
@@ -184,7 +236,11 @@ class Prediction:
 
     @property
     def aleatoric(self) -> Tensor:
-        """The mean of the draws' noise variances; for classes, the mean of their entropies."""
+        """The uncertainty that comes from noise in the target, in the shape of `epistemic`.
+
+        For a numeric target it is the mean of the draws' noise variances. For classes it is the
+        mean of the draws' entropies, in nats.
+        """
         if self.is_classification:
             return self._average(torch.special.entr(self._draw_probs).sum(-1))
         return self._average(self._noise_variances())
@@ -195,17 +251,31 @@ class Prediction:
 
     @property
     def probs(self) -> Tensor:
-        """Class probabilities, averaged over draws. A Bernoulli target has two classes."""
+        """The class probabilities, averaged over the draws, with shape (rows, ..., classes).
+
+        A Bernoulli target has two classes. For a numeric target, this raises an `AttributeError`.
+        """
         return self._average(self._draw_probs)
 
     @property
     def entropy(self) -> Tensor:
-        """The entropy of `probs`, in nats."""
+        """The entropy of `probs` in nats, with one number for each label. For classes only."""
         total: Tensor = torch.special.entr(self.probs).sum(-1)
         return total
 
     def log_prob(self, y: Any) -> Tensor:
-        """The log of the mixture's density at each row of `y`, jointly over its outputs."""
+        """Compute the log predictive density of each row's target, jointly over its outputs.
+
+        Args:
+            y: The targets, in the shape in which the model observes them. To leave some out, use
+                `subset`. Soft and censored targets are scored by `Posterior.log_likelihood`.
+
+        Returns:
+            A tensor of shape (rows,). For a discrete target it holds log probabilities.
+
+        Raises:
+            ValueError: If `y` has the wrong shape or an impossible value.
+        """
         terms = self._draw_log_probs(y)
         if self._weights is None:
             return terms.logsumexp(0) - math.log(self.num_samples)
@@ -217,15 +287,37 @@ class Prediction:
         return torch.cat([sum_within_rows(part, self._row_axis, 1) for part in terms])
 
     def sample(self, *, seed: int | None = None) -> Tensor:
-        """One value of the targets from each draw, noise included: (draws, rows, ...).
+        """Simulate one value of the targets from each draw, noise included.
 
-        In a mixture the draws are chosen by weight, so these values count equally there too.
+        In a mixture the draws are chosen according to their weights, so the simulated values always
+        count equally.
+
+        Args:
+            seed: A non-negative integer that makes the result repeatable. With None, the default,
+                torch's global generator is used.
+
+        Returns:
+            A tensor of shape (draws, rows, ...).
         """
         with seeded(seed):
             return self._tidy(self._sample(self.num_samples))
 
     def interval(self, mass: float = 0.9) -> tuple[Tensor, Tensor]:
-        """The central interval that holds `mass` of the mixture, as (lower, upper)."""
+        """Compute the central predictive interval of each row and output.
+
+        The ends are quantiles, so the interval includes the noise and need not be symmetric about
+        the mean. It carries no gradient.
+
+        Args:
+            mass: The probability that the interval holds, strictly between 0 and 1. The default is
+                0.9, which gives the 5% and 95% quantiles.
+
+        Returns:
+            The tensors (lower, upper), each of shape (rows, ...).
+
+        Raises:
+            ValueError: If the target is a class, or `mass` is out of range.
+        """
         tail = (1 - checks.fraction("mass", mass)) / 2
         lower, upper = self._quickly(tail, (1, -1)) or map(self.quantile, (tail, 1 - tail))
         return lower, upper
@@ -250,10 +342,19 @@ class Prediction:
 
     @torch.no_grad()
     def quantile(self, level: float) -> Tensor:
-        """The least value at which the mixture's CDF reaches `level`.
+        """Compute a predictive quantile: the smallest value at which the CDF reaches `level`.
 
-        Exact for the built-in likelihoods, and for real-valued families with a CDF.
-        For others it is read from a fixed set of 4,000 samples. It carries no gradient.
+        It is exact for the built-in likelihoods, and for real-valued distributions that have a CDF.
+        For others it is estimated from a fixed set of 4,000 samples. It carries no gradient.
+
+        Args:
+            level: A probability strictly between 0 and 1, such as 0.5 for the median.
+
+        Returns:
+            A tensor of shape (rows, ...).
+
+        Raises:
+            ValueError: If the target is a class, or `level` is out of range.
         """
         checks.fraction("level", level)
         self._require_ordered()
@@ -269,14 +370,39 @@ class Prediction:
         return self._tidy(quantile[None])[0]
 
     def cdf(self, y: Any) -> Tensor:
-        """P(Y <= y) under the mixture, for each row and output; exact where `quantile` is."""
+        """Compute the probability that the target is at most `y`, for each row and output.
+
+        It is exact for the built-in likelihoods, and for real-valued distributions that have a CDF.
+        For others it is estimated from a fixed set of 4,000 samples.
+
+        Args:
+            y: The thresholds, in the shape of the targets.
+
+        Returns:
+            A tensor of shape (rows, ...).
+
+        Raises:
+            ValueError: If the target is a class, or `y` has the wrong shape or is not finite.
+        """
         self._require_ordered()
         value = self._as_numbers(y)
         below = self._cdf(value) if self._has_cdf else precise(self._samples <= value).mean(0)
         return self._tidy(below[None])[0].to(value)
 
     def rescale(self, loc: Any, scale: Any) -> "Prediction":
-        """The prediction of `loc + scale * y`, which undoes a standardisation of the targets."""
+        """Predict `loc + scale * y`, which undoes a standardisation of the targets `y`.
+
+        Args:
+            loc: The shift, as one number or one for each output.
+            scale: The positive factor, as one number or one for each output.
+
+        Returns:
+            A new prediction, in the new units.
+
+        Raises:
+            ValueError: If the target's distribution has no location and scale, as for classes and
+                counts, or if `loc` or `scale` has a wrong shape or value.
+        """
         like = self._format
         loc, scale = (
             data.as_tensor(v, "loc and scale").to(like.device, like.dtype) for v in (loc, scale)
@@ -295,16 +421,36 @@ class Prediction:
         return self._changed(lambda draws: families.rescaled(draws, loc, scale))
 
     def tempered(self, temperature: float) -> "Prediction":
-        """Each draw with its logits divided by `temperature`, or its variance multiplied by it."""
+        """Make the prediction less confident, or more confident, by temperature scaling.
+
+        For classes, each draw's logits are divided by the temperature. For a numeric target, each
+        draw's variance is multiplied by it.
+
+        Args:
+            temperature: A positive number. Above 1, the prediction becomes less confident.
+
+        Returns:
+            A new prediction.
+
+        Raises:
+            ValueError: If the temperature is not positive, or the target's distribution has neither
+                logits nor a location and a scale, as for counts.
+        """
         temperature = checks.positive("temperature", temperature)
         return self._changed(lambda draws: families.tempered(draws, temperature))
 
     def subset(self, mask: Any) -> "Prediction":
-        """The prediction of some rows or entries, such as those that have a label.
+        """Select some rows or entries, such as those whose target is not missing.
 
         Args:
-            mask: Booleans, one for each row or for each entry of the target. Each chosen entry
-                becomes a row, in the order of `y[mask]`.
+            mask: Booleans, one for each row or one for each entry of the target.
+
+        Returns:
+            The prediction of `y[mask]`, where `y` is the target. Each chosen entry becomes a row.
+
+        Raises:
+            ValueError: If `mask` is not boolean or has the wrong shape, or the rows are not the
+                target's first axis.
         """
         chosen = data.as_tensor(mask, "mask").to(self._format.device)
         batch = self._target_shape[: len(self._target_shape) - len(self._example.event_shape)]

@@ -25,7 +25,35 @@ def prior_predictive(
     seed: int | None = None,
     **kwargs: Any,
 ) -> Prediction:
-    """What the model predicts before it sees data, at `site` or else at its last sample site."""
+    """Predict with draws from the prior, to see what the model assumes before it has seen data.
+
+    Use it to check a prior before a fit. The predictions should cover the plausible values of the
+    target without being vastly wider.
+
+    Args:
+        model: A `BNN`, or any Pyro model.
+        *inputs: The model's arguments. The targets are not needed.
+        num_samples: How many draws to take from the prior. The default is 200.
+        site: The name of the sample site or deterministic site to predict. The default is the
+            target of a `BNN`. In another model it is the last sample site, if no site is observed.
+        seed: A non-negative integer that makes the result repeatable. With None, the default,
+            torch's global generator is used.
+        **kwargs: The model's keyword arguments.
+
+    Returns:
+        The prior predictive distribution of every row, as a `Prediction`.
+
+    Raises:
+        ValueError: If a prior is improper and so cannot be sampled, or if `site` is unknown or is
+            needed to choose among several targets.
+
+    Examples:
+        >>> import torch, pyrobnn
+        >>> model = pyrobnn.BNN(torch.nn.Linear(3, 1))
+        >>> prediction = pyrobnn.prior_predictive(model, torch.randn(5, 3), num_samples=20)
+        >>> prediction.means.shape
+        torch.Size([20, 5])
+    """
     count = checks.count("num_samples", num_samples)
     call = prepare(model, Call.padded(model, inputs, kwargs))
     with forked_random_state():

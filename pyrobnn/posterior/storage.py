@@ -1,4 +1,4 @@
-"""Posterior files: safetensors, with a JSON header. The format is in docs/reference/file-formats.md."""
+"""Posterior files, which are safetensors files with a JSON header."""
 
 import json
 import os

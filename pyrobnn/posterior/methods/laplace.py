@@ -114,18 +114,37 @@ class _AtMode(Messenger):
 
 
 class LaplacePosterior(Posterior):
-    """What `Laplace.fit` returns, and `load` makes of its file."""
+    """The `Posterior` that `Laplace.fit` returns, which adds `log_evidence` and `output_moments`.
+
+    `pyrobnn.load` restores both.
+    """
 
     @property
     def log_evidence(self) -> float:
-        """The estimate of log p(targets | inputs), for the whole training set."""
+        """The Laplace estimate of log p(targets | inputs), for the whole training set.
+
+        It counts one mode. Compare it only between fits of the same targets with the same kind of
+        curvature.
+        """
         return float(self._contents.settings["log_evidence"])
 
     @exclusive
     def output_moments(self, *inputs: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
-        """The linearised network's exact mean (rows, K) and covariance (rows, K, K).
+        """Compute the exact mean and covariance of the linearised network's outputs.
 
-        `inputs` are as in `predict`, and like it this carries gradients if they require them.
+        This takes the whole Jacobian of each row, so it suits small networks and last layers. If an
+        input requires gradients, the results carry them.
+
+        Args:
+            *inputs: The model's arguments without the targets, or one `DataLoader`.
+            **kwargs: The model's keyword arguments.
+
+        Returns:
+            The mean, with shape (rows, K) for K outputs, and the covariance, with shape
+            (rows, K, K).
+
+        Raises:
+            ValueError: If the model does not run exactly one network.
         """
         parts = pieces.of(self, inputs, kwargs, Request(), 0, "unused")
         has_grad = torch.is_grad_enabled()
