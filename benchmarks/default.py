@@ -4,7 +4,6 @@ Name methods or data sets to run only those. With --develop, only splits 0 and 1
 """
 
 import sys
-import time
 import warnings
 from collections.abc import Callable
 from functools import partial
@@ -93,7 +92,6 @@ METHODS: dict[str, Callable[..., Answers]] = {
 def measure(method: str, name: str, split: int) -> dict[str, Any]:
     data = load(f"uci/{name}.npz")
     x, y, train, test = data["x"], data["y"], data["train_index"][split], data["test_index"][split]
-    start = time.perf_counter()
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", UserWarning)
         answers = METHODS[method](x[train], y[train], x[test], y[test])
@@ -103,7 +101,6 @@ def measure(method: str, name: str, split: int) -> dict[str, Any]:
         "of_grades": np.mean(of_grades or np.nan),
         "rmse": np.sqrt(np.mean((mean - y[test]) ** 2)),
         "coverage": np.mean((lower <= y[test]) & (y[test] <= upper)),
-        "seconds": time.perf_counter() - start,
         "warnings": sorted({str(warning.message) for warning in caught}),
     }
 
@@ -123,7 +120,7 @@ if __name__ == "__main__":
     methods = [method for method in METHODS if method in sys.argv] or list(METHODS)
     names = [name for name in BEST_PUBLISHED if name in sys.argv] or list(BEST_PUBLISHED)
     for method in methods:
-        header(method, "Log-likelihood", "RMSE", "Inside 90%", "Seconds", "VMG", "Best published")
+        header(method, "Log-likelihood", "RMSE", "Inside 90%", "VMG", "Best published")
         for name in names:
             if found := runs(method, name, "--develop" in sys.argv):
                 column = {key: [run[key] for run in found] for key in found[0]}
@@ -132,7 +129,6 @@ if __name__ == "__main__":
                     with_error(column["log_likelihood"]),
                     with_error(column["rmse"], {"kin8nm": 4, "naval": 5}.get(name, 2)),
                     f"{np.mean(column['coverage']):.1%}",
-                    f"{np.mean(column['seconds']):.0f}",
                     PUBLISHED_VMG[name][2],
                     BEST_PUBLISHED[name],
                 )

@@ -4,7 +4,6 @@ Name methods or tables to run only those. Each fit has one core, and two run at 
 """
 
 import sys
-import time
 import warnings
 from functools import partial
 from typing import Any
@@ -60,21 +59,20 @@ def measure(method: str, name: str, fold: int) -> dict[str, float]:
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
     (x, y, new, truth), is_label = split(name, fold), has_labels(name)
-    start, quantiles = time.perf_counter(), None
+    quantiles = None
     if method == "pyrobnn":
         fitted: Any = (BNNClassifier if is_label else BNNRegressor)(random_state=0).fit(x, y)
         answer = fitted.predict_proba(new) if is_label else fitted.predict(new)
     else:
         answer = PEERS[method](x, y, new, is_label)
-    found = {"seconds": time.perf_counter() - start}
     if is_label:
-        return found | {"loss": log_loss(truth, answer, labels=np.unique(y))}
+        return {"loss": log_loss(truth, answer, labels=np.unique(y))}
     if method == "pyrobnn":
         quantiles = fitted.predict_quantiles(new, LEVELS)
     elif method == "NGBoost":
         answer, scale = answer
         quantiles = stats.norm.ppf(LEVELS, answer[:, None], scale[:, None])
-    found |= {} if quantiles is None else {"crps": crps(quantiles, truth)}
+    found = {} if quantiles is None else {"crps": crps(quantiles, truth)}
     return found | {"loss": root_mean_squared_error(truth, answer)}
 
 
@@ -104,7 +102,6 @@ def report(found: pd.DataFrame, names: list[str]) -> None:
     is_developed = ratios.index.isin(DEVELOPED)
     for label, part in ("all", ...), ("developed", is_developed), ("others", ~is_developed):
         row(label, *(f"{mean:.3f}" for mean in stats.gmean(ratios[shown].to_numpy()[part])))
-    row("seconds, summed", *found.seconds.unstack(0)[shown].sum().round().astype(int))
     header("CRPS", "pyrobnn", "NGBoost", "Ratio")
     for name, own in found.crps.unstack(0)[["pyrobnn", "NGBoost"]].dropna().iterrows():
         row(name, *(f"{score:.4g}" for score in own), f"{own.pyrobnn / own.NGBoost:.3f}")

@@ -20,6 +20,7 @@ from pyrobnn.core.calls import Call
 from pyrobnn.core.devices import precise
 from pyrobnn.core.randomness import seeded
 from pyrobnn.engine.program import CompileMode, check_mode
+from pyrobnn.errors import warn
 from pyrobnn.estimators import columns, effects, files, networks
 from pyrobnn.estimators.networks import Network
 from pyrobnn.estimators.recipes import CONTINUABLE, SAMPLERS, Method, Recipe
@@ -33,6 +34,7 @@ from pyrobnn.posterior.module import FixedDraws, summaries
 
 _MOST_RESULTS = 2**23  # numbers, in one prediction
 _DIGITS_TO_SORT = 5
+_STRAY_SHARE, _STRAY_ROWS, _ROUNDING = 0.03, 4, 1e-5  # a new sample strays this much by chance
 _EFFORT_TO_GO_ON = 0.5  # as a share of a first fit's
 
 
@@ -51,12 +53,13 @@ class BNNEstimator(BaseEstimator, ABC):
     verbose: bool
     posterior_: Posterior
     _encoder: columns.Encoder
-    _first_rows: int  # how many the encoder learned from
     # These defaults are for earlier pickles.
     compile: CompileMode = "auto"
     warm_start: bool = False
     _dtype = torch.float32  # of the model while it is fitted
     _rows: Rows | None = None  # for `partial_fit`
+    _first_rows = 0  # how many the encoder learned from, if that is known
+    _target_names: list[str] | None = None
     _pickles_rows = False
     _promised: Targets | None = None  # the classes that `partial_fit` was told of
 
@@ -74,6 +77,8 @@ class BNNEstimator(BaseEstimator, ABC):
         with self._all_or_nothing() as own:
             rows = own._read(X, y, sample_weight, goes_on)
             own._promised = None
+            if goes_on and (cause := own._outgrown(rows)):
+                warn(f"{cause}, which warm_start keeps. Fit without it, to learn them too.")
             own._fit(rows, None if goes_on else own._new_encoder(rows))
             own._pickles_rows = False
         return self
@@ -197,6 +202,9 @@ class BNNEstimator(BaseEstimator, ABC):
             self._encoder.check_order(table)
             if len(rows.targets) != (known := self._num_targets()):
                 raise ValueError(f"y has {len(rows.targets)} target(s), and had {known} before.")
+            names, usual = [name for name, _ in rows.targets], self._target_names or []
+            if names != usual and sorted(names) == sorted(usual):
+                raise ValueError(f"The targets must be ordered as in fit, {usual}; got {names}.")
         return rows
 
     def _add(self, X: Any, y: Any, sample_weight: Any) -> None:
@@ -215,17 +223,31 @@ class BNNEstimator(BaseEstimator, ABC):
             and self.method in CONTINUABLE
             and len(rows.table) < 2 * self._first_rows
             and self._encoder.reads_like(encoder)
-            and self._knows_targets(rows.targets)
+            and self._knows_targets(rows)
+            and not self._outgrown(rows)
         )
         self._fit(rows, None if goes_on else encoder)
         self._pickles_rows = True
+
+    def _outgrown(self, rows: Rows) -> str | None:
+        """What lies beyond the reach of the last fit's model."""
+        net = self.posterior_.model.net.module  # type: ignore[attr-defined]
+        if not isinstance(net, TableNetwork) or not net.ends.numel():
+            return None
+        least, most = net.ends.cpu().numpy()
+        numbers = self._encoder(rows.table)[:, : len(least)]
+        outside = (np.abs(numbers - numbers.clip(least, most)) > _ROUNDING).sum(0)
+        if outside.max() <= max(_STRAY_SHARE * len(numbers), _STRAY_ROWS):
+            return None
+        name = self._encoder.names[self._encoder.features.places[outside.argmax()]]
+        return f"In {outside.max()} rows the column {name!r} is outside its range in the first fit"
 
     @property
     def _is_default(self) -> bool:
         return self.network is None and self.prior is None and self.method == "auto"
 
     def _new_encoder(self, rows: Rows) -> columns.Encoder:
-        return columns.Encoder(rows.table, self._is_default)
+        return columns.Encoder(rows.table, self._is_default, rows.is_original)
 
     def _fit(self, rows: Rows, encoder: columns.Encoder | None) -> None:
         """Without a new `encoder`, it goes on from the last fit."""
@@ -234,7 +256,8 @@ class BNNEstimator(BaseEstimator, ABC):
             effort, start = _EFFORT_TO_GO_ON * effort, self.posterior_
             self._encoder.check(rows.table)
         else:
-            self._learn_targets(rows.targets)
+            self._learn_targets(rows)
+            self._target_names = [name for name, _ in rows.targets]
             self._encoder, self._first_rows = encoder, len(rows.table)
             self.column_kinds_ = dict(zip(encoder.names, encoder.kinds, strict=True))
         observed = self._observed(rows.targets)
@@ -251,7 +274,7 @@ class BNNEstimator(BaseEstimator, ABC):
         self._rows = rows.copied()
 
     @abstractmethod
-    def _learn_targets(self, found: Targets) -> None: ...
+    def _learn_targets(self, rows: Rows) -> None: ...
 
     @abstractmethod
     def _observed(self, found: Targets) -> np.ndarray:
@@ -261,7 +284,7 @@ class BNNEstimator(BaseEstimator, ABC):
     def _num_targets(self) -> int: ...
 
     @abstractmethod
-    def _knows_targets(self, found: Targets) -> bool:
+    def _knows_targets(self, rows: Rows) -> bool:
         """Whether what was learned of the targets still suits these."""
 
     def _weights(self, observed: np.ndarray, weights: np.ndarray) -> np.ndarray:

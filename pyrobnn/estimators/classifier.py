@@ -19,7 +19,7 @@ from pyrobnn.estimators import targets
 from pyrobnn.estimators.base import BNNEstimator
 from pyrobnn.estimators.networks import Network
 from pyrobnn.estimators.recipes import Method
-from pyrobnn.estimators.rows import Targets
+from pyrobnn.estimators.rows import Rows, Targets
 from pyrobnn.models.targets import checked_class_weights
 from pyrobnn.posterior import Prediction
 
@@ -154,10 +154,10 @@ class BNNClassifier(ClassifierMixin, BNNEstimator):
             return probs
         return [probs[:, place, :size] for place, size in enumerate(self._sizes)]
 
-    def _learn_targets(self, found: Targets) -> None:
-        given = found if self._promised is None else self._promised
+    def _learn_targets(self, rows: Rows) -> None:
+        given = rows.targets if self._promised is None else self._promised
         classes = [targets.classes_of(*named) for named in given]
-        self.classes_: Any = classes[0] if len(found) == 1 else classes
+        self.classes_: Any = classes[0] if len(rows.targets) == 1 else classes
         self._sizes = [len(labels) for labels in classes]
 
     @property
@@ -172,8 +172,8 @@ class BNNClassifier(ClassifierMixin, BNNEstimator):
     def _num_targets(self) -> int:
         return len(self._sizes)
 
-    def _knows_targets(self, found: Targets) -> bool:
-        pairs = zip(self._promised or found, self._classes, strict=True)
+    def _knows_targets(self, rows: Rows) -> bool:
+        pairs = zip(self._promised or rows.targets, self._classes, strict=True)
         return all(column.isin(classes).all() for (_, column), classes in pairs)
 
     def _weights(self, observed: np.ndarray, weights: np.ndarray) -> np.ndarray:

@@ -28,6 +28,7 @@ _compressed = scaling.compressed  # earlier pickles name it here
 _MOST_EMBEDDED = 5000  # levels of one column
 _UNREPEATED_SHARE = 0.2  # of the cells of free text
 _NUMERIC_SHARE = 0.9  # of a text column's cells
+_UNSEEN_SHARE = 0.9  # of the cells of a large category, beyond which they were misread
 _MISSING = "<missing>"
 _EPOCH = pd.Timestamp(0, tz="UTC").as_unit("us")
 _NARROWER = "Use fewer rows or columns, or pass categories as they are."
@@ -61,15 +62,19 @@ class Encoder:
     """Learns each column's kind and scale from the training table.
 
     With `for_default`, it also gives what only the default network takes: the topics of free text,
-    and codes for categories with many levels.
+    and codes for categories with many levels. `is_original` marks the rows that are not repeats.
     """
 
     # The defaults are for earlier pickles.
     formats: Mapping[int, Any] = {}  # of the columns whose numbers or dates were text
     topics: Mapping[int, Topics] = {}
 
-    def __init__(self, table: pd.DataFrame, for_default: bool = False) -> None:
-        found = (_learned(name, column, for_default) for name, column in table.items())
+    def __init__(
+        self, table: pd.DataFrame, for_default: bool = False, is_original: Any = ()
+    ) -> None:
+        # Repeats would hide free text and identifiers, but a short table may list frequencies.
+        given = table[is_original] if np.sum(is_original) > MOST_INDICATORS else table
+        found = (_learned(name, column, for_default) for name, column in given.items())
         kinds, formats, cells = zip(*found, strict=True)
         self.names, self.kinds = list(table.columns), list(kinds)
         self.formats = {place: own for place, own in enumerate(formats) if own}
@@ -157,10 +162,13 @@ class Encoder:
                 warn(f"The column {names[place]!r} is empty, though it was never missing in fit.")
         for place, (name, column) in enumerate(() if self.is_numeric else table.items()):
             known = self.known[place]
-            if self.kinds[place] != "category" or len(known) > MOST_INDICATORS:
+            if self.kinds[place] != "category":
                 continue
+            # Among very many categories, new ones are usual.
+            is_large = len(known) > MOST_INDICATORS
+            most = max(_UNSEEN_SHARE * len(table), _FEWEST_MIXED) if is_large else len(table) / 2
             labels = self._cells(place, name, column.dropna())
-            if len(new := [label for label in labels if label not in known]) > len(table) / 2:
+            if len(new := [label for label in labels if label not in known]) > most:
                 examples = list(dict.fromkeys(new))[:5]
                 warn(f"Most rows of the column {name!r} have categories new since fit: {examples}.")
 

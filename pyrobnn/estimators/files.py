@@ -1,4 +1,4 @@
-"""Writing an estimator's file, and the parts that reading it shares. See docs/reference/file-formats.md."""
+"""Writing an estimator's file, and what reading it shares. See docs/reference/file-formats.md."""
 
 import os
 from collections.abc import Mapping
@@ -19,7 +19,7 @@ from pyrobnn.posterior.sources import grouped, ungrouped
 
 FORMAT, FORMAT_VERSION = "pyrobnn.estimator", 1
 FITTED = (
-    *("n_features_in_", "feature_names_in_", "_seed"),
+    *("n_features_in_", "feature_names_in_", "_seed", "_target_names"),
     *("classes_", "_sizes", "y_centre_", "y_spread_", "_floors", "noise_"),
 )
 

@@ -116,6 +116,10 @@ class _OfPositiveMeans(Likelihood):
         ends = np.stack([values.mean(0), _FARTHEST_MEAN * values.max(0)])
         self.logs.copy_(torch.tensor(np.where(ends > 0, ends, 1 / len(values))).log())
 
+    def reaches(self, values: np.ndarray) -> bool:
+        """Whether these targets are well below the ceiling."""
+        return bool((4 * values <= self.logs[1].exp().cpu().numpy()).all())
+
     def num_targets(self, outputs: int) -> int:
         return self.logs.shape[1]
 

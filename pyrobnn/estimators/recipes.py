@@ -151,7 +151,8 @@ class Recipe:
         return self._sampled(kernels.NUTS(model, max_tree_depth=6), 100, 100, *data)
 
     def laplace(self, model: BNN, *data: Tensor) -> Posterior:
-        return Laplace(model, init=self.start).fit(*data, **self._descent)
+        start = self.start and self.start.mean  # its draws predict well only when linearised
+        return Laplace(model, init=start).fit(*data, **self._descent)
 
     def mean_field(self, model: BNN, *data: Tensor) -> Posterior:
         guide, steps = guides.AutoMeanField(model, "local"), self._steps(max(6000, self.rows))

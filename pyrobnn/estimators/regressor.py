@@ -15,7 +15,7 @@ from pyrobnn.estimators import networks, noise, targets
 from pyrobnn.estimators.base import BNNEstimator, Encoded
 from pyrobnn.estimators.networks import Network
 from pyrobnn.estimators.recipes import Method, Recipe
-from pyrobnn.estimators.rows import Targets
+from pyrobnn.estimators.rows import Rows, Targets
 from pyrobnn.evaluation import Conformal
 from pyrobnn.likelihoods import Likelihood
 from pyrobnn.models import BNN
@@ -118,13 +118,12 @@ class BNNRegressor(RegressorMixin, BNNEstimator):
         threshold = Conformal(self.posterior_, inputs, observed, **options).threshold
         return np.asarray(threshold.cpu().numpy() * self.y_spread_.squeeze())
 
-    def _learn_targets(self, found: Targets) -> None:
+    def _learn_targets(self, rows: Rows) -> None:
         self.noise_ = checks.one_of("noise", self.noise, ["auto", *noise.KINDS])
-        values = np.stack([targets.real_values(*named) for named in found], 1)
-        scales = [*map(targets.centre_and_spread, values.T)]
-        self.y_centre_, self.y_spread_ = np.transpose(scales)
+        values = _values(rows.targets)
+        self.y_centre_, self.y_spread_ = _scales(values, rows.weights)
         if self.noise_ in noise.UNSCALED:
-            self.y_centre_, self.y_spread_ = np.transpose([(0.0, 1.0)] * len(found))
+            self.y_centre_, self.y_spread_ = np.transpose([(0.0, 1.0)] * len(rows.targets))
         observed = targets.standardised(values, self.y_centre_, self.y_spread_).T
         units = [*map(targets.has_repeated_integers, values.T)] / self.y_spread_
         self._floors = [*map(targets.least_noise, observed, units.tolist())]
@@ -133,7 +132,7 @@ class BNNRegressor(RegressorMixin, BNNEstimator):
         self._is_tied = any(map(has_ties, observed)) or (self._is_default and units.any())
 
     def _observed(self, found: Targets) -> np.ndarray:
-        values = np.stack([targets.real_values(*named) for named in found], 1)
+        values = _values(found)
         if self.noise_ in noise.UNSCALED:
             for named, own in zip(found, values.T, strict=True):
                 targets.require_support(*named, own, self.noise_)
@@ -144,11 +143,19 @@ class BNNRegressor(RegressorMixin, BNNEstimator):
     def _num_targets(self) -> int:
         return len(self._floors)
 
-    def _knows_targets(self, found: Targets) -> bool:
+    def _knows_targets(self, rows: Rows) -> bool:
         """Not if their scale has changed much, as when the first rows were all alike."""
-        spreads = [targets.centre_and_spread(targets.real_values(*named))[1] for named in found]
-        is_alike = np.abs(np.log2(spreads / self.y_spread_)).max() < 1
-        return bool(is_alike or self.noise_ in noise.UNSCALED)
+        values, likelihood = _values(rows.targets), self.posterior_.model.likelihood  # type: ignore[attr-defined]
+        if self.noise_ in noise.UNSCALED:
+            return bool(likelihood.reaches(values))
+        centres, spreads = _scales(values, rows.weights)
+        shifts = (centres - self.y_centre_) / self.y_spread_
+        return bool(np.abs([np.log2(spreads / self.y_spread_), shifts / 2]).max() < 1)
+
+    def _outgrown(self, rows: Rows) -> str | None:
+        if self._knows_targets(rows):
+            return super()._outgrown(rows)
+        return "The targets are far from their scale in the first fit"
 
     def _likelihood(self, for_default: bool) -> tuple[Likelihood, int]:
         likelihood = noise.of_kind(self.noise_, self._floors, for_default)
@@ -219,6 +226,18 @@ class BNNRegressor(RegressorMixin, BNNEstimator):
         found = super()._prediction(inputs)
         is_scaled = self.noise_ not in noise.UNSCALED
         return found.rescale(self.y_centre_, self.y_spread_) if is_scaled else found
+
+
+def _values(found: Targets) -> np.ndarray:
+    return np.stack([targets.real_values(*named) for named in found], 1)
+
+
+def _scales(values: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """Each target's centre and spread, with each row counting by its weight."""
+    if np.ptp(weights):
+        levels, options = (np.arange(len(values)) + 0.5) / len(values), {"method": "inverted_cdf"}
+        values = np.quantile(values, levels, 0, weights=weights, **options)  # type: ignore[call-overload]
+    return np.transpose([*map(targets.centre_and_spread, values.T)])
 
 
 def _typical_rows(data: Encoded) -> Encoded:

@@ -19,11 +19,13 @@ class Rows(NamedTuple):
     table: pd.DataFrame
     targets: Targets
     weights: np.ndarray  # all positive
+    is_original: np.ndarray  # false for a repeat that stands for a weight
 
     @classmethod
     def of(cls, table: pd.DataFrame, y: Any, sample_weight: Any, estimator: str) -> "Rows":
         """A row of weight w counts as w rows, so small whole weights become repeats."""
-        rows = cls(table, targets.columns_of(y, len(table), estimator), np.ones(len(table)))
+        ones = np.ones(len(table))
+        rows = cls(table, targets.columns_of(y, len(table), estimator), ones, ones > 0)
         if sample_weight is None:
             return rows
         weights, places = _checked(sample_weight, len(table)), np.arange(len(table))
@@ -40,13 +42,16 @@ class Rows(NamedTuple):
         return rows
 
     def taken(self, places: np.ndarray) -> "Rows":
+        """`places` are in rising order."""
         own = [(name, column.iloc[places]) for name, column in self.targets]
-        return Rows(self.table.iloc[places], own, self.weights[places])
+        return Rows(
+            self.table.iloc[places], own, self.weights[places], np.diff(places, prepend=-1) > 0
+        )
 
     def copied(self) -> "Rows":
         """The caller may fill the same arrays with the next rows."""
         own = [(name, column.copy()) for name, column in self.targets]
-        return Rows(self.table.copy(), own, self.weights.copy())
+        return Rows(self.table.copy(), own, self.weights.copy(), self.is_original)
 
     def followed_by(self, new: "Rows") -> "Rows":
         table = pd.concat([self.table, new.table.set_axis(self.table.columns, axis=1)])
@@ -56,7 +61,8 @@ class Rows(NamedTuple):
                 table.isetitem(place, table.iloc[:, place].astype("category"))
         pairs = zip(self.targets, new.targets, strict=True)
         own = [(name, pd.concat([first, second])) for (name, first), (_, second) in pairs]
-        return Rows(table, own, np.concatenate([self.weights, new.weights]))
+        weights = np.r_[self.weights, new.weights]
+        return Rows(table, own, weights, np.r_[self.is_original, new.is_original])
 
 
 def _checked(sample_weight: Any, rows: int) -> np.ndarray:

@@ -3,13 +3,16 @@
 With g the minibatch gradient of the potential, v a moving mean of g², and r the rate:
 
     e = (1 - β) / (sqrt(1 + v) / r + c v / 2)
-    m ← β m - e g + sqrt(max(2 (1 - β) e - e² v, 0)) ξ
+    m ← β m - e g + sqrt(max(2 (1 - β) e - s e² v, 0)) ξ
     θ ← θ + m
 
-The term e² v is the noise that the minibatch has already brought (Chen et al. 2014). With c = 1 it
-cannot exceed what the posterior calls for. In warm-up r falls and c rises from zero, so a chain
-starts too hot and cools. One that starts from an optimised network has overfitted, and is slow to
-recover. The rates suit parameters of about unit scale.
+The term s e² v is the noise that the minibatch has already brought (Chen et al. 2014). In the
+posterior, the share s of v that is noise is N / (N + B) for batches of B of the N rows, and zero on
+all the rows. With c = 1 that term cannot exceed what the posterior calls for.
+
+In warm-up r falls and c rises from zero, so a chain starts too hot and cools. One that starts from
+an optimised network has overfitted, and is slow to recover. The rates suit parameters of about unit
+scale.
 """
 
 import math
@@ -46,6 +49,11 @@ class AdaptiveSGHMC(MinibatchKernel):
         """The share of warm-up that is left."""
         return 1 - step / self.plan.warmup
 
+    @property
+    def _noise_share(self) -> float:
+        feed = self.potential.feed
+        return feed.count / (feed.count + feed.size) if feed and feed.size < feed.count else 0.0
+
     def first_state(self, point: Point) -> _State:
         square = point.gradient.square()
         return _State(*point, torch.zeros_like(square), square + square.mean(-1, keepdim=True))
@@ -58,7 +66,8 @@ class AdaptiveSGHMC(MinibatchKernel):
         ramp = ((1 - inputs.adaptation) / _RAMP).clamp(0.01, 1)
         rate = ramp * (_LAST_RATE + (_FIRST_RATE - _LAST_RATE) * heat)
         size = (1 - _MOMENTUM) / ((1 + square).sqrt() / rate + (1 - heat) ** 8 / 2 * square)
-        variance = size * (2 * (1 - _MOMENTUM) * inputs.temperature - size * square)
+        brought = self._noise_share * size * square
+        variance = size * (2 * (1 - _MOMENTUM) * inputs.temperature - brought)
         kick = variance.clamp(min=0).sqrt() * inputs.noise - size * state.gradient
         momentum = _MOMENTUM * state.momentum + kick
         position = state.position + momentum

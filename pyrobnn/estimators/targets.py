@@ -14,6 +14,7 @@ from pyrobnn.estimators import typed_cells
 
 _TRUSTED_RANGE = 10.0  # in robust standard deviations
 _FARTHEST = 1e6  # in standard deviations; its square must fit in float32
+_LARGEST_MEAN = 1e16  # of a target that is not standardised, for the same reason
 _LEAST_NOISE = 1e-3
 _ATOM_SHARE, _NOISE_OF_AN_ATOM = 0.2, 0.05
 _MOST_GRADES, _ROWS_PER_GRADE = 20, 5
@@ -128,6 +129,8 @@ def require_support(name: str, column: pd.Series, values: np.ndarray, noise: str
             f"noise={noise!r} needs {wanted}. {name} is {values[is_bad][0]:g} in row "
             f"{column.index[is_bad][0]}. The default noise takes any numbers."
         )
+    if (size := values.mean()) and not 1 / _LARGEST_MEAN < size < _LARGEST_MEAN:
+        raise ValueError(f"{name} has a mean of {size:g}. noise={noise!r} needs other units.")
 
 
 def centre_and_spread(values: np.ndarray) -> tuple[float, float]:

@@ -12,6 +12,7 @@ from torch import nn
 import pyrobnn
 from pyrobnn import likelihoods, priors
 from pyrobnn.estimators import BNNClassifier, BNNRegressor, noise
+from pyrobnn.estimators.rows import Rows
 from pyrobnn.estimators.sghmc import AdaptiveSGHMC
 from pyrobnn.estimators.table_network import Basis, Layout, TableNetwork
 from tests.problems import SIGMAS, assert_mean
@@ -21,7 +22,9 @@ def rms(errors):
     return np.sqrt(np.mean(np.square(errors)))
 
 
-@pytest.mark.parametrize(("rows", "batch", "scale"), [(150, 150, 1.0), (1000, 192, 2.0)])
+@pytest.mark.parametrize(
+    ("rows", "batch", "scale"), [(150, 150, 1.0), (150, 150, 0.01), (1000, 192, 2.0)]
+)
 def test_the_sampler_finds_the_exact_posterior_of_a_regression(rows, batch, scale):
     """One column is all but idle, so its weight keeps nearly its prior."""
     random = np.random.default_rng(0)
@@ -206,5 +209,5 @@ def test_a_target_outside_the_support_is_named(kind, bad):
 def test_whole_numbers_cannot_draw_spikes():
     y = np.random.default_rng(0).geometric(0.1, 400)
     fitted = BNNRegressor(effort=0.005, random_state=0)
-    fitted._learn_targets([("y", pd.Series(y))])
+    fitted._learn_targets(Rows.of(pd.DataFrame(y), y, None, ""))
     assert fitted._floors * fitted.y_spread_ == pytest.approx(0.4)

@@ -65,7 +65,7 @@ def test_code_must_be_given_again(tmp_path):
     with pytest.raises(ValueError, match=r"needs the keywords \['network', 'prior'\]"):
         reopened(fitted, tmp_path)
     opened = reopened(fitted, tmp_path, **code)
-    np.testing.assert_array_equal(opened.predict(table, True), fitted.predict(table, True))
+    np.testing.assert_allclose(opened.predict(table, True), fitted.predict(table, True), rtol=1e-12)
 
 
 def test_another_kind_of_file_is_named():

@@ -1,3 +1,4 @@
+import copy
 import pickle
 
 import numpy as np
@@ -7,7 +8,7 @@ from scipy import special
 from torch import nn
 
 from pyrobnn import PyrobnnWarning, priors
-from pyrobnn.estimators import BNNClassifier, BNNRegressor
+from pyrobnn.estimators import BNNClassifier, BNNRegressor, load
 from tests.problems import SIGMAS, assert_mean
 
 X, Y = np.array([[-1.0], [0.0], [1.0], [2.0]]), np.array(["no", "yes", "no", "yes"])
@@ -137,3 +138,62 @@ def test_quantiles_are_those_of_each_target():
     found = fitted.predict_quantiles(LINE[:5], [0.7, 0.01])
     for place, level in enumerate([0.7, 0.01]):
         np.testing.assert_allclose(fitted.predict_dist(LINE[:5]).cdf(found[:, place]), level)
+
+
+BRIEF = {"effort": 0.004, "random_state": 0}
+brief = pytest.mark.filterwarnings("ignore:On the training rows")
+
+
+def test_whole_weights_do_not_change_how_a_column_is_read():
+    notes = [f"a good meal on day {day}" for day in range(60)]
+    table = pd.DataFrame({"note": notes, "id": [f"n{row}x" for row in range(60)]})
+    with pytest.warns(PyrobnnWarning, match="'id' is different in every row"):
+        fitted = BNNClassifier(**BRIEF).fit(table, np.arange(60) % 2, 2)
+    assert fitted.column_kinds_ == {"note": "text", "id": "unused"}
+    frequencies = BNNClassifier(**QUICK).fit([["Ash"], ["Elm"]], ["no", "yes"], [30, 20])
+    assert [*frequencies.predict([["Ash"], ["Elm"]])] == ["no", "yes"]
+
+
+@brief
+def test_rows_of_next_to_no_weight_do_not_set_the_targets_scale():
+    y, weights = np.r_[NOISY[:200], [9999] * 100], np.r_[[1] * 200, [1e-9] * 100]
+    fitted = BNNRegressor(**QUICK).fit(LINE, y, weights)
+    np.testing.assert_allclose(fitted.y_spread_, NOISY[:200].std(), rtol=0.03)
+
+
+@brief
+@pytest.mark.parametrize(
+    ("noise", "shift", "factor", "cause"),
+    [("constant", 5, 1, "the column 0 is outside its range"), ("count", 0, 99, "targets are far")],
+)
+def test_rows_that_outgrow_a_model_start_it_afresh_or_get_a_warning(noise, shift, factor, cause):
+    x, y = np.r_[LINE[:200], LINE[200:] + shift], (NOISY > 0) * np.r_[[1] * 200, [factor] * 100]
+    first = BNNRegressor(noise=noise, **BRIEF).partial_fit(x[:200], y[:200])
+    whole, warm = BNNRegressor(noise=noise, **BRIEF).fit(x, y), copy.copy(first)
+    np.testing.assert_array_equal(first.partial_fit(x[200:], y[200:]).predict(x), whole.predict(x))
+    with pytest.warns(PyrobnnWarning, match=cause):
+        warm.set_params(warm_start=True).fit(x, y)
+
+
+@brief
+def test_targets_in_another_order_are_refused_also_after_loading(tmp_path):
+    y = pd.DataFrame({"u": NOISY, "v": -NOISY})
+    BNNRegressor(**QUICK, warm_start=True).fit(LINE, y).save(tmp_path / "file")
+    fitted = load(tmp_path / "file").fit(LINE, y).partial_fit(LINE[:9], y[:9])
+    with pytest.raises(ValueError, match="targets must be ordered as in fit"):
+        fitted.partial_fit(LINE, y[["v", "u"]])
+    with pytest.raises(ValueError, match="targets must be ordered as in fit"):
+        fitted.predict_interval(LINE, calibration=(LINE, y[["v", "u"]]))
+
+
+@brief
+def test_a_large_category_whose_codes_lost_their_zeros_gets_a_warning():
+    codes = pd.DataFrame({"postcode": np.arange(300) % 60})
+    fitted = BNNRegressor(**BRIEF).fit(codes.map("{:05}".format).astype("category"), NOISY)
+    with pytest.warns(PyrobnnWarning, match="'postcode' have categories new since fit"):
+        fitted.predict(codes)
+
+
+def test_a_positive_target_too_large_for_float32_is_named():
+    with pytest.raises(ValueError, match="needs other units"):
+        BNNRegressor(noise="positive").fit(LINE, 1e25 * np.exp(NOISY))
