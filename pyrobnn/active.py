@@ -1,7 +1,8 @@
-"""Which rows to label or to try next, for any posterior. See docs/how-to/decide.md.
+"""Active learning and Thompson sampling: which rows to label or to try next, for any posterior.
 
-For classes the scores are exact, given the draws. For numbers they treat the draws and the noise as
-Gaussian. All rows meet the same draws, and a pool is gone through a piece at a time.
+For classes, the information scores are computed from each draw's class probabilities. For real
+numbers and counts, they treat the draws' means and the noise as Gaussian. All rows are scored with
+the same draws, and a large pool is predicted a part at a time.
 """
 
 import math
@@ -27,17 +28,33 @@ _SATURATED = 0.99
 
 
 def bald(posterior: Posterior, *pool: Any, **options: Any) -> Tensor:
-    """How much each row's label would tell about the weights (Houlsby et al. 2011).
+    """Score each unlabelled row by how much its label would tell about the weights.
+
+    This is BALD (Houlsby et al. 2011). Similar rows get similar scores, so use `batch_bald` to
+    choose several rows at once. If a row has several class labels, their scores are added.
 
     Args:
-        posterior: Any posterior.
-        *pool: The model's inputs for the unlabelled rows, or one `DataLoader`.
-        **options: Those of `predict`, such as `num_samples` and `seed`.
+        posterior: A `Posterior` from any inference method.
+        *pool: The model's inputs for the unlabelled rows, or one `DataLoader` that does not
+            shuffle.
+        **options: The options of `Posterior.predict`: `num_samples`, `seed`, `site`, `resample`,
+            `chunk_size` and `compile`. Any other keyword goes to the model.
 
     Returns:
-        The mutual information in nats, with the shape (rows,). Rows that are alike score alike, so
-        choose several at once with `batch_bald`. Several labels in a row are scored one by one,
-        and added.
+        The mutual information between each row's label and the weights, in nats, with the shape
+        (rows,).
+
+    Raises:
+        TypeError: If `posterior` is not a `Posterior`.
+        ValueError: If the targets are numbers whose noise variance is not finite and positive.
+
+    Examples:
+        >>> import torch, pyrobnn
+        >>> x, y, pool = torch.randn(10, 2), torch.randint(2, (10,)), torch.randn(30, 2)
+        >>> model = pyrobnn.BNN(torch.nn.Linear(2, 2), likelihood=pyrobnn.likelihoods.Categorical())
+        >>> posterior = pyrobnn.Laplace(model).fit(x, y, num_steps=10, progress=False)
+        >>> pyrobnn.active.bald(posterior, pool, num_samples=50).shape
+        torch.Size([30])
     """
 
     def information(prediction: Prediction) -> Tensor:
@@ -49,19 +66,39 @@ def bald(posterior: Posterior, *pool: Any, **options: Any) -> Tensor:
 
 
 def batch_bald(posterior: Posterior, *pool: Any, count: int, **options: Any) -> Tensor:
-    """The rows whose labels together would tell most about the weights (Kirsch et al. 2019).
+    """Choose several unlabelled rows whose labels together would tell most about the weights.
 
-    They are chosen one by one, each given the earlier ones, so near copies are passed over. Beyond
-    1,000 possible labellings of the chosen rows, that many are sampled.
+    This is BatchBALD (Kirsch et al. 2019). The rows are chosen one by one, each for what it adds to
+    the earlier ones, so near copies of a chosen row are passed over. Once the chosen rows have more
+    than 1,000 possible combinations of labels, it samples 1,000 combinations.
+
+    It keeps the predictions of the whole pool in memory. For classes, it warns if there are too few
+    draws to choose `count` rows.
 
     Args:
-        posterior: Any posterior of one label, or of numbers.
-        *pool: The model's inputs for the unlabelled rows, or one `DataLoader`.
+        posterior: A `Posterior` that predicts one class label for each row, or numbers.
+        *pool: The model's inputs for the unlabelled rows, or one `DataLoader` that does not
+            shuffle.
         count: How many rows to choose.
-        **options: Those of `predict`, such as `num_samples` and `seed`.
+        **options: The options of `Posterior.predict`: `num_samples`, `seed`, `site`, `resample`,
+            `chunk_size` and `compile`. Any other keyword goes to the model.
 
     Returns:
-        The rows' positions in the pool, in the order of their choice.
+        The positions of the rows in the pool, in the order of their choice, with the shape
+        (count,).
+
+    Raises:
+        TypeError: If `posterior` is not a `Posterior`.
+        ValueError: If the pool has fewer than `count` rows, a row has several class labels, or the
+            targets are numbers whose noise variance is not finite and positive.
+
+    Examples:
+        >>> import torch, pyrobnn
+        >>> x, y, pool = torch.randn(10, 2), torch.randint(2, (10,)), torch.randn(30, 2)
+        >>> model = pyrobnn.BNN(torch.nn.Linear(2, 2), likelihood=pyrobnn.likelihoods.Categorical())
+        >>> posterior = pyrobnn.Laplace(model).fit(x, y, num_steps=10, progress=False)
+        >>> pyrobnn.active.batch_bald(posterior, pool, count=3, num_samples=100).shape
+        torch.Size([3])
     """
     checks.count("count", count)
     options["seed"] = pieces.common_seed(options.get("seed"))
@@ -92,19 +129,36 @@ def batch_bald(posterior: Posterior, *pool: Any, count: int, **options: Any) -> 
 
 
 def epig(posterior: Posterior, *pool: Any, targets: Any, **options: Any) -> Tensor:
-    """How much each row's label would tell about those of `targets` (Bickford Smith et al. 2023).
+    """Score each unlabelled row by how much its label would tell about the labels of `targets`.
 
-    Unlike BALD, it has no use for odd rows that say nothing of the inputs which matter.
+    This is the expected predictive information gain (Bickford Smith et al. 2023). Unlike BALD, it
+    gives a low score to an outlier that says nothing about the inputs which you will predict.
 
     Args:
-        posterior: Any posterior of one label, or of numbers.
-        *pool: The model's inputs for the unlabelled rows, or one `DataLoader`.
-        targets: Unlabelled inputs like those that will be predicted: an array, a tuple of the
-            model's inputs, or a `DataLoader`. A few hundred rows are enough.
-        **options: Those of `predict`, such as `num_samples` and `seed`.
+        posterior: A `Posterior` that predicts one class label for each row, or numbers.
+        *pool: The model's inputs for the unlabelled rows, or one `DataLoader` that does not
+            shuffle.
+        targets: Unlabelled inputs like those that you will predict, as an array, a tuple of the
+            model's inputs or a `DataLoader`. A few hundred rows are enough.
+        **options: The options of `Posterior.predict`: `num_samples`, `seed`, `site`, `resample`,
+            `chunk_size` and `compile`. Any other keyword goes to the model.
 
     Returns:
-        The mutual information in nats, averaged over the targets, with the shape (rows,).
+        The mutual information between each row's label and a target's label, in nats and averaged
+        over the targets, with the shape (rows,).
+
+    Raises:
+        TypeError: If `posterior` is not a `Posterior`.
+        ValueError: If a row has several class labels, or the labels are numbers whose noise
+            variance is not finite and positive.
+
+    Examples:
+        >>> import torch, pyrobnn
+        >>> x, y, pool = torch.randn(10, 2), torch.randint(2, (10,)), torch.randn(30, 2)
+        >>> model = pyrobnn.BNN(torch.nn.Linear(2, 2), likelihood=pyrobnn.likelihoods.Categorical())
+        >>> posterior = pyrobnn.Laplace(model).fit(x, y, num_steps=10, progress=False)
+        >>> pyrobnn.active.epig(posterior, pool, targets=torch.randn(20, 2), num_samples=50).shape
+        torch.Size([30])
     """
     options["seed"] = pieces.common_seed(options.get("seed"))
     inputs = targets if isinstance(targets, tuple) else (targets,)
@@ -122,18 +176,38 @@ def thompson(
     objective: Callable[[Tensor], Tensor] | None = None,
     **options: Any,
 ) -> Tensor:
-    """The best row under each of `count` draws, so a row comes as often as it may be the best.
+    """Choose the candidates to try next, by Thompson sampling.
+
+    Each of `count` draws from the posterior picks the row with its highest value. A single pick
+    therefore chooses each row with the posterior probability that it is the best.
 
     Args:
-        posterior: Any posterior.
-        *pool: The model's inputs for the candidates, or one `DataLoader`.
-        count: How many rows to choose. A draw whose best row is taken gives its next best.
-        objective: From the draws' means, (draws, rows, ...), to the values to maximise, (draws,
-            rows). By default it is the mean itself, which must then be one number.
-        **options: Those of `predict`, such as `seed`.
+        posterior: A `Posterior` from any inference method.
+        *pool: The model's inputs for the candidates, or one `DataLoader` that does not shuffle.
+        count: How many different rows to choose, by default 1. A draw whose best row is already
+            chosen picks its next best.
+        objective: A function from the draws' predicted means, with the shape (draws, rows, ...),
+            to the values to maximise, with the shape (draws, rows). None, the default, maximises
+            the mean itself, which must then be one number for each row.
+        **options: The options of `Posterior.predict`: `num_samples`, `seed`, `site`, `resample`,
+            `chunk_size` and `compile`. Any other keyword goes to the model.
+            Here `num_samples` is `count` by default.
 
     Returns:
-        The rows' positions in the pool.
+        The positions of the chosen rows in the pool, with the shape (count,).
+
+    Raises:
+        TypeError: If `posterior` is not a `Posterior`.
+        ValueError: If the pool has fewer than `count` rows, or the objective has the wrong shape,
+            contains a NaN, or is -inf for too many rows.
+
+    Examples:
+        >>> import torch, pyrobnn
+        >>> x, y = torch.randn(10, 2), torch.randn(10)
+        >>> ensemble = pyrobnn.Ensemble(pyrobnn.BNN(torch.nn.Linear(2, 1)), 4)
+        >>> posterior = ensemble.fit(x, y, num_steps=5, progress=False)
+        >>> pyrobnn.active.thompson(posterior, torch.randn(30, 2), count=2).shape
+        torch.Size([2])
     """
     options = {"num_samples": checks.count("count", count), **options}
     options["seed"] = pieces.common_seed(options.get("seed"))

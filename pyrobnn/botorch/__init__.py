@@ -1,4 +1,4 @@
-"""Bayesian optimisation with BoTorch. See docs/how-to/decide.md."""
+"""Bayesian neural networks as models for Bayesian optimisation with BoTorch."""
 
 from importlib.util import find_spec
 

@@ -17,24 +17,45 @@ from pyrobnn.posterior.evaluator import Request
 
 
 class BNNModel(PosteriorModel):
-    """A BoTorch model that scales its own data, and samples a small network's posterior.
+    """A ready-made Bayesian neural network to use as the surrogate in Bayesian optimisation.
+
+    It is a BoTorch model, and takes the place of a Gaussian process. It scales the inputs and the
+    targets itself, and predicts in their original units. The function is modelled as a quadratic
+    trend plus a small network, and eight chains of MCLMC give 128 draws of it. Call `fit` before
+    using it, and `update` after each round of evaluations.
+
+    To keep a model, pickle it. Its `state_dict` is empty.
 
     Args:
-        train_X: The points that have been evaluated, (rows, d), in any units.
-        train_Y: Their values, (rows, objectives) or (rows,). BoTorch maximises.
-        train_Yvar: The variances of their noise, if known. By default the noise is inferred.
-        bounds: The search space, (2, d). By default inputs are scaled by the range of the data.
-        effort: A factor on the number of the sampler's steps.
-        seed: Repeats the fit and its updates. By default it comes from torch's generator.
+        train_X: The points that have been evaluated, with the shape (rows, inputs), in any units.
+        train_Y: Their values, with the shape (rows, objectives) or (rows,). BoTorch maximises.
+        train_Yvar: The variance of the noise in each value, with the shape of `train_Y`. None, the
+            default, infers one noise level for each objective.
+        bounds: The lower and then the upper limits of the search space, with the shape
+            (2, inputs). They keep the scaling of the inputs fixed as the data grow. None, the
+            default, scales the inputs by the range of the data.
+        effort: A factor on the number of the sampler's steps, by default 1.
+        seed: Makes the fit and its updates repeatable. None, the default, takes a seed from
+            torch's global generator.
 
     Attributes:
+        train_X: All the points so far, with the shape (rows, inputs).
+        train_Y: Their values, with the shape (rows, objectives).
+        train_Yvar: Their noise variances, with the same shape, or None.
         posterior_: The `Posterior` of the last fit or update, in standardised units.
 
-    Example:
-        >>> model = BNNModel(train_X, train_Y).fit()
-        >>> acquisition = qLogNoisyExpectedImprovement(model, X_baseline=model.train_X)
-        >>> new_X, _ = optimize_acqf(acquisition, bounds, q=2, num_restarts=8, raw_samples=256)
-        >>> model.update(new_X, experiment(new_X))
+    Raises:
+        ValueError: If the shapes do not agree, a value is NaN or infinite, a variance is negative,
+            or a lower bound is above its upper bound.
+
+    Examples:
+        >>> import torch
+        >>> from pyrobnn.botorch import BNNModel
+        >>> X = torch.rand(10, 2, dtype=torch.float64)
+        >>> model = BNNModel(X, -(X - 0.3).square().sum(1), bounds=[[0, 0], [1, 1]])
+        >>> model.train_Y.shape
+        torch.Size([10, 1])
+        >>> mean = model.fit().posterior(X).mean  # takes some seconds  # doctest: +SKIP
     """
 
     def __init__(
@@ -55,19 +76,34 @@ class BNNModel(PosteriorModel):
         self._seed, self._chains = seed, list[Chains]()
 
     def fit(self) -> Self:
-        """Sample the posterior from scratch, and return this model."""
+        """Sample the posterior from scratch.
+
+        Returns:
+            This model.
+        """
         with seeded(self._seed):
             shape = self.train_X.shape[1], self.num_outputs
             chains = Chains(Surrogate(*shape, self.train_Yvar is None), self._effort)
         return self._follow(chains, self.train_X, self.train_Y, self.train_Yvar)
 
     def update(self, X: Any, Y: Any, Yvar: Any = None) -> Self:
-        """Add evaluations, go on from the last fit, and return this model.
+        """Add new evaluations, and continue the chains of the last fit on all the data.
+
+        This is much faster than a new fit. If it fails, the model keeps its data and its draws.
 
         Args:
-            X: The new points alone, (rows, d), or one of the shape (d,).
-            Y: Their values.
-            Yvar: Their noise variances, if the model was built with `train_Yvar`.
+            X: The new points only, with the shape (rows, inputs), or (inputs,) for a single point.
+            Y: Their values, with the shape (rows, objectives), or (rows,) for one objective.
+            Yvar: Their noise variances, with the shape of `Y`. Give them if, and only if, the model
+                was built with `train_Yvar`.
+
+        Returns:
+            This model.
+
+        Raises:
+            ValueError: If the shapes do not match the earlier data, or `Yvar` is wrongly given or
+                left out.
+            RuntimeError: If `fit` has not been called.
         """
         if (Yvar is None) != (self.train_Yvar is None):
             raise ValueError("Give Yvar if, and only if, the model was built with train_Yvar.")
@@ -84,7 +120,22 @@ class BNNModel(PosteriorModel):
         return self._follow(self._fitted(), x, y, variance)
 
     def condition_on_observations(self, X: Any, Y: Any, noise: Any = None) -> "BNNModel":
-        """As `update`, but it returns a new model and leaves this one as it is."""
+        """Update a copy of this model with new evaluations, and leave this one unchanged.
+
+        Args:
+            X: The new points only, with the shape (rows, inputs), or (inputs,) for a single point.
+            Y: Their values, with the shape (rows, objectives), or (rows,) for one objective.
+            noise: Their noise variances, with the shape of `Y`. Give them if, and only if, the
+                model was built with `train_Yvar`.
+
+        Returns:
+            The updated copy.
+
+        Raises:
+            ValueError: If the shapes do not match the earlier data, or `noise` is wrongly given or
+                left out.
+            RuntimeError: If `fit` has not been called.
+        """
         return copy.deepcopy(self).update(X, Y, noise)
 
     def _fitted(self) -> Chains:

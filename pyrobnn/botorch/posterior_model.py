@@ -23,22 +23,38 @@ _MOST_REPEATS = 384  # of a few draws with unequal weights, in all
 
 
 class PosteriorModel(Model):
-    """A fitted `Posterior` as a model for BoTorch's acquisition functions.
+    """Wrap a posterior that you have fitted, so that BoTorch's acquisition functions can use it.
 
-    Each draw is one fixed function, so an acquisition is deterministic and differentiable. The
-    outputs are the means of the target; for classes, their probabilities. Nothing is scaled.
+    Each draw of the posterior becomes one fixed function, so an acquisition function is
+    deterministic and differentiable. The outputs are the means of the target, or for a classifier
+    the probabilities of the classes. Neither the inputs nor the outputs are scaled.
 
     Args:
-        posterior: Of a model whose one input has the shape (rows, d).
-        num_samples: The number of draws, unless the posterior stores fewer.
-        seed: Chooses the draws. Models that are used together need different ones, or none.
-        example: Some rows of inputs. They are needed only if the posterior has seen none.
-        site: The site to optimise, if the model has several targets.
+        posterior: The `Posterior` of a model with one input array, of the shape (rows, inputs).
+        num_samples: The number of draws, by default 128. A posterior that stores fewer uses all
+            that it has.
+        seed: Chooses the draws. Models that are used together need different seeds. None, the
+            default, takes one from torch's global generator.
+        example: Some rows of inputs. They are needed only if the posterior has no record of the
+            shape of its input.
+        site: The name of the site to optimise, if the model has several targets. None, the
+            default, uses the model's only target.
 
-    Example:
-        >>> model = PosteriorModel(pyrobnn.Laplace(pyrobnn.BNN(net)).fit(x, y))
-        >>> acquisition = qLogExpectedImprovement(model, best_f=y.max())
-        >>> candidates, _ = optimize_acqf(acquisition, bounds, q=2, num_restarts=4, raw_samples=64)
+    Attributes:
+        posterior_: The wrapped `Posterior`.
+
+    Raises:
+        TypeError: If `posterior` is not a `Posterior`.
+        ValueError: If the shape of the input is unknown, and `example` is not given.
+
+    Examples:
+        >>> import torch, pyrobnn
+        >>> from pyrobnn.botorch import PosteriorModel
+        >>> x, y = torch.rand(10, 2), torch.randn(10)
+        >>> ensemble = pyrobnn.Ensemble(pyrobnn.BNN(torch.nn.Linear(2, 1)), 4)
+        >>> model = PosteriorModel(ensemble.fit(x, y, num_steps=5, progress=False))
+        >>> model.posterior(torch.rand(3, 2)).mean.shape
+        torch.Size([3, 1])
     """
 
     def __init__(
@@ -79,14 +95,24 @@ class PosteriorModel(Model):
         observation_noise: bool | Tensor = False,
         posterior_transform: PosteriorTransform | None = None,
     ) -> FunctionDraws:
-        """The draws at `X`, which has the shape (batch..., q, d).
+        """Evaluate every draw at some points. BoTorch's acquisition functions call this.
 
         Args:
-            X: The points.
-            output_indices: The outputs to keep; by default all.
-            observation_noise: `True` adds Gaussian noise with each draw's own variance. A tensor
-                gives the variance, and broadcasts to (batch..., q, outputs).
-            posterior_transform: Is applied to each draw.
+            X: The points, with the shape (batch..., q, inputs). The q points of a batch are the
+                candidates that are considered together.
+            output_indices: The positions of the outputs to keep. None, the default, keeps all.
+            observation_noise: False, the default, gives the function values alone. True adds
+                Gaussian noise with each draw's own variance. A tensor gives the variance, and must
+                broadcast to (batch..., q, outputs).
+            posterior_transform: A BoTorch transform to apply to each draw, by default none.
+
+        Returns:
+            A BoTorch posterior, whose `mean` and `variance` have the shape (batch..., q, outputs).
+
+        Raises:
+            ValueError: If `X` has the wrong number of inputs.
+            NotImplementedError: If observation noise is combined with a transform other than a
+                `ScalarizedPosteriorTransform`.
         """
         values, noise = (
             part.unflatten(1, X.shape[:-1]).to(X.dtype if X.is_floating_point() else part.dtype)

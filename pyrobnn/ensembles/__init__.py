@@ -1,4 +1,4 @@
-"""Posteriors made by optimisation: ensembles, SVGD and SWAG. See docs/explanation/ensembles.md."""
+"""Posteriors that come from optimisation: ensembles, SVGD and SWAG."""
 
 from pyrobnn.ensembles.ensemble import Ensemble
 from pyrobnn.ensembles.repulsion import Repulsion

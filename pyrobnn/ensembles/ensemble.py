@@ -1,7 +1,7 @@
 """Deep ensembles (Lakshminarayanan et al. 2017), the bootstrap, SVGD and repulsive ensembles.
 
-Left alone, each member descends to a mode of the model's unconstrained density. The members then
-count equally, whatever mass their modes hold.
+Without repulsion, each member descends to a mode of the model's density over the unconstrained
+values. The members then have equal weights, whatever probability their modes hold.
 """
 
 from collections.abc import Sequence
@@ -28,16 +28,57 @@ from pyrobnn.target.potential import Batching
 
 
 class Ensemble(MemberFitter):
-    """`size` copies of `model`, trained together. One member is the weight-decay (MAP) fit.
+    """Train several copies of a model, and use their disagreement as uncertainty.
 
-    `repulsion` is "svgd"; "kde", "sge" or "ssge"; one of those three after "function_"; or a
-    `Repulsion`. With `bootstrap`, each member trains on one fixed resample of the rows.
+    By default this is a deep ensemble (Lakshminarayanan et al. 2017), in which each member
+    minimises the negative log posterior from a different start. A single member is an ordinary fit
+    with weight decay, the maximum a posteriori (MAP) estimate. The options give the bootstrap
+    (Efron 1979), SVGD (Liu and Wang 2016) and repulsive ensembles (D'Angelo and Fortuin 2021).
 
-    Members start as "fresh" networks, and a single one at the "network"'s own weights; `init` also
-    takes what `MCMC`'s does. Each has its own running statistics and learned parameters, except
-    that members which repel each other learn one set together. `compile` is as in `SVI`.
-    Under `torchrun`, `split="members"` spreads the members over the processes, and
-    `split="data"` gives each process a part of every batch.
+    Each member has its own minibatches, running statistics and non-random parameters. Members that
+    repel each other share the minibatches and the non-random parameters. The model trains in the
+    mode that it is in, training or evaluation, and is left unchanged.
+
+    Args:
+        model: A `BNN`, or any other Pyro model.
+        size: The number of members.
+        repulsion: How the members push each other apart. None, the default, trains them
+            independently. "svgd" is Stein variational gradient descent. "kde", "sge" and "ssge"
+            repel the weights, and "function_kde", "function_sge" and "function_ssge" repel the
+            networks' outputs. Pass a `Repulsion` to change the settings of any of these.
+        bootstrap: Whether each member trains on its own fixed resample of the rows. This needs
+            arrays, not a `DataLoader`. It is False by default.
+        init: Where the members start. "fresh" shuffles the entries of each weight tensor anew for
+            each member, which erases any earlier training. "network" starts at the network's own
+            weights, plus 10% noise if there are several members. None, the default, means
+            "network" for one member or under a prior made from trained weights, and "fresh"
+            otherwise. "prior" draws from the prior. "map" starts around one mode found by 1,000
+            steps of Adam, and "optimised" or an `Optimised` takes such steps for each member from
+            a fresh start. A guide or a `Posterior` starts at its draws, so an earlier ensemble
+            continues its fit. A dict from site name to tensor gives the values, with or without a
+            leading axis of members.
+        compile: How the training steps run. "auto", the default, records the step and compiles it
+            once the run is long enough to repay that. True compiles at once, "graph" records the
+            step but never compiles it, and False runs every step in Pyro.
+        split: How to share the work among the processes of `torchrun`. "members" gives each
+            process some of the members, and "data" gives each a part of every batch. None, the
+            default, does not share it.
+
+    Attributes:
+        resamples: After a fit with `bootstrap`, the indices of each member's rows, with the shape
+            (size, rows). Otherwise None.
+
+    Raises:
+        ValueError: If `repulsion` is combined with `bootstrap` or with `split="members"`, or if
+            repulsion between outputs is combined with any `split`.
+
+    Examples:
+        >>> import torch, pyrobnn
+        >>> x, y = torch.randn(20, 2), torch.randn(20)
+        >>> ensemble = pyrobnn.Ensemble(pyrobnn.BNN(pyrobnn.models.MLP(2, [4], 1)), size=3)
+        >>> posterior = ensemble.fit(x, y, num_steps=10, progress=False)
+        >>> posterior.predict(x[:5]).epistemic.shape, ensemble.losses.shape
+        (torch.Size([5]), torch.Size([10, 3]))
     """
 
     splits = ("members", "data")
@@ -70,7 +111,17 @@ class Ensemble(MemberFitter):
         self.resamples: Tensor | None = None  # with `bootstrap`, each member's rows
 
     def posterior(self) -> Posterior:
-        """What `fit` returned or, if it stopped early, the members at its last good step."""
+        """Return the members of the last fit as a posterior.
+
+        A callback may call it during the fit. After Ctrl-C or a `NonFiniteError`, it gives the
+        members as they were at the last good step.
+
+        Returns:
+            A `Posterior` with one draw for each member.
+
+        Raises:
+            RuntimeError: If `fit` has not been called.
+        """
         return self._training.posterior()
 
     def _batching(self, asked: Batching, data: Sequence[Any]) -> Batching:

@@ -68,6 +68,8 @@ class Training(Descent):
 
 
 class MemberFitter(Fitter):
+    """The base of `Ensemble`, `SWAG` and `Laplace`, which train copies of a model with Adam."""
+
     splits: tuple[str, ...] = ("data",)
 
     def __init__(self, model: Model, init: Init, compile: CompileMode, split: str | None) -> None:
@@ -94,11 +96,47 @@ class MemberFitter(Fitter):
         compile: CompileMode = ABSENT,
         **kwargs: Any,
     ) -> Posterior:
-        """Train on the model's arguments, or on one `DataLoader`, from the start each time.
+        """Train the model on the data, and return the posterior.
 
-        Adam runs for `epochs` or `num_steps`, by default 2,000 steps, while its `learning_rate`
-        falls to zero along a cosine. `checkpoint` is a folder, and the other arguments are those of
-        `SVI.fit`.
+        Adam minimises the negative log posterior, while its learning rate falls to zero along a
+        cosine. Every call starts afresh, unless it resumes from `checkpoint`. For `SWAG`, the
+        length, learning rate, validation, patience and callbacks apply to Adam's search for a mode,
+        and the steps of SGD follow.
+
+        Args:
+            *data: The model's arguments, such as `x, y`, or one `DataLoader` that yields them.
+            epochs: The number of passes over the rows. Give this or `num_steps`, not both.
+            num_steps: The number of steps. If neither is given, it is 2,000.
+            batch_size: The number of rows in a minibatch. Leave it out with a `DataLoader`. By
+                default `Ensemble` uses all rows, and `SWAG` a tenth of them, from 4 to 32.
+            learning_rate: Adam's initial learning rate, by default 0.01.
+            batch_args: The names or positions of the arguments that have one entry for each row. By
+                default, these are all the arrays of the most common length.
+            data_plate: The name of the model's plate over the rows, by default "data".
+            progress: Whether to show a progress bar, which is the default.
+            seed: Makes the fit repeatable, without changing torch's global random state. None, the
+                default, uses that global state.
+            validation: Held-out data, as a tuple of the model's arguments or a `DataLoader`. Their
+                loss is added to `history` after each epoch. By default there are none.
+            patience: Stop after this many epochs without a better loss, and return to the best
+                parameters. It uses the validation loss if there is one, and otherwise the training
+                loss. By default the fit runs to its end.
+            callbacks: Functions that receive the `History` after each epoch. One that returns True
+                stops the run. By default there are none.
+            checkpoint: A folder in which to save the run. If it already holds this run, the fit
+                resumes from there. By default nothing is saved.
+            checkpoint_seconds: The time between saves, by default 30 seconds.
+            compile: "auto", "graph", True or False, in place of the constructor's `compile`.
+            **kwargs: Keyword arguments for the model. If the model has an argument that is named
+                like one of the six options from `validation` on, the value goes to the model.
+
+        Returns:
+            The `Posterior`.
+
+        Raises:
+            ValueError: If the data or the options are invalid, or `checkpoint` holds another run.
+            TypeError: If neither this method nor the model takes one of the keyword arguments.
+            NonFiniteError: If a loss or a gradient becomes NaN or infinite.
         """
         options, kwargs = separated(
             self,
@@ -130,7 +168,11 @@ class MemberFitter(Fitter):
 
     @property
     def losses(self) -> Tensor:
-        """Each member's negative log density, as each step's batch gave it: (steps, members)."""
+        """The training losses of the last fit, with the shape (steps, members).
+
+        Each is a member's negative log posterior, up to a constant, as estimated from that step's
+        batch. `SWAG` and `Laplace` have one member.
+        """
         return self._training.losses[: self._training.steps_taken]
 
     @property

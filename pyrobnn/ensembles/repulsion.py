@@ -1,11 +1,13 @@
-"""How members push each other apart (Liu and Wang 2016; D'Angelo and Fortuin 2021).
+"""Repulsion between the members of an ensemble (Liu and Wang 2016; D'Angelo and Fortuin 2021).
 
-With k = exp(-‖x - x'‖² / h) and R_i = Σ_j ∇_i k(x_i, x_j), a member moves along
+Let x_i be member i of n, p the posterior, k_ij = exp(-‖x_i - x_j‖² / h) the kernel with bandwidth
+h, and R_i = Σ_j ∇_i k_ij. Member i moves along
 
     SVGD        (Σ_j k_ij ∇ log p(x_j) - R_i) / n
     repulsive   ∇ log p(x_i) - ŝ_i
 
-where ŝ estimates the score of the members' own density. Both reach the posterior only as n grows.
+where ŝ estimates the gradient of the log of the members' own density. Both reach the posterior only
+as n grows.
 """
 
 import math
@@ -24,12 +26,39 @@ _SMALLEST_BANDWIDTH = 1e-12  # for members that coincide
 
 @dataclass(frozen=True)
 class Repulsion:
-    """`method` is "svgd", or the score estimator of a repulsive ensemble: "kde", "sge" or "ssge".
+    """The settings of the force that keeps the members of an `Ensemble` apart.
 
-    The kernel compares the latent sites (`space="weight"`) or the networks' outputs on the batch
-    ("function"). `bandwidth` is h, by default the median squared distance over log(n + 1). `ridge`
-    is the η of SGE and SSGE. In function space, `num_prior_draws` replaces the weights' prior by
-    the paper's estimate from so many networks, which fades beyond a few outputs in a batch.
+    Members a and b are compared by the kernel exp(-‖a - b‖² / h), where h is the bandwidth. The
+    methods are SVGD (Liu and Wang 2016) and the repulsive ensembles of D'Angelo and Fortuin (2021).
+
+    Args:
+        method: "svgd" for Stein variational gradient descent, or the way in which a repulsive
+            ensemble estimates the gradient of its members' log density. "kde", the default, is a
+            kernel density estimate, "sge" is the Stein gradient estimator, and "ssge" is the
+            spectral Stein gradient estimator.
+        space: What the kernel compares. "weight", the default, compares the values of the latent
+            sites. "function" compares the networks' outputs on the training batch, and needs a
+            `BNN` or a `BayesianNet`.
+        bandwidth: The kernel's h. None, the default, uses the median squared distance between two
+            members, divided by log(number of members + 1).
+        ridge: The number η that "sge" and "ssge" add to the diagonal of the kernel matrix before
+            they invert it, by default 0.01.
+        num_prior_draws: In function space, replace the prior of the weights by an estimate of the
+            prior of the outputs, made from this many networks, as the paper does. The estimate has
+            almost no effect once a batch has ten outputs or more. None, the default, keeps the
+            prior of the weights.
+
+    Raises:
+        ValueError: If "svgd" is combined with function space, or `num_prior_draws` with weight
+            space.
+
+    Examples:
+        >>> import torch, pyrobnn
+        >>> x, y = torch.randn(20, 2), torch.randn(20)
+        >>> model = pyrobnn.BNN(pyrobnn.models.MLP(2, [4], 1))
+        >>> ensemble = pyrobnn.Ensemble(model, 4, repulsion=pyrobnn.Repulsion("sge", ridge=0.1))
+        >>> ensemble.fit(x, y, num_steps=5, progress=False).predict(x).num_samples
+        4
     """
 
     method: Literal["svgd", "kde", "sge", "ssge"] = "kde"

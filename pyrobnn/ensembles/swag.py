@@ -1,9 +1,10 @@
-"""SWAG: a Gaussian fitted to the iterates of SGD at a constant rate (Maddox et al. 2019).
+"""SWAG: a Gaussian fitted to the iterates of SGD at a constant learning rate (Maddox et al. 2019).
 
     θ ~ N(mean, diag(v) / 2 + D Dᵀ / (2 (K - 1))),   or N(mean, diag(v)) without D
 
-v is the iterates' variance, and D holds the last K of them, each less the mean until then. The
-spread follows the rate, so it is the posterior's only by luck or by tuning.
+θ holds the weights, and v is the variance of the iterates. D holds the last K iterates, each minus
+the running mean at its time. The covariance grows with the learning rate, so it matches the
+posterior's only if that rate is tuned.
 """
 
 import math
@@ -48,14 +49,47 @@ _ROWS_PER_DIRECTION = 10
 
 
 class SWAG(MemberFitter):
-    """`fit` finds a mode with Adam, and SGD then gives `num_iterates`, `collect_every` steps apart.
+    """Approximate the posterior by a Gaussian that is fitted to the iterates of SGD.
 
-    `rank` is K, and 0 gives the diagonal form. `sgd_rate` and `momentum` are those of torch's SGD
-    on the mean loss of a row; without a rate, one is measured. A batch is by default a tenth of
-    the rows, from 4 to 32.
-    A network with batch normalisation gets `num_samples` stored draws, each with statistics of
-    its own. `init`, `compile` and `split="data"` are as in `Ensemble`. The validation, patience
-    and callbacks of `fit` apply to the search for the mode.
+    This is the method of Maddox et al. (2019). `fit` first finds a mode with Adam. SGD then takes
+    `num_iterates * collect_every` steps at a constant learning rate, and the mean and covariance of
+    its iterates give the Gaussian. The covariance grows with that rate, so tune `sgd_rate` on
+    held-out data.
+
+    Args:
+        model: A `BNN`, or any other Pyro model whose latent sites are continuous.
+        rank: How many of the last iterates form the low-rank part of the covariance, by default
+            20. With 0 the covariance is diagonal. It cannot be 1.
+        sgd_rate: The learning rate of SGD, in the sense of `lr` in `torch.optim.SGD` for a loss
+            that is averaged over the rows. None, the default, chooses it from the gradient noise
+            and the curvature at the mode (Mandt et al. 2017).
+        momentum: The momentum of SGD, from 0 to below 1, by default 0.9.
+        num_iterates: How many iterates to collect, by default 100 and at least 2.
+        collect_every: The number of SGD steps between collected iterates, by default 25.
+        num_samples: How many draws to store if the network has batch normalisation in training
+            mode, by default 30. Each gets running statistics of its own from a pass over the data.
+            Other networks keep the Gaussian itself, and do not use this number.
+        init: Where training starts. None, the default, and "network" start at the network's own
+            weights. "fresh" shuffles the entries of each weight tensor, and "prior" draws from the
+            prior. "map" first takes 1,000 steps of Adam, and "optimised" or an `Optimised` takes
+            such steps from a fresh start. A guide or a `Posterior` starts at one of its draws, and
+            a dict from site name to tensor starts at those values.
+        compile: How the training steps run. "auto", the default, records the step and compiles it
+            once the run is long enough to repay that. True compiles at once, "graph" records the
+            step but never compiles it, and False runs every step in Pyro.
+        split: "data" gives each process of `torchrun` a part of every batch. None, the default,
+            does not share the work.
+
+    Attributes:
+        used_rate: The learning rate that SGD used in the last `fit`, or None before the first.
+
+    Examples:
+        >>> import torch, pyrobnn
+        >>> x, y = torch.randn(40, 2), torch.randn(40)
+        >>> model = pyrobnn.BNN(torch.nn.Linear(2, 1))
+        >>> swag = pyrobnn.SWAG(model, rank=3, sgd_rate=0.001, num_iterates=5, collect_every=2)
+        >>> swag.fit(x, y, num_steps=10, progress=False).predict(x[:5]).mean.shape
+        torch.Size([5])
     """
 
     def __init__(
@@ -93,9 +127,26 @@ class SWAG(MemberFitter):
         seed: int | None = None,
         **kwargs: Any,
     ) -> Posterior:
-        """The posterior of iterates from a loop of your own, each a dict from site to value.
+        """Fit the Gaussian to iterates that come from a training loop of your own.
 
-        They are read one at a time, so a generator may train between them.
+        Args:
+            iterates: Two or more dicts from the name of each latent site to its value, such as
+                copies of the network's state dict. Running statistics in them are ignored. They are
+                read one at a time, so a generator may train between them.
+            *data: The training data, as the model's arguments or one `DataLoader`.
+            batch_args: The names or positions of the arguments that have one entry for each row. By
+                default, these are all the arrays of the most common length.
+            data_plate: The name of the model's plate over the rows, by default "data".
+            seed: Makes the result repeatable. None, the default, uses torch's global random state.
+            **kwargs: Keyword arguments for the model.
+
+        Returns:
+            The `Posterior`.
+
+        Raises:
+            TypeError: If no data are given.
+            ValueError: If an iterate does not hold exactly the model's latent sites, has a value
+                that is NaN or outside its support, or if the iterates are all equal.
         """
         if not data and not kwargs:
             raise TypeError("from_iterates needs the training data too: from_iterates(it, x, y).")
@@ -111,7 +162,14 @@ class SWAG(MemberFitter):
         return self._result
 
     def posterior(self) -> Posterior:
-        """What `fit` or `from_iterates` returned last."""
+        """Return the result of the last call of `fit` or `from_iterates`.
+
+        Returns:
+            The `Posterior`.
+
+        Raises:
+            RuntimeError: If there has been no such call, or the last fit did not reach its end.
+        """
         if self._result is None:
             raise NotFittedError("This SWAG has not been fitted to its end; call fit first.")
         return self._result

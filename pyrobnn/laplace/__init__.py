@@ -1,4 +1,4 @@
-"""The Laplace approximation and its evidence. See docs/explanation/laplace.md."""
+"""The Laplace approximation of a posterior, and its estimate of the evidence."""
 
 from pyrobnn.laplace.fitter import Laplace
 

@@ -2,8 +2,9 @@
 
     z ~ N(mode, H⁻¹),   H = Σ Jᵀ L J + the prior's precision
 
-L is the likelihood's Fisher information, or the outer product of its gradient. H is exact for the
-network linearised at the mode, so that is the one which predicts.
+z holds the unconstrained latent values, and the sum is over the rows. J is the Jacobian of a row's
+outputs with respect to z. L is the likelihood's Fisher information, or the outer product of its
+gradient. This curvature belongs to the network linearised at the mode, so predictions use that.
 """
 
 from collections.abc import Sequence
@@ -39,13 +40,49 @@ _ROWS_TO_CHECK = 32
 
 
 class Laplace(MemberFitter):
-    """A Gaussian around the mode of `model`. The posterior that `fit` returns has `log_evidence`.
+    """Approximate the posterior by a Gaussian around its mode.
 
-    `information` is the generalised Gauss-Newton matrix ("ggn"), an unbiased estimate of it that
-    takes one backward pass however many classes there are ("sampled"), or the "empirical" Fisher.
-    `subset` is "last_layer" or glob patterns, and leaves all other weights at the mode. `fit`,
-    `init`, `compile` and `split="data"` are as in `Ensemble`; `fit(..., num_steps=0)` keeps a
-    trained network's weights.
+    `fit` trains the model as usual, and then measures the curvature of the loss, whose inverse
+    becomes the covariance (MacKay 1992; Ritter et al. 2018; Immer et al. 2021). For a network that
+    is already trained, `fit(..., num_steps=0)` keeps the weights. The posterior also has an
+    estimate of the evidence, `log_evidence`.
+
+    Args:
+        model: A `BNN`, or any other Pyro model with independent rows, continuous latent sites and
+            smooth priors that are not hierarchical.
+        curvature: Which correlations to keep. "kfac", the default, keeps two Kronecker factors
+            for each dense or convolutional layer. "full" keeps all correlations, for up to 20,000
+            random numbers. "diagonal" keeps none.
+        information: How to measure the curvature. "ggn", the default, is the generalised
+            Gauss-Newton matrix, which takes one backward pass for each output. "sampled" is an
+            unbiased estimate of it from a single pass, which suits many classes, and cannot be
+            combined with "full". "empirical" is the empirical Fisher information, which works
+            with any likelihood.
+        subset: Which weights are random. "last_layer" is the random layer that runs last. A glob
+            pattern, or a list of them, selects weights by name. The other weights are trained, and
+            then held at the mode. None, the default, selects all.
+        linearised: Whether predictions use the network linearised at the mode, which is the
+            default. With False the draws go through the network itself, which usually underfits.
+        init: Where training starts. None, the default, and "network" start at the network's own
+            weights. "fresh" shuffles the entries of each weight tensor, and "prior" draws from the
+            prior. "map" first takes 1,000 steps of Adam, and "optimised" or an `Optimised` takes
+            such steps from a fresh start. A guide or a `Posterior` starts at one of its draws, and
+            a dict from site name to tensor starts at those values.
+        compile: How the training steps run. "auto", the default, records the step and compiles it
+            once the run is long enough to repay that. True compiles at once, "graph" records the
+            step but never compiles it, and False runs every step in Pyro.
+        split: "data" gives each process of `torchrun` a part of every batch, and needs arrays, not
+            a `DataLoader`. None, the default, does not share the work.
+
+    Examples:
+        >>> import torch, pyrobnn
+        >>> net = pyrobnn.models.MLP(2, [4], 3)  # stands for a trained classifier
+        >>> model = pyrobnn.BNN(net, likelihood=pyrobnn.likelihoods.Categorical())
+        >>> x, y = torch.randn(20, 2), torch.randint(3, (20,))
+        >>> laplace = pyrobnn.Laplace(model, subset="last_layer")
+        >>> posterior = laplace.fit(x, y, num_steps=0, progress=False)
+        >>> posterior.predict(x[:5]).probs.shape, posterior.log_evidence < 0
+        (torch.Size([5, 3]), True)
     """
 
     def __init__(
@@ -68,14 +105,50 @@ class Laplace(MemberFitter):
         self._result: LaplacePosterior | None = None
 
     def fit(self, *data: Any, **options: Any) -> LaplacePosterior:
-        """Find the mode, with the options of `Ensemble.fit`, and measure the curvature there."""
+        """Find the mode with Adam, measure the curvature there, and return the posterior.
+
+        Nothing checks that Adam has converged, so see that `losses` has levelled off. With
+        `num_steps=0` the weights stay as they are, and only the other latent sites, such as a noise
+        scale, are fitted.
+
+        Args:
+            *data: The model's arguments, such as `x, y`, or one `DataLoader` that yields each row
+                exactly once in a pass.
+            **options: The options of the search for the mode. `epochs` or `num_steps` is its
+                length, by default 2,000 steps. `learning_rate` starts at 0.01 by default, and falls
+                to zero along a cosine. `batch_size` is by default all rows, or 32 if there are no
+                steps. The others are `batch_args`, `data_plate`, `progress`, `seed`, `validation`,
+                `patience`, `callbacks`, `checkpoint` (a folder), `checkpoint_seconds` and
+                `compile`, which `Ensemble.fit` describes. Any other keyword goes to the model.
+
+        Returns:
+            A `Posterior` with two more members, which `pyrobnn.load` also restores. `log_evidence`
+            is the estimate of log p(targets | inputs) for the whole training set, as a float.
+            `output_moments(*inputs, **kwargs)` takes inputs as `predict` does. It returns the exact
+            mean and covariance of the linearised network's outputs, with the shapes (rows, outputs)
+            and (rows, outputs, outputs).
+
+        Raises:
+            ValueError: If the model has a prior, a likelihood or a latent site that the method
+                does not support, if `subset` selects no weight, if "full" would hold more than
+                20,000 numbers, or if the curvature at the mode is not finite and positive.
+            TypeError: If neither this method nor the model takes one of the keyword arguments.
+            NonFiniteError: If a loss or a gradient becomes NaN or infinite.
+        """
         if 0 in (options.get("num_steps"), options.get("epochs")) and not holds_loader(data):
             # With no training, nothing needs all the rows at once.
             options["batch_size"] = options.get("batch_size") or _ROWS_TO_CHECK
         return cast(LaplacePosterior, super().fit(*data, **options))
 
     def posterior(self) -> LaplacePosterior:
-        """What `fit` returned last."""
+        """Return the result of the last call of `fit`.
+
+        Returns:
+            The `Posterior`, with its `log_evidence` and `output_moments`.
+
+        Raises:
+            RuntimeError: If `fit` has not been called, or did not reach its end.
+        """
         if self._result is None:
             raise NotFittedError("This Laplace has not been fitted to its end; call fit first.")
         return self._result

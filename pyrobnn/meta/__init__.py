@@ -1,4 +1,4 @@
-"""Learning a prior from related tasks. See docs/how-to/learn-a-prior.md."""
+"""Learning a prior from related tasks."""
 
 from pyrobnn.meta.learned_prior import LearnedPrior, load_prior
 from pyrobnn.meta.pacoh import PACOH

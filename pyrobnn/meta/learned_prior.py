@@ -28,9 +28,27 @@ OF_LIKELIHOOD = "likelihood."
 
 
 class LearnedPrior(Prior):
-    """What `PACOH.fit` returns. `locs` and `scales` map each site to (components, *shape).
+    """A prior learned from related tasks, as `PACOH.fit` and `load_prior` return it.
 
-    `shared` has the model's parameters that are not random, which belong to the prior too.
+    It is a mixture, with equal weights, of diagonal Gaussians over the network's weights and the
+    logarithm of any unknown noise scale. Use `adapt` to fit a new task, or `apply` to get a model
+    for any other inference method.
+
+    Attributes:
+        locs: The Gaussians' means, as a dict from site name to a tensor with the shape
+            (components, *the site's shape).
+        scales: The Gaussians' standard deviations, in the same form.
+        shared: The learned values of the model's parameters that are not random, by name. They are
+            the same for all tasks.
+
+    Examples:
+        >>> import torch, pyrobnn
+        >>> model = pyrobnn.BNN(torch.nn.Linear(1, 1))
+        >>> tasks = [(torch.randn(5, 1), torch.randn(5)) for _ in range(4)]
+        >>> prior = pyrobnn.meta.PACOH(model, 2).fit(tasks, num_steps=3, progress=False)
+        >>> posterior = prior.adapt(model, *tasks[0], size=3, num_steps=3, progress=False)
+        >>> posterior.predict(torch.randn(7, 1)).mean.shape
+        torch.Size([7])
     """
 
     is_trained = True
@@ -49,7 +67,7 @@ class LearnedPrior(Prior):
 
     @property
     def components(self) -> list["LearnedPrior"]:
-        """Each a plain Gaussian prior."""
+        """Each Gaussian of the mixture, as a `LearnedPrior` with a single component."""
         return [
             LearnedPrior(select(self.locs, part), select(self.scales, part), self.shared)
             for part in (slice(index, index + 1) for index in range(self._count))
@@ -85,7 +103,20 @@ class LearnedPrior(Prior):
         return GaussianMixture(logits, locs, scales)
 
     def site(self, name: str) -> Any:
-        """For a site such as "likelihood.scale": the log-normal with the mixture's log moments."""
+        """Return the learned prior of one of the likelihood's unknowns, such as the noise scale.
+
+        `BNN(net, prior=prior)` uses the learned prior for the weights only. Give this distribution
+        to the likelihood to use it for the noise as well.
+
+        Args:
+            name: The name of the site, such as "likelihood.scale".
+
+        Returns:
+            A log-normal distribution whose logarithm has the mean and variance of the mixture.
+
+        Raises:
+            ValueError: If `name` is not a site of the likelihood for which a prior was learned.
+        """
         if not name.startswith(OF_LIKELIHOOD):
             raise ValueError(f"site is for the likelihood's unknowns; got {name!r}.")
         locs, scales = self._stored(name)
@@ -93,9 +124,18 @@ class LearnedPrior(Prior):
         return dist.LogNormal(locs.mean(0), variance.sqrt())
 
     def apply(self, model: BNN) -> BNN:
-        """A copy of `model` with this prior on its weights and on its likelihood's unknowns.
+        """Return a copy of a model with this prior on its weights and its likelihood's unknowns.
 
-        The `shared` parameters are set and frozen, and it is in evaluation mode, as PACOH ran it.
+        Args:
+            model: A `BNN` with the architecture for which the prior was learned.
+
+        Returns:
+            The new `BNN`. Its parameters that are not random are set to their `shared` values and
+            frozen. It is in evaluation mode, which is the mode in which `PACOH` ran it.
+
+        Raises:
+            TypeError: If `model` is not a `BNN`.
+            ValueError: If the model's parameters are not those for which the prior was learned.
         """
         twin = copy.deepcopy(require_bnn(model)).eval()
         for site in twin.net.random_sites:
@@ -124,10 +164,31 @@ class LearnedPrior(Prior):
         seed: int | None = None,
         **options: Any,
     ) -> Mixture:
-        """A new task's posterior: `size` networks by SVGD under each component, pooled equally.
+        """Fit the posterior of a new task under this prior, as Rothfuss et al. (2021) do.
 
-        They start at draws of it, and `prior_weight` then multiplies its precisions. `options` go
-        to `Ensemble.fit`.
+        For each component, `size` networks start at draws from that component and are trained by
+        SVGD. The resulting ensembles are pooled with equal weights. SVGD underestimates the
+        variance, and more so with few networks.
+
+        Args:
+            model: A `BNN` with the architecture for which the prior was learned.
+            *data: The new task's data, as `x, y` or one `DataLoader`.
+            size: The number of networks for each component, by default 5.
+            prior_weight: A factor on the prior's precisions during training, by default 1. A value
+                below 1 widens a prior that is too narrow.
+            compile: How the training steps run. "auto", the default, compiles them once the run is
+                long enough to repay that. True compiles at once, "graph" records the step but never
+                compiles it, and False runs every step in Pyro.
+            seed: Makes the fit repeatable. None, the default, uses torch's global random state.
+            **options: Passed to `Ensemble.fit`, such as `num_steps` (by default 2,000), `epochs`,
+                `batch_size`, `learning_rate` (0.01) and `progress`.
+
+        Returns:
+            A `Mixture` of one ensemble for each component.
+
+        Raises:
+            TypeError: If `model` is not a `BNN`.
+            ValueError: If the model's parameters are not those for which the prior was learned.
         """
         widening, fits = checks.positive("prior_weight", prior_weight) ** -0.5, []
         weights = require_bnn(model).net.random_sites
@@ -144,7 +205,13 @@ class LearnedPrior(Prior):
         return Mixture(fits)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write a safetensors file, atomically, for `load_prior`."""
+        """Write the prior to a safetensors file, which `load_prior` reads.
+
+        The write is atomic, so an interruption leaves any earlier file intact.
+
+        Args:
+            path: The file to write.
+        """
         tensors = grouped({"loc": self.locs, "scale": self.scales, "shared": self.shared})
         storage.write_file(path, FORMAT, FORMAT_VERSION, tensors, {"sites": list(self.locs)})
 
@@ -163,7 +230,26 @@ class LearnedPrior(Prior):
 
 
 def load_prior(path: str | os.PathLike[str]) -> LearnedPrior:
-    """Open what `LearnedPrior.save` wrote."""
+    """Read a prior from a file that `LearnedPrior.save` wrote.
+
+    Args:
+        path: The file to read.
+
+    Returns:
+        The `LearnedPrior`.
+
+    Raises:
+        FileNotFoundError: If there is no such file.
+        ValueError: If the file does not hold a learned prior.
+
+    Examples:
+        >>> import torch, pyrobnn
+        >>> tasks = [(torch.randn(5, 1), torch.randn(5)) for _ in range(4)]
+        >>> pacoh = pyrobnn.meta.PACOH(pyrobnn.BNN(torch.nn.Linear(1, 1)))
+        >>> pacoh.fit(tasks, num_steps=3, progress=False).save("prior.safetensors")
+        >>> pyrobnn.meta.load_prior("prior.safetensors")
+        LearnedPrior(3 components)
+    """
 
     def build(header: Any, tensors: Mapping[str, Tensor]) -> LearnedPrior:
         tables = (ungrouped(tensors, role) for role in ("loc", "scale"))

@@ -1,9 +1,9 @@
-"""PACOH-NN (Rothfuss et al. 2021): SVGD over Gaussian priors P, with the target
+"""PACOH-NN (Rothfuss et al. 2021): SVGD over Gaussian priors P, with the target density
 
     hyperprior(P) × Π Z_i(P)^(1 / ((β + 1) w)),   Z_i = E_P exp(β × task i's mean log-lik.)
 
-The weight w is 1 in the PAC-Bayes bound. Each Z_i is estimated from a few draws of P, which biases
-its logarithm low.
+β is `beta`, and w is `hyperprior_weight`, which is 1 in the PAC-Bayes bound. Each Z_i is estimated
+from a few draws of P, so the estimate of its logarithm is too low on average.
 """
 
 import math
@@ -38,13 +38,45 @@ _SHARED_UNIT = 0.05  # so that one learning rate suits standard units and bare w
 
 
 class PACOH:
-    """Learns `num_priors` diagonal Gaussian priors for `model`, from `num_samples` draws of each.
+    """Learn a prior for a new task from many small data sets of related tasks.
 
-    The hyperprior puts each mean under the model's own Gaussian prior, and each standard deviation
-    at `relative_scale` times that prior's, give or take `scale_spread` in its logarithm. `beta` is
-    by default a task's number of rows. At a `hyperprior_weight` of 1, a few particles of a network
-    learn little from tens of tasks. Parameters that are not random get one value for all tasks.
-    Under `torchrun`, `split="data"` gives each process some of the tasks of every step.
+    This is PACOH-NN (Rothfuss et al. 2021). It learns several diagonal Gaussian priors by SVGD, so
+    that networks drawn from them explain the tasks well. A hyperprior, which is a distribution over
+    priors, keeps them near the model's own prior. Parameters that are not random are learned too,
+    with one value for all tasks.
+
+    Args:
+        model: A `BNN` with Gaussian priors, for regression or classification. The hyperprior of
+            each learned mean is this model's prior.
+        num_priors: The number of Gaussians to learn, by default 3.
+        num_samples: How many networks are drawn from each Gaussian at each step, to estimate how
+            well it explains a task. It is 10 by default. Few draws favour narrow priors.
+        beta: The factor on a task's mean log-likelihood. None, the default, uses the task's number
+            of rows, so that a task is scored by its evidence. The authors use the square root of
+            that number.
+        hyperprior_weight: The weight of the hyperprior against the tasks, by default 0.005. The
+            PAC-Bayes bound has 1, at which a few priors learn little from tens of tasks. Raise it
+            if the prior overfits a few tasks.
+        relative_scale: The hyperprior's median for each learned standard deviation, as a fraction
+            of that of the model's prior, by default 0.1.
+        scale_spread: The hyperprior's standard deviation for the logarithm of each learned
+            standard deviation, by default 1.
+        compile: How the training steps run. "auto", the default, records the step and compiles it
+            once the run is long enough to repay that. True compiles at once, "graph" records the
+            step but never compiles it, and False runs every step in Pyro.
+        split: "data" gives each process of `torchrun` some of the tasks of every step. None, the
+            default, does not share the work.
+
+    Raises:
+        TypeError: If `model` is not a `BNN`.
+        ValueError: If its likelihood has unknowns for which no prior can be learned.
+
+    Examples:
+        >>> import torch, pyrobnn
+        >>> tasks = [(torch.randn(5, 1), torch.randn(5)) for _ in range(4)]
+        >>> pacoh = pyrobnn.meta.PACOH(pyrobnn.BNN(torch.nn.Linear(1, 1)), num_priors=2)
+        >>> pacoh.fit(tasks, num_steps=3, progress=False)
+        LearnedPrior(2 components)
     """
 
     def __init__(
@@ -86,9 +118,33 @@ class PACOH:
         compile: CompileMode | None = None,
         **unknown: Any,
     ) -> LearnedPrior:
-        """`tasks` are pairs (x, y), of any lengths, standardised all together.
+        """Learn the prior from the tasks.
 
-        The other arguments are those of `Ensemble.fit`, and an epoch is one pass over the tasks.
+        Args:
+            tasks: A pair `(x, y)` for each task. Tasks may have different numbers of rows.
+                Standardise all of them together, never each by itself.
+            num_steps: The number of steps, by default 4,000.
+            tasks_per_step: How many tasks each step uses, by default 4.
+            learning_rate: Adam's initial learning rate, by default 0.05. It falls to zero along a
+                cosine.
+            progress: Whether to show a progress bar, which is the default.
+            seed: Makes the fit repeatable. None, the default, uses torch's global random state.
+            callbacks: Functions that receive the `History` after each pass over the tasks. One that
+                returns True stops the run. By default there are none.
+            checkpoint: A folder in which to save the run. If it already holds this run, the fit
+                resumes from there. By default nothing is saved.
+            checkpoint_seconds: The time between saves, by default 30 seconds.
+            compile: "auto", "graph", True or False. None, the default, uses the constructor's.
+            **unknown: Any other keyword raises a `TypeError` that suggests the nearest valid name.
+
+        Returns:
+            The `LearnedPrior`.
+
+        Raises:
+            TypeError: If a task is not a pair.
+            ValueError: If there are no tasks, if a task's data are invalid, if the shape of a row
+                differs between tasks, or if a prior of the weights is not Gaussian.
+            NonFiniteError: If a loss or a gradient becomes NaN or infinite.
         """
         if unknown:
             raise TypeError(unknown_keyword(self, next(iter(unknown)), ()))
@@ -118,15 +174,26 @@ class PACOH:
 
     @property
     def losses(self) -> Tensor:
-        """Minus each prior's log target, as each step estimated it: (steps, priors)."""
+        """The training losses of the last fit, with the shape (steps, priors).
+
+        Each is the negative log of the target density at one prior, as that step estimated it.
+        """
         return self._started().losses
 
     @property
     def route(self) -> Route:
+        """How the last step ran: "eager" in Pyro, as a recorded "graph", or as "native" code."""
         return self._started().route
 
     def explain_route(self) -> str:
-        """Says what ran the last step, and why nothing faster did."""
+        """Explain how the last step ran, and why no faster route was used.
+
+        Returns:
+            The explanation, as text to print.
+
+        Raises:
+            RuntimeError: If `fit` has not been called.
+        """
         return self._started().explain_route()
 
     def _started(self) -> Ensemble:

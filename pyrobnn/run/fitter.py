@@ -102,6 +102,7 @@ class Fit:
 
 class Fitter(ABC):
     """The base of the inference methods that start afresh at each call of `fit`."""
+
     splits: tuple[str, ...] = ()
 
     def __init__(self, model: Model, compile: CompileMode, split: str | None = None) -> None:

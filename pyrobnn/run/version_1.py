@@ -1,4 +1,4 @@
-"""Everything that it takes to resume a checkpoint of format version 1. See docs/reference/file-formats.md."""
+"""Resuming a checkpoint of format version 1."""
 
 from collections.abc import Iterable, Mapping, Sized
 from typing import Any

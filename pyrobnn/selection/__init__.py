@@ -1,4 +1,4 @@
-"""Choosing priors, invariances and models by their evidence. See docs/how-to/learn-a-prior.md."""
+"""Choosing priors, invariances and models by their evidence, without a validation set."""
 
 from pyrobnn.selection.learning import Selection, learn_prior
 from pyrobnn.selection.probing import probe

@@ -1,7 +1,7 @@
-"""Empirical Bayes by the Laplace evidence (MacKay 1992; Immer et al. 2021, 2022).
+"""Empirical Bayes with the Laplace estimate of the evidence (MacKay 1992; Immer et al. 2021, 2022).
 
-Weights descend the posterior under the present prior. Now and then the curvature is measured, and
-the precisions, the noise and any invariances move up the evidence with the weights held fixed.
+The weights are trained under the current prior. At intervals the curvature is measured, and the
+prior precisions, the noise and any invariances are updated to raise the evidence at fixed weights.
 """
 
 import glob
@@ -41,7 +41,21 @@ _SMALLEST_RANGE = 0.01  # at zero the evidence is stationary, by symmetry
 
 @dataclass(frozen=True, repr=False)
 class Selection:
-    """The state with the best evidence. `model` has its prior, weights and any invariances."""
+    """The result of `learn_prior`, taken at the update that had the highest evidence.
+
+    Printing it shows the evidence and the learned values.
+
+    Attributes:
+        model: A `BNN` with the learned prior, the trained weights and any learned invariances,
+            which any other inference method can fit. A noise that was unknown is still unknown in
+            this model.
+        posterior: The Laplace posterior, with the noise held at its learned value. If you save it,
+            you can load it with the original model.
+        precisions: The prior precision (1 / variance) of each weight tensor, by name. Where the
+            entries of a tensor have different precisions, it is their mean.
+        noise: The standard deviation of the noise of each output, or None if it was not learned.
+        history: The log evidence at each update.
+    """
 
     model: BNN
     posterior: LaplacePosterior
@@ -51,16 +65,17 @@ class Selection:
 
     @property
     def log_evidence(self) -> float:
+        """The Laplace estimate of log p(targets | inputs) under the learned prior."""
         return self.posterior.log_evidence
 
     @property
     def prior(self) -> dict[str, Any]:
-        """For `BNN(net, prior=...)`."""
+        """The learned prior of each weight tensor, as a dict to pass to `BNN(net, prior=...)`."""
         return {glob.escape(name): prior for name, prior in self.model.net.priors.items()}
 
     @property
     def ranges(self) -> dict[str, float]:
-        """Those of an `Invariant` likelihood."""
+        """The learned ranges of an `Invariant` likelihood, by name; empty for other likelihoods."""
         return dict(getattr(self.model.likelihood, "ranges", {}))
 
     def __repr__(self) -> str:
@@ -84,12 +99,56 @@ def learn_prior(
     compile: CompileMode = "auto",
     **options: Any,
 ) -> Selection:
-    """Train a copy of `model`, and choose its hyperparameters from the training `data` alone.
+    """Choose a model's prior from the training data alone, by maximising the evidence.
 
-    They are the precision of each tensor's Gaussian prior, a Gaussian noise that is not fixed,
-    and the ranges of an `Invariant` likelihood. `num_updates` of them are spread over the training,
-    after its first share `burn_in`. `options` are those of `Laplace.fit`, but for `checkpoint` and
-    `patience`; `num_steps=0` keeps the weights.
+    It trains a copy of the model, and at intervals updates the hyperparameters to raise the Laplace
+    estimate of the evidence (Immer et al. 2021, 2022). They are the precision of each weight
+    tensor's prior, the noise of a `Gaussian` likelihood unless it is fixed, and the ranges of an
+    `Invariant` likelihood. The priors keep their means.
+
+    The weights must fit the data by the first update, or the signal is mistaken for noise. For a
+    network that is already trained, `num_steps=0` keeps the weights and optimises the precisions at
+    once.
+
+    Args:
+        model: A `BNN` whose weights have independent Gaussian priors. It is left unchanged.
+        *data: The model's arguments, such as `x, y`, or one `DataLoader` that yields each row
+            exactly once in a pass.
+        num_updates: The number of updates, by default 20. They are evenly spaced over the steps
+            after the burn-in.
+        burn_in: The fraction of the steps in which only the weights are trained, by default 0.25.
+        curvature: Which correlations the Laplace approximation keeps: "kfac" (Kronecker factors,
+            the default), "full" or "diagonal".
+        information: How the curvature is measured: "ggn" (the generalised Gauss-Newton matrix, the
+            default), "sampled" (an estimate of it that suits many classes) or "empirical" (the
+            empirical Fisher information). "sampled" cannot be combined with "full" or with an
+            `Invariant` likelihood.
+        subset: Which weights are random and have their priors learned: "last_layer", or glob
+            patterns for their names. None, the default, selects all.
+        compile: How the training steps run. "auto", the default, records the step and compiles it
+            once the run is long enough to repay that. True compiles at once, "graph" records the
+            step but never compiles it, and False runs every step in Pyro.
+        **options: The options of `Laplace.fit`, except `checkpoint` and `patience`. They are
+            `epochs` or `num_steps` (by default 2,000 steps), `batch_size`, `learning_rate` (0.01),
+            `batch_args`, `data_plate`, `progress`, `seed`, `validation` and `callbacks`. Any other
+            keyword goes to the model.
+
+    Returns:
+        A `Selection`, with the learned values, the posterior and a model that has the new prior.
+
+    Raises:
+        TypeError: If `model` is not a `BNN`, or `checkpoint` or `patience` is given.
+        ValueError: If a prior is not an independent Gaussian, or `Laplace` does not support the
+            model.
+
+    Examples:
+        >>> import torch, pyrobnn
+        >>> x = torch.randn(30, 2)
+        >>> y = x[:, 0] + 0.3 * torch.randn(30)
+        >>> model = pyrobnn.BNN(torch.nn.Linear(2, 1))
+        >>> options = {"num_steps": 30, "learning_rate": 0.2, "num_updates": 2, "progress": False}
+        >>> sorted(pyrobnn.selection.learn_prior(model, x, y, **options).precisions)
+        ['bias', 'weight']
     """
     if not isinstance(model, BNN):
         raise TypeError(f"learn_prior needs a pyrobnn.BNN; got {type(model).__name__}.")

@@ -1,6 +1,6 @@
-"""How well frozen representations suit a task (Immer, Torroba Hennigen et al. 2022).
+"""Ranking fixed representations by their evidence (Immer, Torroba Hennigen et al. 2022).
 
-A representation's score is the best evidence of any probe on it, each under its own best prior.
+The score of a pair of a representation and a probe is its evidence under its own learned prior.
 """
 
 from collections.abc import Mapping, Sequence
@@ -43,10 +43,42 @@ def probe(
     seed: int | None = None,
     **options: Any,
 ) -> Ranking:
-    """Rank each pair of a representation, (rows, features), and a probe's tanh hidden widths.
+    """Find out which fixed features suit a task best, and how complex a model they need.
 
-    `task` is "classification", the default for integer `y`, or "regression", whose targets are
-    standardised. `options` go to `learn_prior`. The names are (representation, widths).
+    A probe is a small network that predicts the targets from the features. Each probe is fitted to
+    each representation with `learn_prior`, and the pairs are ranked by their evidence (Immer,
+    Torroba Hennigen et al. 2022). The features of a representation are centred, and divided by one
+    common scale.
+
+    Args:
+        representations: A dict from a name to an array of features, with the shape
+            (rows, features).
+        y: The targets. Classes have the shape (rows,), and real numbers (rows,) or
+            (rows, outputs).
+        probes: For each probe, the widths of its hidden tanh layers. The default, `((), (100,))`,
+            tries a linear probe and one with a hidden layer of 100 units.
+        task: "classification", or "regression", for which the targets are standardised. None, the
+            default, takes integers as classes and floating-point numbers as regression targets.
+        seed: Makes the result repeatable. None, the default, uses torch's global random state.
+        **options: Passed to `learn_prior`, such as `num_steps`, `epochs`, `batch_size`,
+            `learning_rate`, `num_updates`, `burn_in`, `curvature`, `information` and `progress`.
+
+    Returns:
+        A `Ranking` whose keys are pairs of a representation's name and a probe's tuple of widths.
+
+    Raises:
+        TypeError: If `representations` is not a dict, or is empty.
+        ValueError: If an array does not have one row for each target. Also if `task` is None and
+            the targets are ambiguous: floating-point numbers that are all whole, or integers that
+            use under half of the values from 0 to their maximum.
+
+    Examples:
+        >>> import torch, pyrobnn
+        >>> x = torch.linspace(-1, 1, 40)[:, None]
+        >>> features, y = {"useful": x, "useless": x.abs()}, (x[:, 0] > 0).long()
+        >>> options = {"num_steps": 30, "learning_rate": 0.3, "num_updates": 1, "progress": False}
+        >>> pyrobnn.selection.probe(features, y, probes=[()], seed=0, **options).best
+        ('useful', ())
     """
     if not isinstance(representations, Mapping) or not representations:
         raise TypeError("probe needs a dict from name to an array of features, (rows, features).")

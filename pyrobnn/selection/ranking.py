@@ -14,7 +14,13 @@ _OF_METHOD = ("curvature", "information", "subset", "learned_parameters")
 
 
 class Ranking(Mapping[Hashable, float]):
-    """From name to log evidence, the best first. `fits` holds what was ranked."""
+    """The result of `rank` or `probe`: a read-only mapping from name to log evidence.
+
+    It iterates from the highest evidence to the lowest, and prints as a table.
+
+    Attributes:
+        fits: A dict from each name to the result that was ranked, in the same order.
+    """
 
     def __init__(self, fits: Mapping[Any, Any]) -> None:
         self.fits = dict(sorted(fits.items(), key=lambda item: -item[1].log_evidence))
@@ -30,11 +36,15 @@ class Ranking(Mapping[Hashable, float]):
 
     @property
     def best(self) -> Hashable:
+        """The name of the model with the highest evidence."""
         return next(iter(self))
 
     @property
     def probabilities(self) -> dict[Hashable, float]:
-        """Of each model, if one of them is true and all were equally likely."""
+        """The posterior probability of each model, by name.
+
+        It assumes that one of the models is true, and that all were equally likely beforehand.
+        """
         shares = torch.tensor(list(self.values()), dtype=torch.float64).softmax(0)
         return dict(zip(self, shares.tolist(), strict=True))
 
@@ -47,7 +57,32 @@ class Ranking(Mapping[Hashable, float]):
 
 
 def rank(fits: Mapping[Any, Any]) -> Ranking:
-    """Order a dict of the results of `Laplace.fit` or of `learn_prior`."""
+    """Order several models of the same targets by their evidence.
+
+    The estimate of a network's log evidence can be wrong by many nats and varies with the seed, so
+    trust only large differences. There is a warning if the fits differ in `curvature`,
+    `information`, `subset` or their number of trained parameters that are not random.
+
+    Args:
+        fits: A dict from a name to a result of `Laplace.fit` or of `learn_prior`.
+
+    Returns:
+        A `Ranking`, which maps each name to its log evidence, the highest first.
+
+    Raises:
+        TypeError: If `fits` is not a dict of such results, or is empty.
+        ValueError: If the models were fitted to different targets, or to targets in different
+            units.
+
+    Examples:
+        >>> import torch, pyrobnn
+        >>> x, y, net = torch.randn(30, 2), torch.randn(30), torch.nn.Linear(2, 1)
+        >>> def fit(scale):
+        ...     model = pyrobnn.BNN(net, pyrobnn.priors.Normal(scale))
+        ...     return pyrobnn.Laplace(model).fit(x, y, num_steps=20, progress=False)
+        >>> pyrobnn.selection.rank({"moderate": fit(1.0), "very wide": fit(1000.0)}).best
+        'moderate'
+    """
     posteriors = (
         {n: getattr(fit, "posterior", fit) for n, fit in fits.items()}
         if isinstance(fits, Mapping)
