@@ -1,4 +1,4 @@
-"""Networks as Pyro models, and some networks."""
+"""Classes that turn a torch network into a Pyro model, and some ready-made networks."""
 
 from pyrobnn.models.architectures import MLP, EvidentialHead, LeNet, ResNet
 from pyrobnn.models.bayesian_net import BayesianNet

@@ -1,4 +1,4 @@
-"""Plain torch networks of the papers. With `num_outputs=None` each is a backbone for `SNGP`."""
+"""Ready-made torch networks. With `num_outputs=None`, each can be the backbone of an `SNGP`."""
 
 from collections.abc import Callable, Iterable, Sequence
 from itertools import pairwise
@@ -41,10 +41,33 @@ def _widths(name: str, sizes: int | Sequence[int]) -> list[int]:
 
 
 class MLP(_Stack):
-    """Dense layers of the `hidden` widths.
+    """A multilayer perceptron: dense layers with an activation function between them.
 
-    With `residual` the first is a linear embedding, and each later one, of the same width, is
-    added to its input. Under a spectral bound below 1 such a network preserves distances.
+    It is a plain `torch.nn.Sequential`. Without `residual`, its dense layers are named `0`, `2`
+    and so on.
+
+    Args:
+        num_inputs: The number of input features. Inputs have the shape (rows, `num_inputs`).
+        hidden: The width of each hidden layer, or one number for a single hidden layer.
+        num_outputs: The number of outputs. `None` leaves out the output layer, so that the network
+            can be the backbone of an `SNGP`.
+        activation: A function or class that makes an activation module; by default `nn.ReLU`.
+        residual: Whether to use residual connections; by default not. The first layer is then a
+            linear embedding, and the output of each later hidden layer is added to its input. If
+            their spectral norms are bounded below 1, these layers roughly preserve distances.
+
+    Attributes:
+        num_features: The width before the output layer.
+
+    Raises:
+        ValueError: If a size is not a positive integer, or if `residual` is set and the hidden
+            layers differ in width.
+
+    Examples:
+        >>> import torch, pyrobnn
+        >>> net = pyrobnn.models.MLP(3, [16, 16], 2, activation=torch.nn.Tanh)
+        >>> net(torch.randn(5, 3)).shape
+        torch.Size([5, 2])
     """
 
     def __init__(
@@ -70,7 +93,25 @@ class MLP(_Stack):
 
 
 class EvidentialHead(nn.Linear):
-    """The output layer for `likelihoods.Evidential`: four numbers for each target."""
+    """The output layer for evidential regression with `likelihoods.Evidential`.
+
+    It is a dense layer with four outputs for each target (Amini et al. 2020).
+
+    Args:
+        num_features: The width of the layer's input.
+        num_outputs: The number of targets, 1 by default. The output has the shape
+            (rows, 4 * `num_outputs`).
+
+    Raises:
+        ValueError: If a size is not a positive integer.
+
+    Examples:
+        >>> import torch
+        >>> from pyrobnn import models
+        >>> net = torch.nn.Sequential(models.MLP(2, [16], None), models.EvidentialHead(16))
+        >>> net(torch.randn(5, 2)).shape
+        torch.Size([5, 4])
+    """
 
     def __init__(self, num_features: int, num_outputs: int = 1) -> None:
         super().__init__(
@@ -79,7 +120,32 @@ class EvidentialHead(nn.Linear):
 
 
 class LeNet(_Stack):
-    """Two 5 x 5 convolutions with pooling, and one hidden dense layer, for square images."""
+    """A small convolutional network for square images, such as handwritten digits.
+
+    It has two 5 x 5 convolutions, each followed by pooling, then a hidden dense layer and the
+    output layer. Inputs have the shape (rows, `in_channels`, `image_size`, `image_size`).
+
+    Args:
+        num_outputs: The number of outputs, 10 by default. `None` leaves out the output layer, so
+            that the network can be the backbone of an `SNGP`.
+        in_channels: The number of channels of an image, 1 by default.
+        image_size: The height and width of an image in pixels: at least 16, and 28 by default.
+        channels: The output channels of the two convolutions, (20, 50) by default.
+        hidden: The width of the hidden dense layer, 500 by default.
+        activation: A function or class that makes an activation module; by default `nn.ReLU`.
+
+    Attributes:
+        num_features: The width before the output layer.
+
+    Raises:
+        ValueError: If a size is not a positive integer, or `image_size` is below 16.
+
+    Examples:
+        >>> import torch, pyrobnn
+        >>> net = pyrobnn.models.LeNet(channels=(4, 8), hidden=32)
+        >>> net(torch.randn(2, 1, 28, 28)).shape
+        torch.Size([2, 10])
+    """
 
     def __init__(
         self,
@@ -101,10 +167,32 @@ class LeNet(_Stack):
 
 
 class ResNet(_Stack):
-    """A pre-activation residual network for images (He et al. 2016); the defaults give ResNet-20.
+    """A pre-activation residual network for images (He et al. 2016), by default ResNet-20.
 
-    Each stage has `blocks` blocks of its `channels`, and all but the first halve the image. Group
-    normalisation keeps rows independent, as a likelihood needs them to be.
+    It uses group normalisation in place of batch normalisation, so that a row's output does not
+    depend on the other rows of its batch. A likelihood assumes this independence. Inputs have the
+    shape (rows, `in_channels`, height, width).
+
+    Args:
+        num_outputs: The number of outputs, 10 by default. `None` leaves out the output layer, so
+            that the network can be the backbone of an `SNGP`.
+        in_channels: The number of channels of an image, 3 by default.
+        channels: The number of channels in each stage, (16, 32, 64) by default. Each stage after
+            the first halves the height and the width.
+        blocks: The number of residual blocks in each stage, 3 by default.
+        activation: A function or class that makes an activation module; by default `nn.ReLU`.
+
+    Attributes:
+        num_features: The width before the output layer.
+
+    Raises:
+        ValueError: If a size is not a positive integer.
+
+    Examples:
+        >>> import torch, pyrobnn
+        >>> net = pyrobnn.models.ResNet(5, channels=(4, 8), blocks=1)
+        >>> net(torch.randn(2, 3, 8, 8)).shape
+        torch.Size([2, 5])
     """
 
     def __init__(

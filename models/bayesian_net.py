@@ -47,17 +47,44 @@ class _Drawn(NamedTuple):
 
 
 class BayesianNet(PyroModule):
-    """A copy of `net` that samples its parameters each time it is called in a Pyro model.
+    """A network with random weights, to use as one part of a Pyro program of your own.
 
-    There is one site for each distinct parameter, named as in `named_parameters()` and prefixed
-    by `name`. `only` lists glob patterns for the random parameters; the rest are learned by SVI,
-    or frozen if they need no gradient. Without `only`, all that need a gradient are random (of
-    an `SNGP`, its head alone). When Pyro runs S draws at once, outputs gain a leading axis:
-    (S, rows, ...). A network in float16 or bfloat16 is copied to float32, since updates of the
-    size that a posterior needs would round away.
+    Each call samples the weights from their prior, and runs the network with them. Each distinct
+    random parameter is one site (a named random variable), named as in `net.named_parameters()`.
+    Tied weights are one site, under their first name. Call the network outside the data plate.
 
-    With `share_frozen=True` the frozen parameters are neither copied nor saved: the model reads
-    them from `net`, and a file holds their checksums. That is the default for a peft model.
+    A network in float16 or bfloat16 is copied to float32, because half precision would round away
+    updates as small as a posterior's standard deviation.
+
+    Args:
+        net: Any `torch.nn.Module`. It is copied, and the original is left unchanged.
+        prior: The prior of the random parameters. It is an object from `pyrobnn.priors`, a Pyro
+            distribution, a function from a `priors.Parameter` to a distribution, or a dict from
+            glob patterns to any of these. `None` means `priors.Normal()`, which also applies to
+            parameters that no pattern matches.
+        name: A prefix for the sites: "f" gives "f.weight" and so on. By default there is none.
+            Patterns in `prior` and `only` match the names without this prefix.
+        only: A glob pattern, or several, for the parameters that are random; `[]` makes none
+            random. `None` selects all that require a gradient, or in an `SNGP` just `head.weight`.
+            The others are learned without a prior, or stay frozen if they require no gradient.
+        share_frozen: Whether to read the frozen parameters from `net` instead of copying them.
+            Saved files then hold only their checksums. `None` shares them if `net` has adapters
+            of the `peft` package.
+
+    Raises:
+        TypeError: If `net` is not a `torch.nn.Module` or contains a `PyroModule`, or if `prior`
+            is of the wrong type.
+        ValueError: If a pattern matches no parameter, a parameter is lazy or not finite, all
+            parameters are frozen and `only` is `None`, or the network reaches its own layers
+            through a closure, which a copy cannot follow.
+
+    Examples:
+        >>> import torch, pyrobnn
+        >>> f = pyrobnn.BayesianNet(torch.nn.Linear(3, 2), name="f")
+        >>> [row.name for row in f.summary()]
+        ['f.weight', 'f.bias']
+        >>> f(torch.randn(5, 3)).shape
+        torch.Size([5, 2])
     """
 
     def __init__(
@@ -119,7 +146,12 @@ class BayesianNet(PyroModule):
         return f"{self.name}.{parameter_name}" if self.name else parameter_name
 
     def summary(self) -> Summary:
-        """Each parameter's name, shape, role (random, learned or frozen) and prior."""
+        """List the network's parameters, with the role of each.
+
+        Returns:
+            A tuple of rows that prints as a table. Each row has a `name`, a `shape`, a `role`
+            ("random", "learned" or "frozen") and a `prior`.
+        """
         return Summary(
             Row(self.site_name(name), tuple(value.shape), "random", repr(self.priors[name]))
             if name in self.priors
@@ -133,10 +165,31 @@ class BayesianNet(PyroModule):
         )
 
     def forward(self, *inputs: Any, **keyword_inputs: Any) -> Any:
+        """Sample the weights, and run the network with them.
+
+        Args:
+            *inputs: The network's positional inputs. Arrays are converted to its dtype and device.
+            **keyword_inputs: The network's keyword inputs, which are converted in the same way.
+
+        Returns:
+            The network's output. When Pyro runs S draws at once, as a vectorised ELBO does, the
+            output has a leading axis for them: (S, rows, ...).
+        """
         return self.output_and_draws(inputs, keyword_inputs, Ending())[0]
 
     def draw(self) -> Callable[..., Any]:
-        """Sample the weights once, for a model that applies the network several times."""
+        """Sample the weights once, for a model that applies the same network several times.
+
+        Returns:
+            A function that takes the network's inputs, and runs it with the sampled weights.
+
+        Examples:
+            >>> import torch, pyrobnn
+            >>> g = pyrobnn.BayesianNet(torch.nn.Linear(3, 2)).draw()
+            >>> x = torch.randn(5, 3)
+            >>> torch.equal(g(x), g(x))
+            True
+        """
         drawn = self._sample()
         self._report_unreached(ApplyRules(drawn.weights, drawn.rules, set(), self._coverage))
         drawn = drawn._replace(rules={})

@@ -34,31 +34,57 @@ _BATCH_KEYS = {"y": "y", "label": "y", "labels": "y", "sample_weight": "sample_w
 
 
 class BNN(ReadsOutput, PyroModule):
-    """The Pyro model `model(x, y=None, sample_weight=None)`.
+    """A Bayesian neural network: a torch network, a prior and a likelihood as one Pyro model.
 
-    Its plate is "data" and its observed site "y". `x` is an array with one row per observation, or
-    a tuple or dict of them for a network with several inputs. A row with the `sample_weight` w
-    counts as w such rows.
+    Call it as `model(x, y=None, sample_weight=None)`, or pass it to an inference method. Each
+    random parameter is one site (a named random variable), named as in `net.named_parameters()`.
+    The targets are the observed site "y", in the plate "data".
 
     Args:
-        net: Any `torch.nn.Module` that returns one tensor with the rows first. It is copied.
-        prior: As in `BayesianNet`; by default `priors.Normal()`.
-        likelihood: An object from `pyrobnn.likelihoods`, by default `Gaussian()`, or a function
-            from the network's output to a distribution.
-        num_data: The size of the training set, if calls see batches of it. Without it, each call
-            counts as the whole data set.
-        only: Glob patterns for the random parameters, as in `BayesianNet`.
-        ignore: A value that marks a target as missing, such as -100 or `float("nan")`.
-        class_weights: A weight for each class, as `weight` is in `cross_entropy`.
-        channel_axis: Where an output with three or more axes has its channels: 1, as in torch's
-            images, or -1. By default it is where the network's last layer has put them.
-        share_frozen: Whether the frozen parameters stay those of `net`, and are neither copied nor
-            saved. By default they do if `net` has peft's adapters.
+        net: Any `torch.nn.Module` that returns one tensor, or an object with `logits`, whose first
+            axis counts the rows. The model works on a copy, so `net` is left unchanged.
+        prior: The prior of the random parameters. It is an object from `pyrobnn.priors`, a Pyro
+            distribution, a function from a `priors.Parameter` to a distribution, or a dict from
+            glob patterns to any of these. `None` means `priors.Normal()`, which also applies to
+            parameters that no pattern matches.
+        likelihood: An object from `pyrobnn.likelihoods`, or a function from the network's output
+            to a Pyro distribution. It is copied too. `None` means `likelihoods.Gaussian()`.
+        num_data: The number of rows in the training set, for when you call the model on batches.
+            With `None`, each call counts as the whole data set. `SVI.fit` and `SGLD` scale the
+            likelihood to the data that they are given, and warn if `num_data` differs.
+        only: A glob pattern, or several, for the parameters that are random; `[]` makes none
+            random. `None` selects all that require a gradient, or in an `SNGP` just `head.weight`.
+            The others are learned without a prior, or stay frozen if they require no gradient.
+        ignore: The value that marks a missing target, such as -100 or `float("nan")`. Entries of
+            `y` with this value are left out of the likelihood. With `None`, no entry is.
+        class_weights: A weight for each class, of shape (classes,), with the meaning of `weight`
+            in torch's `cross_entropy`. For `Bernoulli` it has two entries, for the labels 0 and 1.
+            With `None`, all classes count equally.
+        channel_axis: The axis that holds the classes or outputs when the network's output has
+            three or more axes: 1, as in torch's images, or -1. With `None`, it is 1 if the last
+            layer is a convolution, and -1 if that layer is dense or the likelihood is your own.
+        share_frozen: Whether to read the frozen parameters from `net` instead of copying them.
+            Saved files then hold only their checksums. `None` shares them if `net` has adapters
+            of the `peft` package.
 
-    Example:
-        >>> model = BNN(nn.Conv2d(3, 5, 1), likelihood=likelihoods.Categorical(), ignore=-100)
-        >>> guide = guides.AutoMeanField(model)
-        >>> SVI(model, guide).fit(images, masks)
+    Attributes:
+        net: The `BayesianNet` that samples the weights. `net.module` is the copy of the network.
+        likelihood: The model's copy of the likelihood.
+
+    Raises:
+        TypeError: If `net` is not a plain `torch.nn.Module`, or if `prior`, `likelihood` or
+            `ignore` is of the wrong type.
+        ValueError: If a pattern matches no parameter, a parameter is lazy or not finite, all
+            parameters are frozen and `only` is `None`, or an option has an invalid value.
+
+    Examples:
+        >>> import torch, pyrobnn
+        >>> model = pyrobnn.BNN(torch.nn.Linear(3, 1))
+        >>> x, y = torch.randn(20, 3), torch.randn(20)
+        >>> guide = pyrobnn.guides.AutoMeanField(model)
+        >>> history = pyrobnn.SVI(model, guide).fit(x, y, num_steps=5, progress=False)
+        >>> guide.posterior().predict(x[:4], num_samples=10).mean.shape
+        torch.Size([4])
     """
 
     observed_sites = ("y",)
@@ -111,7 +137,13 @@ class BNN(ReadsOutput, PyroModule):
         return likelihood
 
     def summary(self) -> Summary:
-        """The network's parameters, then the likelihood's; its unknowns count once per output."""
+        """List the parameters of the network and of the likelihood, with the role of each.
+
+        Returns:
+            A tuple of rows that prints as a table. Each row has a `name`, a `shape`, a `role`
+            ("random", "learned" or "frozen") and a `prior`. An unknown of the likelihood is
+            listed with the shape (), although it has an entry for each output.
+        """
         latents = self.likelihood.latents(torch.zeros(()))
         return Summary(
             [
@@ -125,6 +157,25 @@ class BNN(ReadsOutput, PyroModule):
         )
 
     def forward(self, x: Any, y: Any = None, sample_weight: Any = None) -> Tensor:
+        """Sample the weights, run the network, and observe or sample the targets.
+
+        Args:
+            x: The inputs, of shape (rows, ...), as a tensor, a NumPy array or a pandas table. For
+                a network with several inputs, pass a tuple of them or a dict of keyword inputs.
+            y: The targets, with one row for each row of `x`. A single target may have the shape
+                (rows,) or (rows, 1). With `None`, the targets are sampled.
+            sample_weight: A non-negative weight for each row, of shape (rows,). A row of weight 2
+                counts as two rows. With `None`, every row counts once.
+
+        Returns:
+            The value of the site "y": the targets if they were given, and otherwise a draw.
+
+        Raises:
+            ValueError: If the data are empty, not finite or of mismatched shapes, if a target is
+                impossible under the likelihood, or if there are more rows than `num_data`.
+            TypeError: If the network does not return one tensor, or the likelihood does not
+                return a Pyro distribution.
+        """
         tensor_format = self.net.tensor_format
         x = (tensor_format.tensor if data.is_nested_numbers(x) else tensor_format.convert)(x, "x")
         y = None if y is None else tensor_format.tensor(y, "y")

@@ -1,4 +1,4 @@
-"""How a `BNN` reads its network's output, and what it says when that is in doubt."""
+"""How a `BNN` finds the channels and logits of its network's output, and warns of ambiguity."""
 
 from abc import abstractmethod
 

@@ -37,16 +37,54 @@ class RandomFeatures(nn.Module):
 
 
 class SNGP(nn.Module):
-    """A backbone of bounded spectral norm, a Gaussian-process head and input-dependent noise.
+    """A network whose uncertainty grows with the distance from the training data.
 
-    `backbone` gives (rows, `num_features`). In a `BNN` only `head.weight` is random, by default
-    standard normal; the rest is learned. With `noise_rank` above zero the output is the
-    `num_outputs` means, as many raw noise scales, and the (outputs, rank) noise loadings,
-    flattened, which the heteroscedastic likelihoods read. `shared_loadings` makes those one learned
-    matrix times a factor for each output, which suits many classes.
+    The spectral-normalised neural Gaussian process (Liu et al. 2020) bounds the spectral norm of
+    a backbone's weights, and ends in a Gaussian-process output layer, the head. It can also
+    predict input-dependent noise (Collier et al. 2021; Fortuin et al. 2022). Fit it with
+    `guides.AutoHetSNGP`.
 
-    `norm_bound=None` leaves the backbone as it is, and `num_random_features=0` makes the head
-    linear. `lengthscale` is the kernel's, by default √(num_features / 2).
+    In a `BNN`, by default only `head.weight` is random, and the other parameters are learned. With
+    random features the head's default prior is standard normal, which gives a Gaussian process of
+    unit amplitude. `priors.Normal(a)` gives the amplitude a.
+
+    Without noise, the output has the shape (rows, K), where K is `num_outputs`. With noise, each
+    row holds K means, K raw noise scales and the flattened (K, `noise_rank`) loadings. That is the
+    layout which `HeteroscedasticGaussian` and `HeteroscedasticCategorical` read.
+
+    Args:
+        backbone: Any `torch.nn.Module` whose output has the shape (rows, `num_features`).
+        num_features: The width of the backbone's output.
+        num_outputs: The number of targets or classes.
+        noise_rank: The rank of the loadings V(x). The noise on the outputs at the input x has the
+            covariance V(x) V(x)ᵀ + diag(d(x)²), where d(x) holds the noise scales. The default,
+            0, predicts no noise at all.
+        norm_bound: The bound on the spectral norm ‖W‖ of each weight matrix and filter W, 6 by
+            default. A copy of the backbone uses W min(1, `norm_bound` / ‖W‖) in place of W, and
+            updates the norm by one power iteration at each step. Residual blocks roughly preserve
+            distances if the bound is below 1. A filter's norm is that of its convolution at
+            stride one, on a grid four times as wide as the filter (ten times in one dimension).
+            On a large image the true norm can be about 5% higher. `None` sets no bound.
+        num_random_features: The number of orthogonal random Fourier features that approximate the
+            radial basis function (RBF) kernel, 1024 by default. With 0, the head is an ordinary
+            dense layer.
+        lengthscale: The length scale of that kernel. `None` means √(`num_features` / 2).
+        shared_loadings: Whether V(x) = diag(v(x)) V₀, with one learned matrix V₀ and a factor v(x)
+            for each output. This needs fewer parameters when there are many classes. By default
+            the network predicts every entry of V(x).
+
+    Raises:
+        TypeError: If `backbone` is not a `torch.nn.Module`.
+        ValueError: If a number is out of range or, in a call, if the backbone's output does not
+            have `num_features` columns.
+
+    Examples:
+        >>> import torch
+        >>> from pyrobnn import models
+        >>> backbone = models.MLP(2, [8, 8], None, residual=True)
+        >>> net = models.SNGP(backbone, 8, num_outputs=3, noise_rank=2, num_random_features=32)
+        >>> net(torch.randn(5, 2)).shape  # 3 means, 3 noise scales and 3 x 2 loadings
+        torch.Size([5, 12])
     """
 
     def __init__(

@@ -44,13 +44,44 @@ class _Block(nn.Module):
 
 
 class Transformer(nn.Module):
-    """Called as `net(x, mask=None)`, where `mask` is true at the real positions of each row.
+    """A small transformer encoder for sequences, whose attention can be random.
 
-    `x` holds tokens, (rows, length), if `num_tokens` is given, or else (rows, length,
-    `num_features`). With `pool` the output is (rows, `num_outputs`); without, each position has its
-    own, and padding gets zeros. In a `BNN`, `attention` makes the sites "attention.{layer}" for
-    `guides.AutoAttention`. `attention_prior` is the standard deviation of "gaussian" scores, or the
-    concentration of each key in "dirichlet" weights.
+    The layers normalise before attention (pre-norm), and the position embeddings are learned. In
+    a `BNN`, the weights can be random like those of any network. With `attention`, each layer
+    also gets a site "attention.{layer}" inside the data plate (Cinquin et al. 2021), which
+    `guides.AutoAttention` fits. Outside a `BNN` the attention is deterministic, so you can first
+    train the network as usual.
+
+    For padded sequences, the input of the `BNN` is the pair `(x, mask)` or a dict with those two
+    keys, and a `DataLoader` must yield `((x, mask), y)`.
+
+    Args:
+        num_outputs: The number of outputs for each sequence, or for each position without `pool`.
+        num_tokens: The size of the vocabulary, if the inputs are token numbers. Give exactly one
+            of `num_tokens` and `num_features`.
+        num_features: The number of features at each position, if the inputs are vectors.
+        width: The width of the hidden states: a multiple of `num_heads`, and 32 by default.
+        num_heads: The number of attention heads in each layer, 4 by default.
+        num_layers: The number of layers, 2 by default.
+        max_length: The length of the longest sequence that the network accepts, 128 by default.
+        pool: Whether to average over the real positions and give one output for each sequence,
+            which is the default. Otherwise each position has its own output, as in tagging.
+        attention: What is random in the attention. "gaussian" makes the scores before the softmax
+            random, and "dirichlet" makes each query's attention weights random. The default,
+            `None`, gives ordinary attention.
+        attention_prior: The parameter c of the attention's prior, 1 by default. Gaussian scores
+            have the prior N(0, c²), and Dirichlet weights have the prior Dirichlet(c, ..., c).
+
+    Raises:
+        ValueError: If both or neither of `num_tokens` and `num_features` are given, if `width` is
+            not a multiple of `num_heads`, or if another option has an invalid value.
+
+    Examples:
+        >>> import torch, pyrobnn
+        >>> net = pyrobnn.models.Transformer(2, num_tokens=20, width=8, num_layers=1)
+        >>> tokens = torch.tensor([[4, 7, 1], [9, 3, 0]])
+        >>> net(tokens, mask=tokens > 0).shape
+        torch.Size([2, 2])
     """
 
     def __init__(
@@ -92,6 +123,22 @@ class Transformer(nn.Module):
         return f"Transformer({self.attention or 'plain'} attention)"
 
     def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
+        """Compute the outputs for a batch of sequences.
+
+        Args:
+            x: Token numbers of shape (rows, length), or vectors of shape
+                (rows, length, `num_features`).
+            mask: An array of shape (rows, length) that is true at real positions and false at
+                padding. `None` means that there is no padding.
+
+        Returns:
+            A tensor of shape (rows, `num_outputs`). Without `pool` its shape is
+            (rows, length, `num_outputs`), and it is zero at padded positions.
+
+        Raises:
+            ValueError: If a shape is wrong, the length exceeds `max_length`, a token is out of
+                range, or a row consists only of padding.
+        """
         real = self.checked_mask(x, mask)
         given = x.long() if isinstance(self.embed, nn.Embedding) else x.to(self.embed.weight.dtype)
         states = self.embed(given) + self.positions.weight[: x.shape[1]]

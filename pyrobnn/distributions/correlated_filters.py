@@ -17,9 +17,25 @@ def pixel_distances(shape: tuple[int, ...]) -> Tensor:
 
 
 class CorrelatedFilterNormal(TorchDistribution):
-    """Zero-mean weights of shape (out, in, *pixels); each (out, in) slice is independent.
+    """A zero-mean Gaussian over a convolution's weights, with correlated pixels in each filter.
 
-    `scale_tril` is the Cholesky factor of the covariance of a slice's flattened pixels.
+    This is the distribution of `priors.CorrelatedFilters`. Each pair of an output channel and an
+    input channel has its own filter. The filters are independent, and share one covariance.
+
+    Args:
+        scale_tril: The lower Cholesky factor of the covariance of a filter's flattened pixels. Its
+            shape is (P, P), where P is the number of pixels in a filter.
+        shape: The shape of the weights, such as (outputs, inputs, height, width). This is the
+            event shape.
+        batch_shape: The batch shape, which is empty by default.
+        validate_args: Whether to check `scale_tril`. `None` follows torch's global setting.
+
+    Examples:
+        >>> import torch
+        >>> from pyrobnn.distributions import CorrelatedFilterNormal
+        >>> covariance = 0.5 * torch.eye(9) + 0.5  # any two pixels have the correlation 0.5
+        >>> CorrelatedFilterNormal(torch.linalg.cholesky(covariance), (4, 2, 3, 3)).sample().shape
+        torch.Size([4, 2, 3, 3])
     """
 
     arg_constraints = {"scale_tril": constraints.lower_cholesky}  # noqa: RUF012

@@ -10,7 +10,27 @@ from torch.distributions.utils import broadcast_all
 
 
 class NormalScaleMixture(TorchDistribution):
-    """`weight * N(0, scale1²) + (1 - weight) * N(0, scale2²)`, with a component for each entry."""
+    """A mixture of two zero-mean Gaussians, which is the distribution of `priors.ScaleMixture`.
+
+    Each entry chooses its component independently (Blundell et al. 2015):
+
+        weight N(0, scale1²) + (1 - weight) N(0, scale2²)
+
+    The three parameters are numbers or tensors, and broadcast to the batch shape. The distribution
+    has `sample`, `log_prob`, `mean` and `variance`, but no reparameterised `rsample`.
+
+    Args:
+        weight: The probability of the first component.
+        scale1: The standard deviation of the first component.
+        scale2: The standard deviation of the second component.
+        validate_args: Whether to check the parameters. `None` follows torch's global setting.
+
+    Examples:
+        >>> from pyrobnn.distributions import NormalScaleMixture
+        >>> mixture = NormalScaleMixture(0.5, 3.0, 1.0)
+        >>> mixture.variance, mixture.sample((4,)).shape
+        (tensor(5.), torch.Size([4]))
+    """
 
     arg_constraints = {  # noqa: RUF012
         "weight": constraints.unit_interval,

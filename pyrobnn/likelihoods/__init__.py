@@ -1,4 +1,4 @@
-"""Likelihoods: from a network's output to a distribution of targets. See docs/how-to/priors.md."""
+"""Likelihoods, which turn a network's output into a distribution of the targets."""
 
 from pyrobnn.likelihoods.augmented import Augmented
 from pyrobnn.likelihoods.base import Likelihood

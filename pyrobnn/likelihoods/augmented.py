@@ -30,11 +30,42 @@ _USUAL_VIEWS = 8
 
 
 class Augmented(Wrapping):
-    """`likelihood`, with "losses", "probabilities" or "logits" averaged over views of each row.
+    """Data augmentation as part of the model: a likelihood that averages over views of each row.
 
-    `views` is a random function of a batch of inputs, called `num_views` times (8 by default); or
-    a list of functions, one for each view; or `None` if the inputs have the shape (rows, views,
-    ...) already. Prediction averages in the same way; after "losses" it averages probabilities.
+    A view is a transformed copy of an input, such as a shifted image. A row counts once, however
+    many views it has (Nabarro et al. 2022). For a network f, a target y and views x₁ … x_K, the
+    log-likelihood of a row is one of these, with each mean taken over k:
+
+        "losses"          mean log p(y | f(x_k))
+        "probabilities"   log mean p(y | f(x_k))
+        "logits"          log p(y | mean f(x_k))
+
+    The network sees every view as a row of its own. Methods that need each row's gradient (`VOGN`,
+    `NoisyKFAC` and `AutoHetSNGP`) therefore raise an error with this likelihood.
+
+    Args:
+        likelihood: The likelihood of a single view: an object from `pyrobnn.likelihoods`, or a
+            function from the network's output to a Pyro distribution.
+        views: How to make the views. A function of a batch of inputs makes random views, and is
+            called `num_views` times. A list of functions makes a fixed set, one view each. `None`
+            means that the inputs already have the shape (rows, views, ...). With random views,
+            only the MCMC kernels that have no accept-or-reject step can sample the model.
+        average: What to average: "probabilities" (the default), "logits", or "losses", which is
+            ordinary augmentation. Predictions average the network's outputs for "logits", and
+            the probabilities for the other two.
+        num_views: The number of views, if `views` is a single function. `None` then means 8.
+
+    Raises:
+        TypeError: If `views` or `likelihood` is of the wrong type.
+        ValueError: If `average` is unknown, `num_views` is given without a single function,
+            `likelihood` is already augmented, or it is `Evidential` and `average` is not "logits".
+
+    Examples:
+        >>> import torch, pyrobnn
+        >>> from pyrobnn.likelihoods import Augmented, Categorical
+        >>> mirrored = Augmented(Categorical(), [lambda x: x, lambda x: x.flip(-1)])
+        >>> pyrobnn.BNN(torch.nn.Linear(4, 3), likelihood=mirrored)(torch.randn(5, 4)).shape
+        torch.Size([5])
     """
 
     def __init__(

@@ -1,4 +1,4 @@
-"""What a likelihood is."""
+"""The base classes of likelihoods."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -14,10 +14,19 @@ Setting = float | Sequence[float] | Tensor | Distribution | None
 
 
 class Likelihood(nn.Module):
-    """Maps a network's output to the distribution of the targets.
+    """The base class of likelihoods, which turn a network's output into a distribution of targets.
 
-    Subclasses define `distribution`, and `latents` if they have unknowns of their own. Their
-    `nn.Parameter`s are learned by SVI, and saved with a posterior, as are their buffers.
+    To write a likelihood, subclass this and define `distribution`. Define `latents` too if it has
+    unknowns to infer, such as a noise scale. A likelihood is a `torch.nn.Module`: SVI learns its
+    `nn.Parameter`s, and a saved posterior includes them and its buffers.
+
+    Examples:
+        >>> import pyro.distributions as dist, torch, pyrobnn
+        >>> class Waiting(pyrobnn.likelihoods.Likelihood):
+        ...     def distribution(self, output):
+        ...         return dist.Exponential(output.squeeze(-1).exp())
+        >>> pyrobnn.BNN(torch.nn.Linear(2, 1), likelihood=Waiting())(torch.randn(5, 2)).shape
+        torch.Size([5])
     """
 
     takes_logits = False  # so that a network's own final softmax or sigmoid would be a second one
@@ -34,14 +43,28 @@ class Likelihood(nn.Module):
         return super()._apply(if_possible, recurse)
 
     def latents(self, like: Tensor) -> dict[str, Distribution]:
-        """The priors of this likelihood's unknowns, which have one entry per output.
+        """Give the priors of the likelihood's unknowns. By default there are none.
 
-        `like` is a scalar with the output's dtype and device. The sites are `likelihood.{name}`.
+        Each unknown becomes the site `likelihood.{name}`, with one entry for each target.
+
+        Args:
+            like: A scalar zero with the dtype and device of the network's output.
+
+        Returns:
+            A dict from each unknown's name to its prior. A prior is a Pyro distribution that is
+            scalar, or has one entry for each target.
         """
         return {}
 
     def num_targets(self, outputs: int) -> int:
-        """How many entries each unknown has, where that is not the network's number of outputs."""
+        """Give the number of entries of each unknown. Override it if a target has several outputs.
+
+        Args:
+            outputs: The number of the network's outputs.
+
+        Returns:
+            The number of targets; by default `outputs`.
+        """
         return outputs
 
     def starts(self) -> dict[str, Any]:
@@ -49,9 +72,15 @@ class Likelihood(nn.Module):
         return {}
 
     def distribution(self, output: Tensor, **latents: Tensor) -> Distribution:
-        """The distribution of the targets, for `output` of shape (..., rows, outputs).
+        """Build the distribution of the targets. Every subclass defines this.
 
-        Each of `latents` broadcasts against `output`. No `to_event` is needed.
+        Args:
+            output: The network's output, of shape (..., rows, outputs).
+            **latents: The sampled value of each unknown that `latents` names. Its last axis counts
+                the targets, and its other axes broadcast against those of `output`.
+
+        Returns:
+            A Pyro distribution with a batch entry for each row. It needs no `to_event`.
         """
         raise TypeError(f"{type(self).__name__} must define distribution(output).")
 

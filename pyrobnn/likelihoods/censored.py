@@ -16,19 +16,28 @@ from pyrobnn.likelihoods.continuous import Gaussian
 
 
 class Censored(Wrapping):
-    """A likelihood whose targets may be censored on the left, on the right or to an interval.
+    """A likelihood for targets that may be known only to lie between two bounds.
 
-    Each target is a pair (lower, upper), so `y` gains a last axis of two. The two are equal for a
-    value that was seen, and an open end is infinite. Predictions are of the value itself.
+    Each target is a pair (lower, upper), so `y` has an extra last axis of length two. The bounds
+    are equal for a value that was observed exactly, and an open end is infinite. This covers left,
+    right and interval censoring. Predictions are of the uncensored value.
 
     Args:
-        likelihood: That of the uncensored value, by default `Gaussian()`. Its distribution must be
-            continuous and have a `cdf`, as those of `Gaussian`, `HeteroscedasticGaussian`,
-            `LogNormal` and `Weibull` do.
+        likelihood: The likelihood of the uncensored value. `None` means `Gaussian()`. Its
+            distribution must be continuous, scalar and have a `cdf`. `Gaussian`, `LogNormal`,
+            `Weibull` and `HeteroscedasticGaussian` without correlated noise all qualify.
 
-    Example:
-        >>> model = BNN(net, likelihood=Censored(Weibull()))
-        >>> y = Censored.bounds(times, right=is_still_alive)
+    Raises:
+        ValueError: When the model runs, if the distribution does not qualify, or if a pair is out
+            of order or encloses no possible value.
+
+    Examples:
+        >>> import torch, pyrobnn
+        >>> from pyrobnn.likelihoods import Censored, Weibull
+        >>> model = pyrobnn.BNN(torch.nn.Linear(4, 1), likelihood=Censored(Weibull()))
+        >>> y = Censored.bounds([0.5, 2.0], right=[False, True])
+        >>> model(torch.randn(2, 4), y).tolist()
+        [[0.5, 0.5], [2.0, inf]]
     """
 
     takes_infinite_targets = True
@@ -38,12 +47,20 @@ class Censored(Wrapping):
 
     @staticmethod
     def bounds(values: Any, *, left: Any = False, right: Any = False) -> Tensor:
-        """The pairs for `values`, some of which are only limits.
+        """Build the (lower, upper) pairs from recorded values and censoring flags.
 
         Args:
-            values: The recorded values.
-            left: True where the real value is at most the recorded one.
-            right: True where it is at least the recorded one.
+            values: The recorded values, as an array of any shape. NaN stays NaN in both bounds.
+            left: True where the real value is at most the recorded one. It is an array of the
+                shape of `values`, or one flag for all. By default it is false.
+            right: True where the real value is at least the recorded one, in the same form. By
+                default it is false.
+
+        Returns:
+            A tensor of shape (*values.shape, 2), to pass as `y`.
+
+        Raises:
+            ValueError: If the flags are not booleans or zeros and ones, or have the wrong shape.
         """
         recorded = data.as_tensor(values, "values")
         recorded = recorded if recorded.is_floating_point() else widened(recorded)

@@ -19,10 +19,28 @@ class _WithNoiseScale(WithPositiveSettings):
 
 
 class Gaussian(_WithNoiseScale):
-    """y ~ N(output, scale²).
+    """Real targets with Gaussian noise of a constant size. This is the default likelihood.
 
-    `scale=None` infers one scale for each output under HalfNormal(1), a number (or one for each
-    output) fixes it, and a distribution is its prior. `precision` sets 1 / scale² instead.
+    The network gives the mean of each target, so that y ~ N(output, scale²).
+
+    Args:
+        scale: The standard deviation of the noise. A number, or one for each output, fixes it. A
+            Pyro distribution is its prior, and `None` means the prior HalfNormal(1). With a prior,
+            one value is inferred for each output, at the site `likelihood.scale`.
+        precision: The precision 1 / scale², to give instead of `scale`: a number, one for each
+            output, or a prior for the site `likelihood.precision`. With `None`, `scale` applies.
+
+    Raises:
+        ValueError: If both arguments are given, a number is not positive, or a prior allows
+            negative values.
+
+    Examples:
+        >>> import torch, pyrobnn
+        >>> model = pyrobnn.BNN(torch.nn.Linear(4, 1), likelihood=pyrobnn.likelihoods.Gaussian())
+        >>> model.summary()[-1].name
+        'likelihood.scale'
+        >>> pyrobnn.likelihoods.Gaussian(0.5).distribution(torch.zeros(2, 1)).stddev
+        tensor([0.5000, 0.5000])
     """
 
     def __init__(self, scale: Setting = None, *, precision: Setting = None) -> None:
@@ -37,9 +55,27 @@ class Gaussian(_WithNoiseScale):
 
 
 class StudentT(_WithNoiseScale):
-    """y ~ StudentT(df, output, scale), for targets with outliers.
+    """Real targets with heavy-tailed noise, so that outliers have little influence on the fit.
 
-    `scale` is as in `Gaussian`. `df=None` infers the degrees of freedom under Gamma(2, 0.1).
+    The network gives the location of each target, so that y ~ StudentT(df, output, scale). A
+    setting that has a prior is inferred for each output, at the site `likelihood.df` or
+    `likelihood.scale`.
+
+    Args:
+        df: The degrees of freedom; smaller values give heavier tails. A number, or one for each
+            output, fixes them, and the default is 4. A Pyro distribution is their prior, and
+            `None` means the prior Gamma(2, 0.1).
+        scale: The scale of the noise. A number, or one for each output, fixes it. A Pyro
+            distribution is its prior, and the default, `None`, means the prior HalfNormal(1).
+
+    Raises:
+        ValueError: If a number is not positive, or a prior allows negative values.
+
+    Examples:
+        >>> import torch, pyrobnn
+        >>> robust = pyrobnn.likelihoods.StudentT(df=None)
+        >>> [row.name for row in pyrobnn.BNN(torch.nn.Linear(4, 1), likelihood=robust).summary()]
+        ['weight', 'bias', 'likelihood.df', 'likelihood.scale']
     """
 
     def __init__(self, df: Setting = 4.0, scale: Setting = None) -> None:
@@ -51,13 +87,23 @@ class StudentT(_WithNoiseScale):
 
 
 class LogNormal(_WithNoiseScale):
-    """Positive targets, with log y ~ N(output, scale²).
+    """Positive targets whose logarithm has Gaussian noise.
+
+    The network gives the mean of the logarithm, so that log y ~ N(output, scale²).
 
     Args:
-        scale: As in `Gaussian`.
+        scale: The standard deviation of log y. A number, or one for each output, fixes it. A Pyro
+            distribution is its prior, and `None` means the prior HalfNormal(1). With a prior, one
+            value is inferred for each output, at the site `likelihood.scale`.
 
-    Example:
-        >>> model = BNN(nn.Linear(4, 1), likelihood=LogNormal())
+    Raises:
+        ValueError: If a number is not positive, or a prior allows negative values.
+
+    Examples:
+        >>> import torch, pyrobnn
+        >>> model = pyrobnn.BNN(torch.nn.Linear(4, 1), likelihood=pyrobnn.likelihoods.LogNormal())
+        >>> bool((model(torch.randn(5, 4)) > 0).all())
+        True
     """
 
     def __init__(self, scale: Setting = None) -> None:
@@ -71,14 +117,26 @@ class LogNormal(_WithNoiseScale):
 
 
 class Weibull(WithPositiveSettings):
-    """Positive targets such as lifetimes, with P(y > t) = exp(-(t / exp(output)) ** concentration).
+    """Positive targets with a Weibull distribution, such as lifetimes.
+
+    The network gives the logarithm of the scale. The probability that a target exceeds t is
+
+        P(y > t) = exp(-(t / exp(output)) ** concentration)
 
     Args:
-        concentration: `None` infers one for each output under LogNormal(0, 1), a number fixes it,
-            and a distribution is its prior. At 1 the targets are exponential.
+        concentration: The shape parameter; at 1 the targets are exponential. A number, or one for
+            each output, fixes it. A Pyro distribution is its prior, and `None` means the prior
+            LogNormal(0, 1). With a prior, one value is inferred for each output, at the site
+            `likelihood.concentration`.
 
-    Example:
-        >>> model = BNN(nn.Linear(4, 1), likelihood=Weibull())
+    Raises:
+        ValueError: If a number is not positive, or a prior allows negative values.
+
+    Examples:
+        >>> import torch, pyrobnn
+        >>> model = pyrobnn.BNN(torch.nn.Linear(4, 1), likelihood=pyrobnn.likelihoods.Weibull())
+        >>> model.summary()[-1].name
+        'likelihood.concentration'
     """
 
     def __init__(self, concentration: Setting = None) -> None:

@@ -10,9 +10,19 @@ from pyrobnn.likelihoods.soft_labels import SoftLabels
 
 
 class Categorical(Likelihood):
-    """Labels 0 to C - 1, from a network that gives C logits.
+    """Classification into C classes, from a network that gives C logits.
 
-    Targets with a probability for each class, as `cross_entropy` takes them, are soft labels.
+    The targets are labels from 0 to C - 1. They may also be soft labels, which give a probability
+    for each class and have the shape of the logits, as in torch's `cross_entropy`.
+
+    Raises:
+        ValueError: When the model runs, if the network has only one output.
+
+    Examples:
+        >>> import torch, pyrobnn
+        >>> model = pyrobnn.BNN(torch.nn.Linear(4, 3), likelihood=pyrobnn.likelihoods.Categorical())
+        >>> pyrobnn.prior_predictive(model, torch.randn(5, 4), num_samples=10).probs.shape
+        torch.Size([5, 3])
     """
 
     takes_logits = True
@@ -27,10 +37,18 @@ class Categorical(Likelihood):
 
 
 class Bernoulli(Likelihood):
-    """Labels 0 or 1, from one logit each; several outputs are independent labels.
+    """Binary labels, 0 or 1, from a network that gives one logit for each label.
+
+    With several outputs the labels are independent, as in multi-label classification.
 
     Args:
-        soft_labels: Whether a target may be any probability between 0 and 1.
+        soft_labels: Whether a target may be any probability from 0 to 1. By default it may not.
+
+    Examples:
+        >>> import torch, pyrobnn
+        >>> model = pyrobnn.BNN(torch.nn.Linear(4, 3), likelihood=pyrobnn.likelihoods.Bernoulli())
+        >>> model(torch.randn(5, 4)).shape  # three labels for each row
+        torch.Size([5, 3])
     """
 
     takes_logits = True
@@ -48,17 +66,38 @@ class Bernoulli(Likelihood):
 
 
 class Poisson(Likelihood):
-    """Counts with mean exp(output)."""
+    """Counts whose variance equals their mean, from a network that gives the log of that mean.
+
+    Examples:
+        >>> import torch, pyrobnn
+        >>> model = pyrobnn.BNN(torch.nn.Linear(4, 1), likelihood=pyrobnn.likelihoods.Poisson())
+        >>> model.likelihood.distribution(torch.zeros(2, 1)).mean
+        tensor([1., 1.])
+    """
 
     def distribution(self, output: Tensor, **latents: Tensor) -> Distribution:
         return dist.Poisson(output.squeeze(-1).exp())
 
 
 class NegativeBinomial(WithPositiveSettings):
-    """Counts with mean m = exp(output) and variance m + m² / concentration.
+    """Counts that vary more than a Poisson distribution allows.
 
-    `concentration=None` infers one for each output under LogNormal(1, 1.5), a number fixes it,
-    and a distribution is its prior.
+    The mean is m = exp(output), and the variance is m + m² / concentration.
+
+    Args:
+        concentration: How close the counts are to Poisson; larger values give less variance. A
+            number, or one for each output, fixes it. A Pyro distribution is its prior, and `None`
+            means the prior LogNormal(1, 1.5). With a prior, one value is inferred for each
+            output, at the site `likelihood.concentration`.
+
+    Raises:
+        ValueError: If a number is not positive, or a prior allows negative values.
+
+    Examples:
+        >>> import torch, pyrobnn
+        >>> counts = pyrobnn.likelihoods.NegativeBinomial(1.0).distribution(torch.zeros(1, 1))
+        >>> counts.mean, counts.variance
+        (tensor([1.]), tensor([2.]))
     """
 
     def __init__(self, concentration: Setting = None) -> None:

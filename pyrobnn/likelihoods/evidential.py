@@ -22,10 +22,31 @@ _FLOOR = 1e-6  # keeps α above 1 in float32
 
 
 class Evidential(Likelihood):
-    """A Student-t from four outputs for each target, such as `models.EvidentialHead` gives.
+    """Deep evidential regression, in which one deterministic network predicts its own uncertainty.
 
-    For K targets they are K values of γ, then of raw ν, α and β; softplus makes ν, α - 1 and β
-    positive. `regularisation` is λ, and belongs to training: no prediction or score includes it.
+    The network gives the parameters γ, ν, α and β of a normal-inverse-gamma distribution over a
+    target's mean and variance (Amini et al. 2020). End it with `models.EvidentialHead`, and pass
+    `only=[]` to `BNN`. For K targets, the output holds K values of γ and then K raw values each of
+    ν, α and β. A softplus makes ν, α - 1 and β positive.
+
+    The prediction is a Student-t with 2α degrees of freedom, mean γ and squared scale
+    β (1 + ν) / (ν α). Its aleatoric variance is β / (α - 1), and its epistemic variance is
+    β / (ν (α - 1)). The data determine only their sum, and the regulariser decides the split.
+
+    Args:
+        regularisation: The weight λ of the penalty λ |y - γ| (2ν + α) for a target y, 0.01 by
+            default. The penalty is part of the training loss, but not of predictions or scores.
+
+    Raises:
+        ValueError: If `regularisation` is negative or, when the model runs, if the number of
+            outputs is not a multiple of four.
+
+    Examples:
+        >>> import torch, pyrobnn
+        >>> net = pyrobnn.models.EvidentialHead(2)
+        >>> model = pyrobnn.BNN(net, likelihood=pyrobnn.likelihoods.Evidential(), only=[])
+        >>> model(torch.randn(5, 2)).shape
+        torch.Size([5])
     """
 
     def __init__(self, regularisation: float = 0.01) -> None:

@@ -40,9 +40,28 @@ class Heteroscedastic(Likelihood):
 
 
 class HeteroscedasticGaussian(Heteroscedastic):
-    """y ~ N(mean, noise covariance). Without `num_outputs` there are no loadings.
+    """Real targets with Gaussian noise whose size depends on the input.
 
-    A `BNN` of a `models.SNGP` sets `num_outputs` itself.
+    For K targets, the network gives K means and then K raw scales. The noise has the standard
+    deviations d = softplus(raw) + `min_scale`. For correlated noise, the network also gives a
+    flattened (K, rank) matrix of loadings V, and the covariance is V Vᵀ + diag(d²).
+
+    Args:
+        min_scale: The lower limit of the noise's standard deviation, 0.001 by default.
+        num_outputs: The number of targets, K, which is needed only if there are loadings. With
+            `None`, K is half the number of outputs, unless the network is a `models.SNGP`, from
+            which `BNN` takes K.
+
+    Raises:
+        ValueError: If an argument is out of range or, when the model runs, if the number of
+            outputs does not fit this layout.
+
+    Examples:
+        >>> import torch, pyrobnn
+        >>> noisy = pyrobnn.likelihoods.HeteroscedasticGaussian()
+        >>> model = pyrobnn.BNN(torch.nn.Linear(4, 2), likelihood=noisy)  # a mean and a raw scale
+        >>> model(torch.randn(5, 4)).shape
+        torch.Size([5])
     """
 
     def __init__(self, min_scale: float = 1e-3, *, num_outputs: int | None = None) -> None:
@@ -59,10 +78,34 @@ class HeteroscedasticGaussian(Heteroscedastic):
 
 
 class HeteroscedasticCategorical(Heteroscedastic):
-    """p = E softmax((mean + noise) / temperature), over `num_samples` draws (Collier et al. 2021).
+    """Classification with label noise that depends on the input (Collier et al. 2021).
 
-    The draws are fresh in training, and a fixed quasi-random set in evaluation mode. An output of
-    means alone has no noise. A `BNN` of a `models.SNGP` sets `num_outputs`, the classes, itself.
+    The class probabilities are the average of softmax((mean + noise) / temperature) over draws of
+    Gaussian noise, and the log-likelihood is the logarithm of that average. The draws are fresh in
+    training mode, and a fixed quasi-random set in evaluation mode.
+
+    For C classes, the network gives C mean logits, C raw scales and, optionally, a flattened
+    (C, rank) matrix of loadings V. The noise has the covariance V Vᵀ + diag(d²), where
+    d = softplus(raw) + `min_scale`. If the network gives only the C means, there is no noise.
+
+    Args:
+        temperature: The divisor of the logits, 1 by default. Tune it on held-out rows, because
+            structured noise may help only at a low value.
+        num_samples: The number of draws of the noise, 128 by default.
+        min_scale: The lower limit of the noise's standard deviation, 0.001 by default.
+        num_outputs: The number of classes, C. It may be `None` only if the network is a
+            `models.SNGP`, from which `BNN` takes C.
+
+    Raises:
+        ValueError: If an argument is out of range or, when the model runs, if C is unknown or
+            below two, or the number of outputs does not fit this layout.
+
+    Examples:
+        >>> import torch, pyrobnn
+        >>> noisy = pyrobnn.likelihoods.HeteroscedasticCategorical(num_outputs=3)
+        >>> model = pyrobnn.BNN(torch.nn.Linear(4, 6), likelihood=noisy)  # 3 means, 3 raw scales
+        >>> model(torch.randn(5, 4)).shape
+        torch.Size([5])
     """
 
     has_training_mode = True

@@ -30,11 +30,37 @@ _USUAL_RANGE = 0.1
 
 
 class Invariant(Augmented):
-    """`likelihood` of the mean output over `num_views` affine views of images or of 2-D points.
+    """A likelihood that makes a network roughly invariant to rotations, shifts and the like.
 
-    `ranges` maps names of `GENERATORS` to η, and by default gives each 0.1. Rotation is in radians,
-    scales are logarithms, and an image's translation is in halves of its width. Images are (rows,
-    height, width) or (rows, channels, height, width), on a background of zero.
+    It averages the network's output over affine transformations (views) of each input, and passes
+    the average to another likelihood (Immer et al. 2022). `selection.learn_prior` can learn how
+    far the transformations go. The views are random in training mode, and fixed in evaluation mode.
+
+    The inputs are images of shape (rows, height, width) or (rows, channels, height, width), on a
+    background of zero, or points of shape (rows, 2).
+
+    Args:
+        likelihood: The likelihood of the averaged output: an object from `pyrobnn.likelihoods`, or
+            a function from that output to a Pyro distribution.
+        ranges: A dict from each transformation to use to its range r. A view's amount is uniform
+            between -r and r. "rotation" is in radians, up to π. "translation_x" and
+            "translation_y" are in halves of an image's width, or in the points' own units.
+            "scale_x" and "scale_y" are logarithms of a stretch, and "shear" is a symmetric shear.
+            `None` uses all six, each with the range 0.1.
+        num_views: The number of views of each row: at least 2, and 16 by default. The cost grows
+            in proportion to it.
+
+    Raises:
+        ValueError: If `ranges` is empty or has an unknown key, a number is out of range or, when
+            the model runs, if the inputs are neither images nor points.
+
+    Examples:
+        >>> import torch, pyrobnn
+        >>> from pyrobnn.likelihoods import Categorical, Invariant
+        >>> turning = Invariant(Categorical(), {"rotation": 0.5}, num_views=4)
+        >>> net = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(64, 3))
+        >>> pyrobnn.BNN(net, likelihood=turning)(torch.rand(5, 1, 8, 8)).shape
+        torch.Size([5])
     """
 
     has_training_mode = True

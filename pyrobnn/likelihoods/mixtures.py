@@ -16,19 +16,29 @@ from pyrobnn.likelihoods.discrete import Poisson
 
 
 class ZeroInflated(Wrapping):
-    """Zero with some probability, and otherwise a draw of another likelihood.
+    """Counts or amounts that have more zeros than another likelihood can explain.
 
-    For K targets the network gives the K outputs of that likelihood, and then K logits of the
+    A target is an extra zero with some probability, and otherwise a draw from that likelihood. For
+    K targets, the network gives the K outputs of the likelihood and then K logits of the
     probability of an extra zero.
 
     Args:
-        likelihood: One with a single output for each target, by default `Poisson()`. With a
-            continuous one, such as `LogNormal()`, every zero is an extra zero.
-        constant: Whether that probability is the same for all rows. The network then gives K
-            outputs, and the site `likelihood.gate` holds the probability, under a uniform prior.
+        likelihood: A likelihood that takes one output for each target. `None` means `Poisson()`.
+            With a continuous one, such as `LogNormal()`, every zero is an extra zero.
+        constant: Whether the probability of an extra zero is the same for all rows; by default it
+            is not. The network then gives only the first K outputs, and the probability is the
+            site `likelihood.gate`, with a uniform prior.
 
-    Example:
-        >>> model = BNN(nn.Linear(4, 2), likelihood=ZeroInflated(NegativeBinomial()))
+    Raises:
+        ValueError: When the model runs, if the number of outputs is odd and `constant` is false,
+            or if `likelihood` takes several outputs for a target.
+
+    Examples:
+        >>> import torch, pyrobnn
+        >>> from pyrobnn.likelihoods import NegativeBinomial, ZeroInflated
+        >>> counts = ZeroInflated(NegativeBinomial(), constant=True)
+        >>> [row.name for row in pyrobnn.BNN(torch.nn.Linear(4, 1), likelihood=counts).summary()]
+        ['weight', 'bias', 'likelihood.concentration', 'likelihood.gate']
     """
 
     def __init__(
@@ -71,17 +81,27 @@ class ZeroInflated(Wrapping):
 
 
 class MixtureDensity(Likelihood):
-    """A mixture of Gaussians whose shares, means and scales depend on the input.
+    """Real targets with several modes, as a mixture of Gaussians that depends on the input.
 
-    For M components and K targets the network gives M (1 + 2 K) outputs: M logits of the shares,
-    the (M, K) means, flattened, and then as many values whose softplus is a scale.
+    For M components and K targets, the network gives M (1 + 2K) outputs. The first M are the
+    logits of the mixture weights. The flattened (M, K) means follow, and then as many raw values
+    whose softplus is a standard deviation.
 
     Args:
         num_components: The number of Gaussians, M.
-        min_scale: Added to every scale, so that no component can collapse onto a row.
+        min_scale: A number that is added to every standard deviation, so that no component can
+            collapse onto a single row. It is 0.001 by default.
 
-    Example:
-        >>> model = BNN(models.MLP(4, [32], 9), likelihood=MixtureDensity(3))
+    Raises:
+        ValueError: If an argument is out of range or, when the model runs, if the number of
+            outputs does not fit this layout.
+
+    Examples:
+        >>> import torch, pyrobnn
+        >>> net = pyrobnn.models.MLP(4, [8], 9)  # 3 logits, 3 means and 3 raw scales
+        >>> model = pyrobnn.BNN(net, likelihood=pyrobnn.likelihoods.MixtureDensity(3))
+        >>> model(torch.randn(5, 4)).shape
+        torch.Size([5])
     """
 
     def __init__(self, num_components: int, min_scale: float = 1e-3) -> None:

@@ -17,18 +17,26 @@ _SMALLEST_GAP = 1e-6
 
 
 class Ordinal(Likelihood):
-    """Labels 0 to C - 1 in order, with P(y <= k) = sigmoid(cutpoint k - output).
+    """Classes that have an order, such as ratings, in the cumulative logit model.
 
-    The network has one output. The C - 1 cutpoints are the sorted values of the site
-    `likelihood.cutpoints`.
+    The labels run from 0 to C - 1, and the network gives one score for each row. With increasing
+    cutpoints c₀, c₁ and so on, the probability of a label up to k is sigmoid(c_k - score).
 
     Args:
-        num_classes: The number of classes, C.
-        cutpoints: `None` infers them under Normal(0, 3), a scalar distribution is their prior, and
-            C - 1 increasing numbers fix them.
+        num_classes: The number of classes, C, which is at least 2.
+        cutpoints: C - 1 increasing numbers fix the cutpoints. A scalar Pyro distribution is their
+            prior, and `None` means the prior Normal(0, 3). With a prior, the cutpoints are the
+            sorted values of the site `likelihood.cutpoints`.
 
-    Example:
-        >>> model = BNN(nn.Linear(4, 1), likelihood=Ordinal(5))
+    Raises:
+        ValueError: If there are fewer than two classes, if fixed cutpoints are not C - 1
+            increasing numbers or, when the model runs, if the network has several outputs.
+
+    Examples:
+        >>> import torch, pyrobnn
+        >>> model = pyrobnn.BNN(torch.nn.Linear(4, 1), likelihood=pyrobnn.likelihoods.Ordinal(5))
+        >>> pyrobnn.prior_predictive(model, torch.randn(3, 4), num_samples=10).probs.shape
+        torch.Size([3, 5])
     """
 
     def __init__(self, num_classes: int, cutpoints: Any = None) -> None:

@@ -1,4 +1,4 @@
-"""Priors over a network's parameters. See docs/how-to/priors.md."""
+"""Priors over a network's parameters, for the `prior` argument of `BNN` and `BayesianNet`."""
 
 from pyrobnn.priors.base import Parameter, Prior
 from pyrobnn.priors.from_posterior import FromPosterior

@@ -1,4 +1,4 @@
-"""Yesterday's posterior as today's prior, for learning from one data set after another."""
+"""An earlier posterior as the prior of a new fit, for learning from data sets in turn."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -12,10 +12,35 @@ from pyrobnn.priors.base import Parameter, Prior
 
 
 class FromPosterior(Prior):
-    """A fitted `Posterior` as the prior of the same sites (Nguyen et al. 2018).
+    """The posterior of an earlier fit as the prior of the next, for continual learning.
 
-    Mean-field, matrix-normal and SNGP posteriors carry over exactly. Others, such as stored draws,
-    need `approximate=True`, which keeps only each entry's mean and standard deviation.
+    Each random parameter takes the distribution of the site with the same name, and inference
+    starts at its mean (Nguyen et al. 2018). Mean-field, matrix-normal and SNGP posteriors carry
+    over exactly. Others, such as those made of stored draws, need `approximate=True`.
+
+    Only the network's random parameters carry over automatically; use `site` for other sites. If
+    the network also has learned parameters or buffers, wrap the old model's `net.module`. A
+    warning tells you when they differ from those of the earlier fit.
+
+    Args:
+        posterior: The `Posterior` of the earlier fit.
+        approximate: Whether to use independent Gaussians with the posterior's means and standard
+            deviations, which discards its correlations. By default the posterior is used exactly.
+
+    Raises:
+        TypeError: If `posterior` is not a `Posterior`.
+        ValueError: If it is a mixture of several fits, such as that of an `AutoMixture`. When the
+            model runs, also if a site is missing or differs in shape, dtype or device, if it has
+            no exact density and `approximate` is false, or if its standard deviation is zero.
+
+    Examples:
+        >>> import torch, pyrobnn
+        >>> model = pyrobnn.BNN(torch.nn.Linear(3, 1))
+        >>> guide, x, y = pyrobnn.guides.AutoMeanField(model), torch.randn(20, 3), torch.randn(20)
+        >>> history = pyrobnn.SVI(model, guide).fit(x, y, num_steps=5, progress=False)
+        >>> later = pyrobnn.BNN(model.net.module, pyrobnn.priors.FromPosterior(guide.posterior()))
+        >>> later.summary()[0].prior
+        'FromPosterior(approximate=False)'
     """
 
     is_trained = True
@@ -37,7 +62,20 @@ class FromPosterior(Prior):
         self.approximate = approximate
 
     def site(self, name: str) -> Distribution:
-        """The distribution of any other site, such as "likelihood.scale", to use as its prior."""
+        """Get the earlier posterior of a site that is not a weight, to use as its new prior.
+
+        For example, `likelihoods.Gaussian(prior.site("likelihood.scale"))` carries over the noise.
+
+        Args:
+            name: The name of the site.
+
+        Returns:
+            The site's exact distribution where the posterior has one. Otherwise, with
+            `approximate=True`, a Gaussian with the same mean and standard deviation.
+
+        Raises:
+            ValueError: If there is no such site, or neither distribution is available.
+        """
         return self._distribution(name, {}, prefers_exact=True)
 
     def check_network(self, fixed: Mapping[str, Tensor]) -> None:

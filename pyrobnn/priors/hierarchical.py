@@ -8,11 +8,27 @@ from pyrobnn.priors.base import Parameter, Prior
 
 
 class Hierarchical(Prior):
-    """Gaussian, with an inferred scale for each parameter at the site `{name}_scale`.
+    """A Gaussian prior whose standard deviation is inferred for each parameter tensor.
 
-    `hyperprior` is the distribution of that standard deviation: by default half-normal, as wide
-    as the default prior. With `per_input`, the weights that leave each input have a scale of
-    their own, whose posterior tells the input's relevance (Neal 1996).
+    The entries of a tensor are N(0, σ²), or N(1, σ²) for the gains of normalisation layers. The
+    standard deviation σ is the site `{name}_scale`, where `name` is the tensor's site (Neal 1996).
+
+    Args:
+        hyperprior: The prior of σ, a Pyro distribution over positive numbers. `None` means
+            HalfNormal(s), where s is √(2 / fan-in) for weights and 1 for other parameters.
+        per_input: Whether the weights that leave each input of a layer have their own σ, whose
+            posterior then shows how relevant that input is. This applies to weights and
+            embeddings. By default a tensor has a single σ.
+
+    Raises:
+        ValueError: If `hyperprior` allows negative values.
+
+    Examples:
+        >>> import pyro, torch, pyrobnn
+        >>> prior = pyrobnn.priors.Hierarchical(per_input=True)
+        >>> f = pyrobnn.BayesianNet(torch.nn.Linear(4, 2), prior)
+        >>> pyro.poutine.trace(f).get_trace(torch.randn(5, 4)).nodes["weight_scale"]["value"].shape
+        torch.Size([4])
     """
 
     def __init__(self, hyperprior: Distribution | None = None, *, per_input: bool = False) -> None:
@@ -35,10 +51,25 @@ class Hierarchical(Prior):
 
 
 class NormalGamma(Prior):
-    """Gaussian, with a precision τ ~ Gamma(concentration, rate) for each parameter (Neal 1996).
+    """A Gaussian prior with an inferred precision for each tensor, which suits `kernels.Gibbs`.
 
-    The standard deviation is the default prior's over √τ. The site `{name}_precision` is conjugate,
-    so `kernels.Gibbs` can draw it.
+    The entries of a tensor have the variance s² / τ, where s is √(2 / fan-in) for weights and 1
+    for other parameters (Neal 1996). Their mean is 0, or 1 for the gains of normalisation layers.
+    The precision τ is the site `{name}_precision`, where `name` is the tensor's site. Its Gamma
+    prior is conjugate, so `kernels.Gibbs` can draw it exactly.
+
+    Args:
+        concentration: The shape parameter of the Gamma prior of τ, 1 by default.
+        rate: The rate of that prior, 1 by default. The mean of τ is `concentration / rate`.
+
+    Raises:
+        ValueError: If an argument is not positive.
+
+    Examples:
+        >>> import pyro, torch, pyrobnn
+        >>> f = pyrobnn.BayesianNet(torch.nn.Linear(4, 2), pyrobnn.priors.NormalGamma(2.0, 2.0))
+        >>> pyro.poutine.trace(f).get_trace(torch.randn(5, 4)).stochastic_nodes
+        ['weight_precision', 'weight', 'bias_precision', 'bias']
     """
 
     def __init__(self, concentration: float = 1.0, rate: float = 1.0) -> None:
@@ -52,10 +83,24 @@ class NormalGamma(Prior):
 
 
 class Horseshoe(Prior):
-    """w ~ N(0, τ²λ²), λ ~ HalfCauchy(1) for each weight, τ ~ HalfCauchy(scale) for each tensor.
+    """A sparsity prior, which shrinks most weights towards zero and lets a few stay large.
 
-    From Carvalho et al. (2010). The sites are `{name}_local_scale` and `{name}_global_scale`.
-    `scale` defaults to sqrt(2 / fan-in). Biases and gains keep the default Gaussian.
+    Each weight is N(0, τ²λ²) (Carvalho et al. 2010). The global scale τ ~ HalfCauchy(`scale`) is
+    shared by a tensor, and the local scale λ ~ HalfCauchy(1) belongs to one weight. Their sites
+    are `{name}_global_scale` and `{name}_local_scale`, where `name` is the tensor's site. Biases
+    are N(0, 1), and the gains of normalisation layers are N(1, 1).
+
+    Args:
+        scale: The scale of the prior of τ. `None` means √(2 / fan-in), or 1 for embeddings.
+
+    Raises:
+        ValueError: If `scale` is not positive.
+
+    Examples:
+        >>> import pyro, torch, pyrobnn
+        >>> f = pyrobnn.BayesianNet(torch.nn.Linear(4, 2), pyrobnn.priors.Horseshoe())
+        >>> pyro.poutine.trace(f).get_trace(torch.randn(5, 4)).stochastic_nodes
+        ['weight_global_scale', 'weight_local_scale', 'weight', 'bias']
     """
 
     def __init__(self, scale: float | None = None) -> None:
@@ -75,10 +120,25 @@ class Horseshoe(Prior):
 
 
 class MatrixNormal(Prior):
-    """W ~ MN(0, I / τ_row, I / τ_column), each precision Gamma(concentration, rate).
+    """A matrix-normal prior with inferred row and column precisions (Louizos and Welling 2016).
 
-    From Louizos and Welling (2016). The sites are `{name}_row_precision` and
-    `{name}_column_precision`. Biases and gains keep the default Gaussian.
+    A weight matrix has the row covariance I / τ_row and the column covariance I / τ_column, where
+    I is the identity. Each entry thus has mean 0 and variance 1 / (τ_row τ_column). The two scalar
+    precisions are the sites `{name}_row_precision` and `{name}_column_precision`, where `name` is
+    the matrix's site. Biases are N(0, 1), and the gains of normalisation layers are N(1, 1).
+
+    Args:
+        concentration: The shape parameter of each precision's Gamma prior, 1 by default.
+        rate: The rate of that prior, 0.5 by default.
+
+    Raises:
+        ValueError: If an argument is not positive.
+
+    Examples:
+        >>> import pyro, torch, pyrobnn
+        >>> f = pyrobnn.BayesianNet(torch.nn.Linear(4, 2), pyrobnn.priors.MatrixNormal())
+        >>> pyro.poutine.trace(f).get_trace(torch.randn(5, 4)).stochastic_nodes
+        ['weight_row_precision', 'weight_column_precision', 'weight', 'bias']
     """
 
     def __init__(self, concentration: float = 1.0, rate: float = 0.5) -> None:

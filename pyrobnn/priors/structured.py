@@ -1,4 +1,4 @@
-"""Gaussian priors that know something about the network: its geometry or its trained weights."""
+"""Gaussian priors that use the geometry of a network's filters, or its trained weights."""
 
 from collections.abc import Mapping
 
@@ -16,10 +16,27 @@ from pyrobnn.priors.independent import LocationScale
 
 
 class CorrelatedFilters(LocationScale):
-    """Pixels of a filter have covariance scale² exp(-distance / lengthscale).
+    """A Gaussian prior under which nearby pixels of a convolutional filter are correlated.
 
-    From Fortuin et al. (2022). Channels are independent, and parameters that are not convolution
-    kernels get `Normal(scale)`.
+    Two pixels of a filter have the covariance scale² exp(-d / lengthscale), where d is the distance
+    between them (Fortuin et al. 2022). Different channels are independent. A parameter that is not
+    the kernel of one of torch's convolutional layers gets `Normal(scale)`.
+
+    Args:
+        lengthscale: The distance in pixels at which the correlation falls to 1 / e, 1 by default.
+        scale: The standard deviation of each entry. A number applies to every parameter, with
+            mean 0. `None` means √(2 / fan-in) for weights and 1 for other parameters, and centres
+            the gains of normalisation layers on 1.
+
+    Raises:
+        ValueError: If `lengthscale` or `scale` is not positive.
+
+    Examples:
+        >>> import torch, pyrobnn
+        >>> prior = pyrobnn.priors.CorrelatedFilters(lengthscale=2.0)
+        >>> f = pyrobnn.BayesianNet(torch.nn.Conv2d(1, 4, 3), prior)
+        >>> f(torch.randn(2, 1, 8, 8)).shape
+        torch.Size([2, 4, 6, 6])
     """
 
     def __init__(self, lengthscale: float = 1.0, scale: float | None = None) -> None:
@@ -36,10 +53,24 @@ class CorrelatedFilters(LocationScale):
 
 
 class Pretrained(Prior):
-    """Gaussian around trained weights: the wrapped network's own, or those in `weights`.
+    """A Gaussian prior centred on trained weights, which keeps a fit close to a trained network.
 
-    `weights` is a module or a state dict. `scale` is the standard deviation; by default it is a
-    tenth of the default prior's.
+    Args:
+        scale: The standard deviation of every entry. `None` means a tenth of the default prior's,
+            which is 0.1 √(2 / fan-in) for weights and 0.1 for other parameters.
+        weights: A module or a state dict that holds the means, under the parameters' names. It is
+            copied. `None` means the weights that the network held when it was wrapped.
+
+    Raises:
+        ValueError: If `scale` is not positive or, when the model runs, if `weights` lacks a
+            parameter or holds it in another shape.
+
+    Examples:
+        >>> import torch, pyrobnn
+        >>> net, x = torch.nn.Linear(4, 2), torch.ones(3, 4)
+        >>> f = pyrobnn.BayesianNet(net, pyrobnn.priors.Pretrained(0.001))
+        >>> torch.allclose(f(x), net(x), atol=0.05)
+        True
     """
 
     is_trained = True
