@@ -1,7 +1,8 @@
-"""How a kernel's step changes along a run. See docs/explanation/samplers.md.
+"""Schedules, which change a kernel's step size during a run.
 
-A schedule scales the learning rate: the step h of `SGLD`, and h² for a kernel with momentum. Steps
-count from the start of warm-up. With `step_size=None`, warm-up finds the step that is scaled.
+Pass a schedule as the `step_size` of a kernel. It multiplies the learning rate by a factor. The
+learning rate is proportional to the step size for `SGLD`, and to its square for `SGHMC`, `GGMC` and
+`HMC`. Steps are counted from the start of warm-up.
 """
 
 import math
@@ -14,7 +15,23 @@ __all__ = ["Constant", "Cyclical", "Polynomial", "Schedule"]
 
 @dataclass(frozen=True)
 class Schedule:
-    """Subclasses define `factor`."""
+    """The base class of schedules. Subclass it and define `factor` to write your own.
+
+    Args:
+        step_size: The step size at which the factor is 1. With `None`, the default, warm-up tunes
+            it.
+
+    Raises:
+        ValueError: If `step_size` is not positive.
+
+    Examples:
+        >>> import pyrobnn
+        >>> class Halving(pyrobnn.schedules.Schedule):
+        ...     def factor(self, step):
+        ...         return 0.5 ** (step // 1000)
+        >>> Halving(step_size=1e-3).factor(2500)
+        0.25
+    """
 
     step_size: float | None = None
 
@@ -23,7 +40,14 @@ class Schedule:
             object.__setattr__(self, "step_size", checks.positive("step_size", self.step_size))
 
     def factor(self, step: int) -> float:
-        """The learning rate at this step, as a share of its peak."""
+        """Return the learning rate at one step, as a share of its peak.
+
+        Args:
+            step: The number of the step, counted from 0 at the start of warm-up.
+
+        Returns:
+            A positive number. The base class returns 1.
+        """
         return 1.0
 
     def explores(self, step: int) -> bool:
@@ -41,12 +65,44 @@ class Schedule:
 
 @dataclass(frozen=True)
 class Constant(Schedule):
-    """The same step throughout, as a plain number gives."""
+    """A schedule that keeps the same step size throughout, as a plain number does.
+
+    Args:
+        step_size: The step size. With `None`, the default, warm-up tunes it.
+
+    Raises:
+        ValueError: If `step_size` is not positive.
+
+    Examples:
+        >>> import pyrobnn
+        >>> schedule = pyrobnn.schedules.Constant(1e-3)
+        >>> schedule.factor(0), schedule.factor(5000)
+        (1.0, 1.0)
+    """
 
 
 @dataclass(frozen=True)
 class Polynomial(Schedule):
-    """(1 + step / offset)^-power, which lets the bias fade (Welling and Teh 2011)."""
+    """A schedule whose learning rate decays, so that the bias of the step size fades.
+
+    The factor at step k is (1 + k / offset)^-power (Welling and Teh 2011).
+
+    Args:
+        step_size: The step size at which the factor is 1. With `None`, the default, warm-up tunes
+            it.
+        power: The exponent of the decay, above 0 and at most 1. With a faster decay, the chain
+            would stop before it had explored the posterior. The default is 0.55.
+        offset: The number of steps after which the factor is 2^-power. The default is 1,000.
+
+    Raises:
+        ValueError: If a setting is out of its range.
+
+    Examples:
+        >>> import pyrobnn
+        >>> schedule = pyrobnn.schedules.Polynomial(1e-3, power=1.0, offset=100)
+        >>> schedule.factor(0), schedule.factor(300)
+        (1.0, 0.25)
+    """
 
     power: float = 0.55
     offset: float = 1000.0
@@ -66,9 +122,30 @@ class Polynomial(Schedule):
 
 @dataclass(frozen=True)
 class Cyclical(Schedule):
-    """Half a cosine in each cycle, whose large steps reach other modes (Zhang et al. 2020).
+    """A schedule that repeatedly returns to long steps, so that a chain can reach other modes.
 
-    The first `explore` of a cycle runs without noise, and only its last `collect` gives draws.
+    In each cycle the learning rate falls from its peak towards zero along half a cosine (Zhang et
+    al. 2020). Draws are kept only near the end of a cycle, where the steps are short. The modes are
+    visited according to the size of their basins of attraction, not their probability.
+
+    Args:
+        step_size: The step size at which the factor is 1. With `None`, the default, warm-up tunes
+            it.
+        cycle_length: The number of steps in a cycle, at least 2. The default is 1,000.
+        explore: The share of each cycle, at its start, in which no noise is added. It applies to
+            `SGLD`, `SGHMC` and `GGMC(metropolis=False)`. The default is 0.25.
+        collect: The share of each cycle, at its end, that gives draws. Only these steps count
+            towards `thinning`. The default is 0.25.
+
+    Raises:
+        ValueError: If a setting is out of its range, or `explore` and `collect` add up to more than
+            1.
+
+    Examples:
+        >>> import pyrobnn
+        >>> schedule = pyrobnn.schedules.Cyclical(1e-3, cycle_length=100)
+        >>> [round(schedule.factor(step), 2) for step in (0, 50, 99, 100)]
+        [1.0, 0.5, 0.0, 1.0]
     """
 
     cycle_length: int = 1000

@@ -1,4 +1,9 @@
-"""MCMC kernels, for `pyrobnn.MCMC` and `pyro.infer.MCMC` alike. See docs/explanation/samplers.md."""
+"""Kernels: the methods by which Markov chain Monte Carlo moves from one state to the next.
+
+Pass a kernel to `pyrobnn.MCMC`, or to `pyro.infer.MCMC`. Every kernel samples from a density
+proportional to exp(-U / T). Here T is the temperature, and the potential U is minus the log joint
+density of the data and the unknowns, after constrained unknowns have been mapped to real numbers.
+"""
 
 from pyrobnn.kernels.constant_sgd import ConstantSGD
 from pyrobnn.kernels.custom import Custom, Inputs, State, Transition

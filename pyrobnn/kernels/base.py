@@ -36,6 +36,12 @@ _COARSEST_TEST = 0.1
 
 
 class Kernel(MCMCKernel, Method):
+    """The base class of the kernels in `pyrobnn.kernels`.
+
+    A kernel holds settings. `pyrobnn.MCMC` runs its chains in a copy, so one kernel can serve
+    several runs. To write a method of your own, use `Custom`.
+    """
+
     saved: Names = ("program", "_helper")
 
     # Of a started copy, whose chains adapt during the plan's warm-up:
@@ -79,7 +85,18 @@ class Kernel(MCMCKernel, Method):
         """Go on from here; also call it when the potential has changed."""
 
     def at_temperature(self, temperature: float) -> Self:
-        """A kernel that differs from this one in its temperature alone."""
+        """Return a copy of this kernel that differs only in its temperature.
+
+        Args:
+            temperature: The new temperature, a positive number.
+
+        Returns:
+            A kernel of the same class. The original is unchanged.
+
+        Raises:
+            ValueError: If `temperature` is not positive, or if this is a `ConstantSGD` with a given
+                `step_size` and `temperature` is not 1.
+        """
         twin = copy.copy(self)
         twin.temperature = checks.positive("temperature", temperature)
         return twin

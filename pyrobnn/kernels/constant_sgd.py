@@ -36,10 +36,49 @@ _DAMPING_RANGE, _BISECTIONS = 1e8, 7
 
 
 class ConstantSGD(MinibatchKernel):
-    """Finds a mode, measures the gradient noise there, and runs plain SGD at the matching step.
+    """Stochastic gradient descent at a constant learning rate, as an approximate sampler.
 
-    `covariance` is "scalar", "diagonal" or "full". `batch_size` defaults to a twentieth of the
-    rows, from 1 to 32. A `step_size` h replaces the solved scalar step. The rest is as in `SGLD`.
+    The only noise is that of the minibatches. The kernel finds a mode, measures the covariance of
+    the rows' gradients there, and picks the learning rate at which the iterates spread most nearly
+    as the posterior does (Mandt et al. 2017). On most networks that rate would be unstable. The
+    kernel then lowers it and warns, and the draws are too narrowly spread.
+
+    Args:
+        model: The Pyro model, such as a `BNN`.
+        step_size: A step size h to use in place of the computed one. With N rows, it equals a
+            learning rate of N h on the mean loss. It needs the default `temperature` and
+            `covariance`. With `None`, the default, the kernel computes it.
+        batch_size: The number of rows that each step draws, with replacement. It must be below the
+            number of rows. The default, `None`, means a twentieth of the rows, at least 1 and at
+            most 32. Leave it out with a `DataLoader`.
+        temperature: The temperature T. The chains sample the posterior density raised to the power
+            1 / T. The default is 1.
+        covariance: How much of the gradients' covariance is used. `"scalar"`, the default, gives
+            one learning rate, and `"diagonal"` one for each unknown. `"full"` gives a matrix, for
+            up to 4,096 unknowns.
+        init: Where chains start, unless `MCMC` has an `init` of its own. It is `"network"`,
+            `"fresh"`, `"prior"`, `"map"`, `"optimised"`, an `Optimised`, a guide, a `Posterior` or
+            a dict of values. The default, `None`, means `"network"`, which is near the network's
+            own weights.
+        batch_args: The names or positions of the model's arguments that are cut into batches. The
+            default, `None`, means all arrays of the commonest length.
+        data_plate: The name of the plate that holds the rows, by default `"data"`. Its
+            log-likelihood is scaled up from a batch to the whole data set.
+        thinning: The number of transitions for each draw that is kept, by default 1. It multiplies
+            the `thinning` of `pyrobnn.MCMC`, and also works in `pyro.infer.MCMC`.
+
+    Raises:
+        TypeError: If `model` is not a Pyro program.
+        ValueError: If a setting is out of its range, or `step_size` is combined with another
+            `temperature` or `covariance`.
+
+    Examples:
+        >>> import torch, pyrobnn
+        >>> model = pyrobnn.BNN(torch.nn.Linear(2, 1))
+        >>> kernel = pyrobnn.kernels.ConstantSGD(model, batch_size=8, covariance="full")
+        >>> mcmc = pyrobnn.MCMC(kernel, 200, thinning=10)  # then call mcmc.fit(x, y)
+        >>> mcmc.kernel.covariance
+        'full'
     """
 
     def __init__(

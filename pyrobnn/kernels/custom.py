@@ -23,7 +23,25 @@ from pyrobnn.primitives import sites
 
 
 class State(NamedTuple):
-    """The chains of a `Custom` kernel. `value` has shape (chains,), and the rest (chains, D)."""
+    """The state of all chains of a `Custom` kernel, as a named tuple.
+
+    D is the number of unknowns. The potential U is minus the log density of their unconstrained
+    values, and T is the temperature.
+
+    Args:
+        position: The unconstrained values of all latent sites, flattened, of shape (chains, D).
+        value: U / T at `position`, of shape (chains,).
+        gradient: The gradient of U / T at `position`, of shape (chains, D).
+        momentum: A tensor of shape (chains, D) that the step may use for any purpose. It starts as
+            standard normal noise.
+
+    Examples:
+        >>> import torch, pyrobnn
+        >>> zeros = torch.zeros(4, 3)
+        >>> state = pyrobnn.kernels.State(zeros, torch.zeros(4), zeros, torch.randn(4, 3))
+        >>> state._replace(momentum=-state.momentum).position.shape
+        torch.Size([4, 3])
+    """
 
     position: Tensor  # every latent site, unconstrained and flattened
     value: Tensor  # U / T there
@@ -32,13 +50,17 @@ class State(NamedTuple):
 
 
 class Inputs(NamedTuple):
-    """What one step of a `Transition` is given besides its state.
+    """What one step of a `Transition` receives besides its state.
+
+    D is the number of unknowns. The potential U is minus the log density of their unconstrained
+    values, and T is the temperature.
 
     Attributes:
-        evaluate: From positions of shape (chains, D) to U / T and its gradient on this step's
-            batch. U is minus the log density, and T is the temperature.
+        evaluate: A function from positions of shape (chains, D) to a pair: U / T, of shape
+            (chains,), and its gradient, of shape (chains, D). It uses this step's minibatch, if
+            there is one.
         noise: Standard normal numbers of shape (chains, D).
-        number: The number of this step, from 0, as an integer tensor.
+        number: The number of this step, counted from 0, as an integer tensor.
         is_warmup: Whether the step belongs to warm-up, as a boolean tensor for `torch.where`.
     """
 
@@ -49,34 +71,64 @@ class Inputs(NamedTuple):
 
 
 class Transition(ABC):
-    """A sampling method of your own, for `Custom`. It advances all chains at once.
+    """The base class of a sampling method of your own, which `Custom` runs.
 
-    Everything that changes belongs in the state, which is then saved in checkpoints. The state is a
-    `NamedTuple` of tensors, among them `position`, `value` and `gradient` as in `State`.
+    Define `step`, which advances all chains at once. Define `init` too if the method needs more
+    than a `State`, and `statistics` to report values with each draw. Keep everything that changes
+    in the state, because that is what checkpoints save.
 
-    Example:
-        ```python
-        class Langevin(kernels.Transition):
-            def step(self, state, inputs):
-                size = 1e-3 / (1 + inputs.number / 1000)
-                position = state.position - size * state.gradient + (2 * size).sqrt() * inputs.noise
-                value, gradient = inputs.evaluate(position)
-                return state._replace(position=position, value=value, gradient=gradient)
-
-        posterior = pyrobnn.MCMC(kernels.Custom(model, Langevin()), 500).fit(x, y)
-        ```
+    Examples:
+        >>> import torch, pyrobnn
+        >>> class Langevin(pyrobnn.kernels.Transition):
+        ...     def step(self, state, inputs):
+        ...         position = state.position - 1e-3 * state.gradient + 2e-3**0.5 * inputs.noise
+        ...         value, gradient = inputs.evaluate(position)
+        ...         return state._replace(position=position, value=value, gradient=gradient)
+        >>> kernel = pyrobnn.kernels.Custom(pyrobnn.BNN(torch.nn.Linear(2, 1)), Langevin())
+        >>> mcmc = pyrobnn.MCMC(kernel, 5, progress=False).run(torch.randn(20, 2), torch.randn(20))
+        >>> mcmc.get_samples()["weight"].shape
+        torch.Size([5, 1, 2])
     """
 
     def init(self, position: Tensor, value: Tensor, gradient: Tensor) -> Any:
-        """The first state, from the chains' starts. By default it is a `State`."""
+        """Build the first state from the chains' starting points.
+
+        Args:
+            position: The unconstrained values of the D unknowns, of shape (chains, D).
+            value: Minus the log density there, divided by the temperature, of shape (chains,).
+            gradient: The gradient of `value`, of shape (chains, D).
+
+        Returns:
+            A `NamedTuple` of tensors, whose fields include `position`, `value` and `gradient`. By
+            default it is a `State`.
+        """
         return State(position, value, gradient, torch.randn_like(position))
 
     @abstractmethod
     def step(self, state: Any, inputs: Inputs) -> Any:
-        """The next state, with the same shapes. It may draw more random numbers from torch."""
+        """Advance all chains by one transition.
+
+        Choose between values with `torch.where`. A step that branches on a value with `if` cannot
+        be compiled, and runs slowly with a warning. The step may draw further random numbers from
+        torch.
+
+        Args:
+            state: What `init` or the previous step returned.
+            inputs: The `Inputs` of this step, which hold the density and standard normal noise.
+
+        Returns:
+            The next state, of the same class and with the same shapes.
+        """
 
     def statistics(self, state: Any) -> Mapping[str, Tensor]:
-        """What `sample_stats` reports at a draw: for each name, a number for each chain."""
+        """Choose the values that `MCMC.sample_stats` reports with each draw.
+
+        Args:
+            state: The state that is kept as a draw.
+
+        Returns:
+            A dict from names to tensors, each of shape (chains,) or (). By default it is empty.
+        """
         return {}
 
 
@@ -92,14 +144,47 @@ class _OfFunction(Transition):
 
 
 class Custom(MinibatchKernel):
-    """Runs a transition of your own as the library's kernels are run: batched, compiled and saved.
+    """Turn a transition of your own into a kernel.
+
+    The kernel adds parallel chains, starting points, minibatches, compilation and checkpoints. It
+    tunes nothing, and it does not check that the transition samples the posterior.
 
     Args:
-        model: The Pyro model.
-        step: A `Transition`, or a function `step(state, evaluate, noise)` from one `State` to the
-            next, whose last two arguments are those of `Inputs`.
-        batch_size: As in `SGLD`, and so are `temperature`, `init`, `batch_args`, `data_plate` and
-            `thinning`.
+        model: The Pyro model, such as a `BNN`.
+        step: An instance of a `Transition`, or a function `step(state, evaluate, noise)` that
+            returns the next `State`. `evaluate` maps positions to their `value` and `gradient`, and
+            `noise` is standard normal with the shape of the positions.
+        batch_size: The number of rows that each step draws for each chain, with replacement. With
+            `None`, the default, a step uses all rows, or one batch of a `DataLoader`. A Metropolis
+            test needs all rows.
+        temperature: The temperature T. The chains sample the posterior density raised to the power
+            1 / T. The default is 1.
+        init: Where chains start, unless `MCMC` has an `init` of its own. It is `"network"`,
+            `"fresh"`, `"prior"`, `"map"`, `"optimised"`, an `Optimised`, a guide, a `Posterior` or
+            a dict of values. The default, `None`, means `"network"`, which is near the network's
+            own weights.
+        batch_args: The names or positions of the model's arguments that are cut into batches. The
+            default, `None`, means all arrays of the commonest length.
+        data_plate: The name of the plate that holds the rows, by default `"data"`. Its
+            log-likelihood is scaled up from a batch to the whole data set.
+        thinning: The number of transitions for each draw that is kept, by default 1. It multiplies
+            the `thinning` of `pyrobnn.MCMC`, and also works in `pyro.infer.MCMC`.
+
+    Raises:
+        TypeError: If `model` is not a Pyro program, or `step` is neither a function nor an instance
+            of a `Transition`.
+        ValueError: If a setting is out of its range. A run raises it if the transition returns a
+            state of the wrong class or shape.
+
+    Examples:
+        >>> import torch, pyrobnn
+        >>> def langevin(state, evaluate, noise):
+        ...     position = state.position - 1e-3 * state.gradient + 2e-3**0.5 * noise
+        ...     return pyrobnn.kernels.State(position, *evaluate(position), state.momentum)
+        >>> kernel = pyrobnn.kernels.Custom(pyrobnn.BNN(torch.nn.Linear(2, 1)), langevin)
+        >>> mcmc = pyrobnn.MCMC(kernel, 5, progress=False).run(torch.randn(20, 2), torch.randn(20))
+        >>> mcmc.get_samples()["weight"].shape
+        torch.Size([5, 1, 2])
     """
 
     saved: Names = ("has_hidden_state",)

@@ -25,10 +25,61 @@ from pyrobnn.kernels.stepping import StepInputs, StepSize, stacked
 
 
 class GGMC(MomentumKernel):
-    """GGMC with step h = `step_size` and β = `momentum`; the other arguments are `SGLD`'s.
+    """Gradient-guided Monte Carlo, a minibatch method that a Metropolis test makes exact.
 
-    A transition is `num_steps` steps and one Metropolis test, and a tuned h aims at
-    `target_accept_prob`. With `metropolis=False` a transition is one step, tuned as in `SGHMC`.
+    A transition takes `num_steps` reversible steps with momentum on minibatches. It then accepts or
+    rejects them together, by a test that reads the whole data set (Garriga-Alonso and Fortuin
+    2021).
+
+    Args:
+        model: The Pyro model, such as a `BNN`.
+        step_size: The step size h. With N rows, it equals a learning rate of N h² on the mean loss.
+            Give a number, a schedule from `pyrobnn.schedules`, or a function from the step's number
+            to the step size. With `None`, the default, warm-up tunes it.
+        batch_size: The number of rows that each step draws for each chain, with replacement. With
+            `None`, the default, a step uses all rows, or one batch of a `DataLoader`.
+        temperature: The temperature T. The chains sample the posterior density raised to the power
+            1 / T. The default is 1.
+        metropolis: Whether to apply the test, by default `True`. Without it, a transition is one
+            step, and the draws are too widely spread. A `DataLoader`, a Riemannian preconditioner
+            and a model with random augmentation all need `False`.
+        num_steps: The number of steps between two tests. The default is 10.
+        target_accept_prob: The acceptance rate of the test that tuning aims at, between 0 and 1.
+            The default is 0.8.
+        **options: Any of the following keyword arguments.
+
+            - `momentum` is the share of the momentum that each step keeps, at least 0 and below 1.
+              The default is 0.9.
+            - `preconditioner` gives each direction a step size of its own. It is `None`,
+              `"diagonal"`, `"low_rank"`, `"kronecker"`, `"last_layer"`, `"riemannian"`, or an
+              object from `pyrobnn.preconditioners`. The default, `"auto"`, is diagonal if the step
+              size is tuned and warm-up has at least 100 steps, and otherwise `None`.
+            - `bias` is the largest share by which a tuned step size may inflate the variance in any
+              direction. The default, `None`, allows 5% on average over all directions, and 100% in
+              the worst one. It applies only without the test.
+            - `init` is where chains start, unless `MCMC` has an `init` of its own. It is
+              `"network"`, `"fresh"`, `"prior"`, `"map"`, `"optimised"`, an `Optimised`, a guide, a
+              `Posterior` or a dict of values. The default, `None`, means `"network"`, which is near
+              the network's own weights.
+            - `batch_args` holds the names or positions of the model's arguments that are cut into
+              batches. The default, `None`, means all arrays of the commonest length.
+            - `data_plate` is the name of the plate that holds the rows, by default `"data"`.
+            - `thinning` is the number of transitions for each draw that is kept, by default 1. It
+              multiplies the `thinning` of `pyrobnn.MCMC`.
+
+    Raises:
+        TypeError: If `model` is not a Pyro program.
+        ValueError: If a setting is out of its range, or a Riemannian preconditioner is combined
+            with the test.
+
+    Examples:
+        >>> import torch, pyrobnn
+        >>> x, y = torch.randn(20, 2), torch.randn(20)
+        >>> model = pyrobnn.BNN(torch.nn.Linear(2, 1))
+        >>> kernel = pyrobnn.kernels.GGMC(model, step_size=1e-3, batch_size=5, num_steps=2)
+        >>> mcmc = pyrobnn.MCMC(kernel, 5, 0, progress=False).run(x, y)
+        >>> mcmc.sample_stats()["acceptance_rate"].shape
+        torch.Size([1, 5])
     """
 
     def __init__(

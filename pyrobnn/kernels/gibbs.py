@@ -45,13 +45,39 @@ _RELATIVE_MISFIT = 0.05
 
 
 class Gibbs(Kernel):
-    """Draws conjugate blocks from their conditionals, and leaves the other sites to `kernel`.
+    """Draw conjugate groups of unknowns directly, and leave the others to another kernel.
 
-    `kernel` is any kernel, or a model, which stands for `NUTS(model)`. `blocks` lists glob patterns
-    of sites: each positive site is a precision, and the real sites of one pattern (or of a list of
-    patterns) are a Gaussian block. By default they are the sites with a Gamma prior and the last
-    layer (without a network, each Gaussian site), where these are conjugate.
-    All are drawn before each `every` transitions of `kernel`.
+    A block is a group of unknowns whose distribution, given all the others, has a known form (Geman
+    and Geman 1984). It is either a positive site with a Gamma conditional, or up to 1,024 real
+    numbers with a Gaussian one. Each draw also passes a Metropolis test, so a block that is only
+    nearly conjugate adds no bias. The temperature, start and thinning are those of `kernel`. The
+    data must be arrays, not a `DataLoader`.
+
+    Args:
+        kernel: The kernel for the remaining sites, which is any other kernel of `pyrobnn.kernels`.
+            A model in its place stands for `NUTS(model)`.
+        blocks: A glob pattern of site names, or a list of patterns and lists of patterns. Each
+            positive site that matches is a block. The real sites of one pattern, or of one inner
+            list, form one block together. With `None`, the default, the candidates are the sites
+            with a Gamma prior and the network's last layer, and those that prove conjugate are
+            used. Without a network, each site with a Gaussian prior takes the place of the last
+            layer.
+        every: The number of transitions of `kernel` between two updates of the blocks, by default
+            1. An update reads all the data, so choose a large value with minibatches.
+
+    Raises:
+        TypeError: If `kernel` is one of Pyro's own kernels.
+        ValueError: If `kernel` is itself a `Gibbs`. A run raises it if no conjugate block is found,
+            or if a named block is too large or not conjugate.
+
+    Examples:
+        >>> import torch, pyrobnn
+        >>> x, y = torch.randn(20, 2), torch.randn(20)
+        >>> model = pyrobnn.BNN(torch.nn.Linear(2, 1))
+        >>> kernel = pyrobnn.kernels.Gibbs(pyrobnn.kernels.MALA(model, 1e-3), blocks=["weight"])
+        >>> mcmc = pyrobnn.MCMC(kernel, 3, 0, progress=False).run(x, y)
+        >>> "gibbs_acceptance_rate.weight" in mcmc.sample_stats()
+        True
     """
 
     saved: Names = ("_inner", "_held", "_acceptance", "_swept_at")

@@ -39,9 +39,47 @@ class HMCState(NamedTuple):
 
 
 class HMC(MetropolisKernel):
-    """`num_steps` leapfrog steps of about h = `step_size`, by default tuned to accept 80%.
+    """Hamiltonian Monte Carlo, an exact method with trajectories of a fixed number of steps.
 
-    Each transition's h is within 20% of that. The other arguments are `MALA`'s.
+    Each transition draws a new momentum, takes `num_steps` leapfrog steps on the whole data set,
+    and accepts or rejects the end point by a Metropolis test (Duane et al. 1987; Neal 2011). The
+    step size varies at random by up to 20% between transitions, because trajectories of one fixed
+    length can return to their start.
+
+    Args:
+        model: The Pyro model, such as a `BNN`.
+        step_size: The size of a leapfrog step. Give a number, a schedule from `pyrobnn.schedules`,
+            or a function from the step's number to the step size. With `None`, the default, warm-up
+            tunes it.
+        num_steps: The number of leapfrog steps in a transition. The default is 32.
+        **options: Any of the following keyword arguments.
+
+            - `temperature` is T, by default 1. The chains sample the posterior density raised to
+              the power 1 / T.
+            - `preconditioner` gives each direction a step size of its own. It is `None`,
+              `"diagonal"`, `"low_rank"`, `"kronecker"`, `"last_layer"`, or an object from
+              `pyrobnn.preconditioners` other than `Riemannian`. The default, `"auto"`, is diagonal
+              if the step size is tuned and warm-up has at least 100 steps, and otherwise `None`.
+            - `target_accept_prob` is the acceptance rate that tuning aims at, by default 0.8.
+            - `init` is where chains start, unless `MCMC` has an `init` of its own. It is
+              `"network"`, `"fresh"`, `"prior"`, `"map"`, `"optimised"`, an `Optimised`, a guide, a
+              `Posterior` or a dict of values. The default, `None`, means `"network"`, which is near
+              the network's own weights.
+            - `thinning` is the number of transitions for each draw that is kept, by default 1. It
+              multiplies the `thinning` of `pyrobnn.MCMC`.
+
+    Raises:
+        TypeError: If `model` is not a Pyro program.
+        ValueError: If a setting is out of its range, or the preconditioner is Riemannian.
+
+    Examples:
+        >>> import torch, pyrobnn
+        >>> x, y = torch.randn(20, 2), torch.randn(20)
+        >>> model = pyrobnn.BNN(torch.nn.Linear(2, 1))
+        >>> kernel = pyrobnn.kernels.HMC(model, step_size=0.05, num_steps=3)
+        >>> mcmc = pyrobnn.MCMC(kernel, 5, 0, progress=False).run(x, y)
+        >>> mcmc.get_samples()["weight"].shape
+        torch.Size([5, 1, 2])
     """
 
     usual_acceptance = 0.8

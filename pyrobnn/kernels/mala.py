@@ -25,9 +25,43 @@ class MetropolisState(NamedTuple):
 
 
 class MALA(MetropolisKernel):
-    """MALA with step h = `step_size`, by default tuned to an acceptance rate of 0.574.
+    """The Metropolis-adjusted Langevin algorithm, an exact method with one gradient a transition.
 
-    The preconditioner "auto" is diagonal if the step is tuned and warm-up has 100 steps or more.
+    Each transition proposes a gradient step on the whole data set plus Gaussian noise, and accepts
+    or rejects it by a Metropolis test (Roberts and Tweedie 1996).
+
+    Args:
+        model: The Pyro model, such as a `BNN`.
+        step_size: The factor on the gradient of the log posterior. Give a number, a schedule from
+            `pyrobnn.schedules`, or a function from the step's number to the step size. With `None`,
+            the default, warm-up tunes it.
+        temperature: The temperature T. The chains sample the posterior density raised to the power
+            1 / T. The default is 1.
+        preconditioner: Gives each direction a step size of its own. It is `None`, `"diagonal"`,
+            `"low_rank"`, `"kronecker"`, `"last_layer"`, `"riemannian"`, or an object from
+            `pyrobnn.preconditioners`. The default, `"auto"`, is diagonal if the step size is tuned
+            and warm-up has at least 100 steps, and otherwise `None`.
+        target_accept_prob: The acceptance rate that tuning aims at, between 0 and 1. The default,
+            `None`, means 0.574.
+        init: Where chains start, unless `MCMC` has an `init` of its own. It is `"network"`,
+            `"fresh"`, `"prior"`, `"map"`, `"optimised"`, an `Optimised`, a guide, a `Posterior` or
+            a dict of values. The default, `None`, means `"network"`, which is near the network's
+            own weights.
+        thinning: The number of transitions for each draw that is kept, by default 1. It multiplies
+            the `thinning` of `pyrobnn.MCMC`, and also works in `pyro.infer.MCMC`.
+
+    Raises:
+        TypeError: If `model` is not a Pyro program.
+        ValueError: If a setting is out of its range.
+
+    Examples:
+        >>> import torch, pyrobnn
+        >>> x, y = torch.randn(20, 2), torch.randn(20)
+        >>> model = pyrobnn.BNN(torch.nn.Linear(2, 1))
+        >>> kernel = pyrobnn.kernels.MALA(model, step_size=1e-3)
+        >>> mcmc = pyrobnn.MCMC(kernel, 10, 0, progress=False).run(x, y)
+        >>> mcmc.sample_stats()["acceptance_rate"].shape
+        torch.Size([1, 10])
     """
 
     usual_acceptance = 0.574

@@ -70,11 +70,50 @@ def kick(velocity: Tensor, force: Tensor, length: Tensor) -> tuple[Tensor, Tenso
 
 
 class MCLMC(SelfTuningKernel):
-    """MCLMC on the whole data set, with ε = `step_size` and L = `decoherence_length`.
+    """Microcanonical Langevin Monte Carlo, a method that accepts a small bias to gain speed.
 
-    Warm-up tunes what is left out. It aims ε at `energy_variance`, the variance of a step's energy
-    error divided by the dimension: larger is faster and more biased. A pair lets it fall from the
-    first value to the second. `preconditioner` is as in `MALA`.
+    The chain moves at unit speed. The gradient on the whole data set turns it towards higher
+    density, and noise gradually changes its direction (Robnik et al. 2023). A step costs two
+    gradients. There is no Metropolis test, so the draws have a bias that shrinks with the step
+    size. The model must have at least two unknowns.
+
+    Args:
+        model: The Pyro model, such as a `BNN`.
+        step_size: The distance that one step moves. Give a number, a schedule from
+            `pyrobnn.schedules`, or a function from the step's number to the step size. With `None`,
+            the default, warm-up tunes it.
+        decoherence_length: The distance over which the chain forgets its direction. With `None`,
+            the default, it starts at 30 step sizes. A warm-up of at least 100 steps then sets it
+            from the spread and the autocorrelation of the chain.
+        energy_variance: What the tuning of the step size aims at: the variance of one step's energy
+            error, divided by the number of unknowns. A larger value gives longer steps and more
+            bias. With a pair, the target moves from the first value to the second during warm-up.
+            The default is 5e-4.
+        temperature: The temperature T. The chains sample the posterior density raised to the power
+            1 / T. The default is 1.
+        preconditioner: Gives each direction a step size of its own. It is `None`, `"diagonal"`,
+            `"low_rank"`, `"kronecker"`, `"last_layer"`, or an object from `pyrobnn.preconditioners`
+            other than `Riemannian`. The default, `"auto"`, is diagonal if the step size is tuned
+            and warm-up has at least 100 steps, and otherwise `None`.
+        init: Where chains start, unless `MCMC` has an `init` of its own. It is `"network"`,
+            `"fresh"`, `"prior"`, `"map"`, `"optimised"`, an `Optimised`, a guide, a `Posterior` or
+            a dict of values. The default, `None`, means `"network"`, which is near the network's
+            own weights.
+        thinning: The number of transitions for each draw that is kept, by default 1. It multiplies
+            the `thinning` of `pyrobnn.MCMC`, and also works in `pyro.infer.MCMC`.
+
+    Raises:
+        TypeError: If `model` is not a Pyro program.
+        ValueError: If a setting is out of its range, or the preconditioner is Riemannian.
+
+    Examples:
+        >>> import torch, pyrobnn
+        >>> x, y = torch.randn(20, 2), torch.randn(20)
+        >>> model = pyrobnn.BNN(torch.nn.Linear(2, 1))
+        >>> kernel = pyrobnn.kernels.MCLMC(model, step_size=0.05)
+        >>> mcmc = pyrobnn.MCMC(kernel, 10, 0, progress=False).run(x, y)
+        >>> mcmc.sample_stats()["energy_error"].shape
+        torch.Size([1, 10])
     """
 
     saved: Names = ("_follows_step", "_positions", "_watched")

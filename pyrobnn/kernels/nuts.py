@@ -33,10 +33,47 @@ _LONGEST_NATIVE_BURST = 4096
 
 
 class NUTS(Kernel):
-    """NUTS on the whole data set, with a step size and a diagonal mass tuned in warm-up.
+    """The No-U-Turn Sampler, an exact method that chooses the length of its own trajectories.
 
-    `step_size` is only the first guess, unless `adapt_step_size` is off. `init` and `thinning` are
-    as in `pyrobnn.MCMC`, and also work in `pyro.infer.MCMC`.
+    Each transition doubles a trajectory of leapfrog steps until it turns back (Hoffman and Gelman
+    2014). It then picks one of the points, with weights given by their densities (Betancourt 2017).
+    Every step reads the whole data set. Warm-up tunes a step size and a diagonal mass matrix for
+    each chain.
+
+    Args:
+        model: The Pyro model, such as a `BNN`.
+        step_size: The first guess at the leapfrog step size, or the step size of the whole run if
+            `adapt_step_size` is false. With `None`, the default, a search finds one at the starting
+            point.
+        adapt_step_size: Whether warm-up tunes the step size, by dual averaging. The default is
+            `True`.
+        adapt_mass_matrix: Whether warm-up fits the mass matrix, in windows of doubling length. This
+            needs at least 20 warm-up steps. The default is `True`.
+        target_accept_prob: The acceptance rate that tuning aims at, between 0 and 1. A higher rate
+            gives shorter steps. The default is 0.8.
+        max_tree_depth: The largest number of doublings, at most 20. The default of 10 allows 1,023
+            gradients in a transition. A lower value gives cheaper and more correlated draws.
+        temperature: The temperature T. The chains sample the posterior density raised to the power
+            1 / T. The default is 1.
+        init: Where chains start, unless `MCMC` has an `init` of its own. It is `"network"`,
+            `"fresh"`, `"prior"`, `"map"`, `"optimised"`, an `Optimised`, a guide, a `Posterior` or
+            a dict of values. The default, `None`, means `"network"`, which is near the network's
+            own weights.
+        thinning: The number of transitions for each draw that is kept, by default 1. It multiplies
+            the `thinning` of `pyrobnn.MCMC`, and also works in `pyro.infer.MCMC`.
+
+    Raises:
+        TypeError: If `model` is not a Pyro program.
+        ValueError: If a setting is out of its range.
+
+    Examples:
+        >>> import torch, pyrobnn
+        >>> x, y = torch.randn(20, 2), torch.randn(20)
+        >>> model = pyrobnn.BNN(torch.nn.Linear(2, 1))
+        >>> kernel = pyrobnn.kernels.NUTS(model, max_tree_depth=2)
+        >>> mcmc = pyrobnn.MCMC(kernel, 5, 5, progress=False).run(x, y)
+        >>> mcmc.sample_stats()["tree_depth"].shape
+        torch.Size([1, 5])
     """
 
     saved: Names = (

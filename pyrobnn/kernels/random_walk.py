@@ -19,9 +19,45 @@ from pyrobnn.kernels.stepping import Point, StepInputs, StepSize
 
 
 class RandomWalk(MetropolisKernel):
-    """Steps of standard deviation s = `step_size`, by default tuned to an acceptance rate of 0.234.
+    """Random-walk Metropolis, an exact method whose proposals use no gradient.
 
-    The other arguments are `MALA`'s.
+    Each transition proposes a Gaussian step, and accepts or rejects it by a Metropolis test on the
+    whole data set (Metropolis et al. 1953). The number of transitions that it needs grows in
+    proportion to the number of unknowns, so for a network it serves only as a baseline.
+
+    Args:
+        model: The Pyro model, such as a `BNN`.
+        step_size: The standard deviation of a proposal. Give a number, a schedule from
+            `pyrobnn.schedules`, or a function from the step's number to the step size. With `None`,
+            the default, warm-up tunes it.
+        **options: Any of the following keyword arguments.
+
+            - `temperature` is T, by default 1. The chains sample the posterior density raised to
+              the power 1 / T.
+            - `preconditioner` gives each direction a step size of its own. It is `None`,
+              `"diagonal"`, `"low_rank"`, `"kronecker"`, `"last_layer"`, or an object from
+              `pyrobnn.preconditioners` other than `Riemannian`. The default, `"auto"`, is diagonal
+              if the step size is tuned and warm-up has at least 100 steps, and otherwise `None`.
+            - `target_accept_prob` is the acceptance rate that tuning aims at, by default 0.234.
+            - `init` is where chains start, unless `MCMC` has an `init` of its own. It is
+              `"network"`, `"fresh"`, `"prior"`, `"map"`, `"optimised"`, an `Optimised`, a guide, a
+              `Posterior` or a dict of values. The default, `None`, means `"network"`, which is near
+              the network's own weights.
+            - `thinning` is the number of transitions for each draw that is kept, by default 1. It
+              multiplies the `thinning` of `pyrobnn.MCMC`.
+
+    Raises:
+        TypeError: If `model` is not a Pyro program.
+        ValueError: If a setting is out of its range, or the preconditioner is Riemannian.
+
+    Examples:
+        >>> import torch, pyrobnn
+        >>> x, y = torch.randn(20, 2), torch.randn(20)
+        >>> model = pyrobnn.BNN(torch.nn.Linear(2, 1))
+        >>> kernel = pyrobnn.kernels.RandomWalk(model, step_size=0.05)
+        >>> mcmc = pyrobnn.MCMC(kernel, 10, 0, progress=False).run(x, y)
+        >>> mcmc.get_samples()["weight"].shape
+        torch.Size([10, 1, 2])
     """
 
     usual_acceptance = 0.234

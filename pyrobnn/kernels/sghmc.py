@@ -50,7 +50,56 @@ class MomentumKernel(UnadjustedKernel):
 
 
 class SGHMC(MomentumKernel):
-    """SGHMC with step h = `step_size` and β = `momentum`. The other arguments are `SGLD`'s."""
+    """Stochastic gradient Hamiltonian Monte Carlo, a minibatch method with momentum.
+
+    Each step is a step of stochastic gradient descent with momentum, plus Gaussian noise (Chen et
+    al. 2014, in the form of Wenzel et al. 2020). No step is rejected, so the draws are too widely
+    spread, by an amount that shrinks with the step size. Pass the whole data set, or a
+    `DataLoader`, to `MCMC.fit`.
+
+    Args:
+        model: The Pyro model, such as a `BNN`.
+        step_size: The step size h. With N rows, it equals a learning rate of N h² on the mean loss.
+            Give a number, a schedule from `pyrobnn.schedules`, or a function from the step's number
+            to the step size. With `None`, the default, warm-up tunes it.
+        batch_size: The number of rows that each step draws for each chain, with replacement. With
+            `None`, the default, a step uses all rows, or one batch of a `DataLoader`.
+        temperature: The temperature T. The chains sample the posterior density raised to the power
+            1 / T. The default is 1.
+        momentum: The share of the momentum that each step keeps, at least 0 and below 1. The
+            default is 0.9.
+        **options: Any of the following keyword arguments.
+
+            - `preconditioner` gives each direction a step size of its own. It is `None`,
+              `"diagonal"`, `"low_rank"`, `"kronecker"`, `"last_layer"`, `"riemannian"`, or an
+              object from `pyrobnn.preconditioners`. The default, `"auto"`, is diagonal if the step
+              size is tuned and warm-up has at least 100 steps, and otherwise `None`.
+            - `bias` is the largest share by which a tuned step size may inflate the variance in any
+              direction. The default, `None`, allows 5% on average over all directions, and 100% in
+              the worst one.
+            - `init` is where chains start, unless `MCMC` has an `init` of its own. It is
+              `"network"`, `"fresh"`, `"prior"`, `"map"`, `"optimised"`, an `Optimised`, a guide, a
+              `Posterior` or a dict of values. The default, `None`, means `"network"`, which is near
+              the network's own weights.
+            - `batch_args` holds the names or positions of the model's arguments that are cut into
+              batches. The default, `None`, means all arrays of the commonest length.
+            - `data_plate` is the name of the plate that holds the rows, by default `"data"`.
+            - `thinning` is the number of transitions for each draw that is kept, by default 1. It
+              multiplies the `thinning` of `pyrobnn.MCMC`.
+
+    Raises:
+        TypeError: If `model` is not a Pyro program.
+        ValueError: If a setting is out of its range.
+
+    Examples:
+        >>> import torch, pyrobnn
+        >>> x, y = torch.randn(20, 2), torch.randn(20)
+        >>> model = pyrobnn.BNN(torch.nn.Linear(2, 1))
+        >>> kernel = pyrobnn.kernels.SGHMC(model, step_size=1e-3, batch_size=5)
+        >>> mcmc = pyrobnn.MCMC(kernel, 10, 0, progress=False).run(x, y)
+        >>> mcmc.sample_stats()["kinetic_temperature"].shape
+        torch.Size([1, 10])
+    """
 
     def step_size_for(self, langevin_step: Tensor) -> Tensor:
         return ((1 - self.momentum) * langevin_step).sqrt()

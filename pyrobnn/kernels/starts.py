@@ -28,7 +28,29 @@ _SMALLEST_NORM = 0.1  # so that a tensor of zeros moves too
 
 @dataclass(frozen=True)
 class Optimised:
-    """Start each chain from a network of its own, after `steps` of Adam on the potential."""
+    """A value for `init` that starts each chain from a separately optimised network.
+
+    Each chain shuffles the entries of every weight tensor, which gives a new initialisation, and
+    then climbs the log posterior with Adam. The chains therefore tend to start in different modes.
+    `init="optimised"` stands for `Optimised()`.
+
+    Args:
+        steps: The number of Adam steps. The default is 1,000.
+        learning_rate: Adam's learning rate, which falls to zero by the last step. The default is
+            0.02.
+
+    Raises:
+        ValueError: If either setting is not positive.
+
+    Examples:
+        >>> import torch, pyrobnn
+        >>> x, y = torch.randn(20, 2), torch.randn(20)
+        >>> model = pyrobnn.BNN(torch.nn.Linear(2, 1))
+        >>> kernel, start = pyrobnn.kernels.MALA(model, 1e-3), pyrobnn.Optimised(steps=10)
+        >>> mcmc = pyrobnn.MCMC(kernel, 3, num_chains=2, init=start, progress=False).run(x, y)
+        >>> mcmc.last_state["weight"].shape
+        torch.Size([2, 1, 2])
+    """
 
     steps: int = 1000
     learning_rate: float = 0.02

@@ -1,4 +1,4 @@
-"""Running kernels: chains, checkpoints and recipes. See docs/how-to/mcmc.md."""
+"""Running Markov chains: `MCMC`, and the methods and checks that are built on it."""
 
 from pyrobnn.kernels.starts import Optimised
 from pyrobnn.mcmc.mile import MILE

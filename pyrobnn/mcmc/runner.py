@@ -38,21 +38,69 @@ _OPTIONS = ("seed", "progress", "callbacks", "checkpoint", "checkpoint_seconds",
 
 
 class MCMC:
-    """Runs `warmup_steps` transitions (by default `num_samples`), then keeps `num_samples` draws
-    of each chain, `thinning` transitions apart.
+    """Sample a model's posterior by Markov chain Monte Carlo.
 
-    `init` says where chains start, each at a different point: near the network's own weights
-    (`None` or "network"), at "fresh" networks or "prior" draws, near a "map" fit, at separately
-    "optimised" networks, at draws of a guide or a `Posterior`, or at a dict of values with or
-    without a leading axis of chains.
-    `seed` repeats a run and leaves the global random state alone. `compile` is as in `SVI`.
-    Each of the `callbacks` gets a `History` after every draw, and may return `True` to stop.
+    All chains advance together, in one process unless you set `split`. Each takes `warmup_steps`
+    transitions, in which the kernel tunes itself, and then keeps `num_samples` draws. Call `fit` to
+    get the posterior.
 
-    With a `checkpoint` folder, draws go to disk as they come, and the chains' state follows every
-    `checkpoint_seconds`. A run whose folder already holds a state goes on from there.
+    Args:
+        kernel: The sampling method, from `pyrobnn.kernels`. It holds the model.
+        num_samples: The number of draws that each chain keeps.
+        warmup_steps: The number of transitions that are discarded first. Thinning does not apply to
+            them. The default, `None`, means `num_samples`.
+        num_chains: The number of chains. The default is 1.
+        thinning: The number of transitions for each draw that is kept, by default 1. It is
+            multiplied by the kernel's own `thinning`.
+        init: Where the chains start. The default, `None`, means the kernel's own `init`, whose
+            default is `"network"`.
 
-    Under `torchrun`, `split="chains"` spreads the chains over the processes, and `split="data"`
-    gives each a part of every batch of a stochastic-gradient kernel.
+            - `"network"` is the network's weights plus 10% noise. Other sites start at typical
+              values of their priors.
+            - `"fresh"` shuffles the entries of each weight tensor anew for each chain, so a
+              pretrained network loses its training.
+            - `"prior"` draws from the prior.
+            - `"map"` takes 1,000 Adam steps towards one mode, and starts all chains around the
+              result.
+            - `"optimised"`, or an `Optimised`, optimises each chain separately from a `"fresh"`
+              start.
+            - A guide or a `Posterior` gives each chain one of its draws. A posterior of the same
+              model also brings its learned parameters and running statistics. If those differ
+              between its members, all chains start around the first member.
+            - A dict maps site names to values, with or without a leading axis of chains. A value
+              that repeats another chain's gets 10% noise.
+        seed: Makes the run repeatable, and leaves torch's global random state unchanged. With
+            `None`, the default, the run depends on that state.
+        compile: How the steps run. `"auto"`, the default, compiles them if the run is long enough
+            to repay it. `True` builds native code at once, `"graph"` replays a recording of the
+            model and builds no native code, and `False` runs the Pyro program at every step.
+        progress: Whether to show a progress bar. The default is `True`.
+        callbacks: Functions that receive the `History` after every draw, and may read the draws so
+            far. One that returns `True` stops the run. By default there are none.
+        checkpoint: A folder in which the draws and the chains' state are saved. If it holds a run
+            already, that run is resumed. With `None`, the default, the draws stay in memory.
+        checkpoint_seconds: The time between two saves of the state, by default 30. The end of a run
+            is always saved.
+        split: How processes started by `torchrun` share the work. `"chains"` gives each some of the
+            chains. `"data"` gives each a part of every batch, and needs `SGLD`, `SGHMC`, `GGMC`,
+            `ConstantSGD` or `Custom`. With `None`, the default, no work is shared.
+
+    Attributes:
+        kernel: The kernel that was given.
+        num_samples: The number of draws for each chain, including those that `extend` added.
+
+    Raises:
+        TypeError: If `kernel` is not an instance of a kernel of `pyrobnn.kernels`.
+        ValueError: If a setting is out of its range, or the kernel does not support `split="data"`.
+
+    Examples:
+        >>> import torch, pyrobnn
+        >>> x, y = torch.randn(20, 2), torch.randn(20)
+        >>> model = pyrobnn.BNN(torch.nn.Linear(2, 1))
+        >>> mcmc = pyrobnn.MCMC(pyrobnn.kernels.MALA(model), 5, num_chains=2, progress=False)
+        >>> posterior = mcmc.fit(x, y, seed=0)
+        >>> posterior.predict(x[:3]).mean.shape
+        torch.Size([3])
     """
 
     def __init__(
@@ -107,16 +155,63 @@ class MCMC:
         compile: CompileMode = ABSENT,
         **kwargs: Any,
     ) -> Posterior:
-        """Sample the model at these arguments, or from one `DataLoader`, and return the posterior.
+        """Run the chains on the data, and return the posterior.
 
-        An option that is given here replaces the constructor's for this run.
+        An option that you give here replaces the constructor's for this run, and one that you leave
+        out keeps the constructor's value. If the model has an argument with the name of an option,
+        the value goes to the model. Each call starts new chains, unless a checkpoint holds the run.
+
+        Args:
+            *data: The model's arguments for the whole data set, targets included. `SGLD`, `SGHMC`,
+                `ConstantSGD`, `Custom` and `GGMC(metropolis=False)` also take one `DataLoader`.
+            seed: Makes the run repeatable, and leaves torch's global random state unchanged.
+            progress: Whether to show a progress bar.
+            callbacks: Functions that receive the `History` after every draw. One that returns
+                `True` stops the run.
+            checkpoint: A folder in which the run is saved, and from which it is resumed.
+            checkpoint_seconds: The time between two saves of the chains' state.
+            compile: `"auto"` compiles the steps if that repays its cost, `True` builds native code
+                at once, `"graph"` replays a recording, and `False` always runs the Pyro program.
+            **kwargs: The model's keyword arguments.
+
+        Returns:
+            A `Posterior` that holds the draws of all chains.
+
+        Raises:
+            NonFiniteError: If a chain reaches an infinite or NaN value. The error names the step
+                and the site, and the earlier draws are kept.
+            TypeError: If a keyword is neither an option nor an argument of the model.
+            ValueError: If the kernel needs the exact density, and the model is random or the data
+                come in batches. It is also raised if `init` does not fit the model, if warm-up is
+                too short to fit a preconditioner that you named, or if the checkpoint belongs to a
+                different run.
         """
         values = seed, progress, callbacks, checkpoint, checkpoint_seconds, compile
         self._sample(data, kwargs, dict(zip(_OPTIONS, values, strict=True)))
         return self.posterior()
 
     def run(self, *args: Any, **kwargs: Any) -> Self:
-        """As `fit`, but it returns this object. After an error, the draws so far are kept."""
+        """Run the chains on the data as `fit` does, but return this object.
+
+        After an error or Ctrl-C, the draws so far and `last_state` remain available.
+
+        Args:
+            *args: The model's arguments for the whole data set, targets included. `SGLD`, `SGHMC`,
+                `ConstantSGD`, `Custom` and `GGMC(metropolis=False)` also take one `DataLoader`.
+            **kwargs: The model's keyword arguments, and the options `seed`, `progress`,
+                `callbacks`, `checkpoint`, `checkpoint_seconds` and `compile`, which replace the
+                constructor's. If the model itself takes `**kwargs`, it receives every keyword, so
+                use `fit` for the options.
+
+        Returns:
+            This `MCMC`, so that calls can be chained.
+
+        Raises:
+            NonFiniteError: If a chain reaches an infinite or NaN value.
+            TypeError: If a keyword is neither an option nor an argument of the model.
+            ValueError: If the kernel, `init` or the checkpoint does not suit the model and the
+                data.
+        """
         names, takes_any = keyword_parameters(self.kernel.target)
         given = {name: kwargs.pop(name) for name in _OPTIONS if name in kwargs and not takes_any}
         if theirs := [name for name in _OPTIONS if name in kwargs and name not in names]:
@@ -126,7 +221,25 @@ class MCMC:
 
     @exclusive
     def extend(self, num_samples: int) -> Self:
-        """Add draws to each chain, as if the run had been asked for them at first."""
+        """Continue the chains for more draws, without a second warm-up.
+
+        Args:
+            num_samples: The number of draws to add to each chain.
+
+        Returns:
+            This `MCMC`.
+
+        Raises:
+            RuntimeError: If there has been no run, or if an error or Ctrl-C interrupted it.
+
+        Examples:
+            >>> import torch, pyrobnn
+            >>> x, y = torch.randn(20, 2), torch.randn(20)
+            >>> model = pyrobnn.BNN(torch.nn.Linear(2, 1))
+            >>> mcmc = pyrobnn.MCMC(pyrobnn.kernels.MALA(model, 1e-3), 3, progress=False).run(x, y)
+            >>> len(mcmc.extend(2).get_samples()["weight"])
+            5
+        """
         run = self._started()
         with locked(run.checkpoint, run.processes):
             done = min(*run.record.lengths, self.num_samples)  # a callback may have stopped it
@@ -185,23 +298,41 @@ class MCMC:
 
     @property
     def route(self) -> Route:
-        """How the last step ran: "eager" in Pyro, as a recorded "graph", or as "native" code."""
+        """How the last step ran: `"eager"` in Pyro, as a recorded `"graph"`, or `"native"`."""
         return self._started().model_program.route
 
     def explain_route(self) -> str:
-        """Says what ran the last step, and why nothing faster did."""
+        """Explain how the last step ran, and why no faster route was used.
+
+        Returns:
+            The explanation, as text to print.
+        """
         return self._started().model_program.explain()
 
     @property
     def last_state(self) -> dict[str, Tensor]:
-        """Each chain's last good value of each site, in the form that `init` takes."""
+        """The last finite value of each site, as a dict of tensors of shape (chains, ...).
+
+        Pass it as `init` to start another run where this one ended.
+        """
         run = self._started()
         return _copied(run.constrained(run.position))
 
     def get_samples(self, group_by_chain: bool = False) -> dict[str, Tensor]:
-        """The draws of each site: (chains * draws, ...), or (chains, draws, ...) if grouped.
+        """Return a copy of the draws of each latent site.
 
-        Of the discrete sites that were summed out, those that rows share are drawn given the data.
+        Discrete sites are summed out while the chains run. Those that all rows share are then drawn
+        given the data, and are included here.
+
+        Args:
+            group_by_chain: Whether to keep a separate axis of chains. The default is `False`.
+
+        Returns:
+            A dict from site names to tensors of shape (chains * draws, ...), or of shape
+            (chains, draws, ...) if they are grouped.
+
+        Raises:
+            ValueError: If there has been no run.
         """
         source = self._contents().source
         assert isinstance(source, StoredDraws)
@@ -209,13 +340,31 @@ class MCMC:
         return draws if group_by_chain else {name: v.flatten(0, 1) for name, v in draws.items()}
 
     def sample_stats(self) -> dict[str, Tensor]:
-        """The kernel's statistics under ArviZ's names, each with shape (chains, draws)."""
+        """Return what the kernel recorded with each draw, such as its step size.
+
+        Returns:
+            A dict of tensors of shape (chains, draws). The statistics depend on the kernel, and
+            have ArviZ's names where it has one, such as `"step_size"`, `"lp"`, `"acceptance_rate"`
+            and `"diverging"`.
+
+        Raises:
+            ValueError: If there has been no run.
+        """
         return _copied(self._started().kept.statistics())
 
     def diagnostics(self) -> dict[str, Any]:
-        """`n_eff` and `r_hat` of each site, and each chain's divergences, as in Pyro.
+        """Return convergence statistics of the latent sites, under the keys that Pyro uses.
 
-        Weights are not identified, so their R-hat says little: prefer `Posterior.diagnose`.
+        Different weights can give the same function, so the R-hat of a weight says little. For a
+        network, prefer `Posterior.diagnose`, which judges the predictions.
+
+        Returns:
+            A dict. Under each site's name it has the effective sample size `"n_eff"` and `"r_hat"`,
+            each in the site's shape. Under `"divergences"`, `"sample_stats"` and, if the kernel has
+            one, `"acceptance rate"`, it has an entry for `"chain 0"`, `"chain 1"` and so on.
+
+        Raises:
+            ValueError: If there has been no run.
         """
         report: dict[str, Any] = {}
         for name, draws in self.get_samples(group_by_chain=True).items():
@@ -229,16 +378,26 @@ class MCMC:
         return report
 
     def posterior(self) -> Posterior:
-        """With a checkpoint, it reads the draws from there as it needs them."""
+        """Return the draws so far as a posterior, which can predict and be saved.
+
+        Returns:
+            A `Posterior`. With a checkpoint, it reads the draws from the disk as it needs them.
+
+        Raises:
+            ValueError: If there has been no run.
+        """
         return Posterior(self.kernel.target, self._contents())
 
     def summary(self, prob: float = 0.9, *, max_rows: int | None = 20) -> None:
-        """Print Pyro's table of the draws, with the predictions for the training rows first.
+        """Print Pyro's table of the draws, with the predicted means of the training rows first.
 
         Args:
-            prob: The mass of the highest-density intervals.
-            max_rows: The most entries to show of one site. They are evenly spread, and include
-                the one with the worst R-hat. `None` shows all.
+            prob: The probability inside the highest-density intervals. The default is 0.9.
+            max_rows: The most entries to show of one site, by default 20. They are evenly spaced,
+                and include the one with the worst R-hat. `None` shows all.
+
+        Raises:
+            ValueError: If there has been no run, or the chains have fewer than 4 draws.
         """
         call = self._started().kernel.potential.example_call
         predictions = self.posterior()._predicted_means(call)

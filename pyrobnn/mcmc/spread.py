@@ -30,29 +30,52 @@ def check_spread(
     progress: bool = True,
     **kwargs: Any,
 ) -> Diagnosis:
-    """By what factor an approximate posterior understates the spread of its predictions.
+    """Estimate the factor by which an approximate posterior understates its uncertainty.
 
-    Short chains start at draws of the posterior, and move towards the exact one. For each row, the
-    standard deviation of the predicted mean over their draws is divided by the posterior's own,
-    and the median of these ratios is the factor. Short chains do not reach every mode, so the true
-    factor may be larger.
+    Short Markov chains start at draws of the posterior, and move towards the exact one. If the
+    approximation is too narrow, their predictions spread out. For each row, the standard deviation
+    of the predicted mean over the chains' draws is divided by the posterior's own. The factor is
+    the median of these ratios. Short chains do not reach every mode, so the true factor may be
+    larger.
+
+    With the defaults, each chain costs about 10,000 gradients on the whole data set.
 
     Args:
-        posterior: Usually `guide.posterior()`.
-        *data: The model's arguments, targets included, or one `DataLoader`: all the training data.
+        posterior: The approximation to check, usually `guide.posterior()`.
+        *data: All the training data, as the model's arguments with the targets, or as one
+            `DataLoader`.
         at: New inputs, or a tuple of the model's arguments, at which to measure the factor too.
-            Guides fall short most on inputs that are unlike their training rows.
-        kernel: By default, NUTS with trees of depth 6. For many rows, pass an `SGHMC` of the same
-            model with a `batch_size`, and some thousands of steps.
-        num_chains: How many draws start a chain.
-        num_steps: The transitions of each chain. The first half are its warm-up.
-        seed: Repeats the result.
-        progress: Whether to show a progress bar.
+            Guides understate their uncertainty most on inputs that are unlike the training rows.
+            With `None`, the default, only the training rows are used.
+        kernel: The sampler, which must hold the same model as `posterior`. The default, `None`,
+            means `NUTS` with `max_tree_depth=6`. For many rows, pass an `SGHMC` with a
+            `batch_size`, and some thousands of `num_steps`.
+        num_chains: The number of chains, each from its own draw. The default is 8.
+        num_steps: The number of transitions of each chain, of which the first half are warm-up. The
+            default is 160.
+        seed: Makes the chains repeatable. With `None`, the default, they depend on torch's global
+            random state.
+        progress: Whether to show a progress bar. The default is `True`.
         **kwargs: The model's keyword arguments.
 
     Returns:
-        The finding "Spread", and with `at` also "Spread at new inputs". The `value` of each is the
-        factor. It fails above 2, and below a half.
+        A `Diagnosis` with the finding `"Spread"`, and with `at` also `"Spread at new inputs"`. The
+        `value` of each is the factor. Its status is `"ok"` between 1 / 1.3 and 1.3, `"bad"` above 2
+        or below 0.5, and `"note"` otherwise.
+
+    Raises:
+        TypeError: If `posterior` is not a `Posterior`.
+        ValueError: If `kernel` holds another model, or `num_steps` is below 2.
+
+    Examples:
+        >>> import torch, pyrobnn
+        >>> x, y = torch.randn(20, 2), torch.randn(20)
+        >>> model = pyrobnn.BNN(torch.nn.Linear(2, 1))
+        >>> guide, kernel = pyrobnn.guides.AutoMeanField(model), pyrobnn.kernels.MALA(model)
+        >>> history = pyrobnn.SVI(model, guide).fit(x, y, num_steps=5, progress=False)
+        >>> short = {"kernel": kernel, "num_steps": 10, "progress": False}
+        >>> pyrobnn.check_spread(guide.posterior(), x, y, **short)["Spread"].name
+        'Spread'
     """
     if not isinstance(posterior, Posterior):
         raise TypeError(f"check_spread takes guide.posterior(); got {type(posterior).__name__}.")

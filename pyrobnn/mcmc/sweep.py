@@ -27,7 +27,23 @@ _WATCHED_PREDICTIONS = 100
 
 @dataclass(frozen=True, repr=False)
 class TemperatureSweep:
-    """`scores[name]` and `posteriors` have one entry for each of `temperatures`. Print it."""
+    """The result of `temperature_sweep`: a posterior and its scores at each temperature.
+
+    Print it to see the scores as a table.
+
+    Attributes:
+        temperatures: The temperatures, in increasing order.
+        scores: A dict from the name of a score to a list with one value for each temperature.
+
+            - `"log_likelihood"` is the mean over the held-out rows, and `"log_likelihood_error"` is
+              its standard error.
+            - `"calibration_error"` comes with `"accuracy"` for classification, or with `"rmse"` and
+              `"interval_coverage"` for regression.
+            - `"ess"` is the median effective sample size of the first 100 predicted means.
+            - `"configurational_temperature"` and, for a kernel with momentum,
+              `"kinetic_temperature"` are the temperatures that were measured in the chains.
+        posteriors: The `Posterior` at each temperature.
+    """
 
     temperatures: list[float]
     scores: dict[str, list[float]]
@@ -39,7 +55,20 @@ class TemperatureSweep:
         return max(zip(self.scores["log_likelihood"], self.temperatures, strict=True))[1]
 
     def plot(self, score: str = "log_likelihood", ax: Any = None, **style: Any) -> Any:
-        """The score against the temperature; give several sweeps one `ax`, and each a `label`."""
+        """Plot one score against the temperature, on a logarithmic axis. This needs Matplotlib.
+
+        Args:
+            score: A key of `scores`. The default is `"log_likelihood"`.
+            ax: The Matplotlib axes to draw on. With `None`, the default, a new figure is made.
+            **style: Keyword arguments of Matplotlib's `plot`, such as `color`. A `label` also adds
+                a legend.
+
+        Returns:
+            The axes, which you can pass as `ax` to draw another sweep in the same plot.
+
+        Raises:
+            ValueError: If `score` is not a key of `scores`.
+        """
         import matplotlib.pyplot as plt
 
         values = self.scores[checks.one_of("score", score, list(self.scores))]
@@ -62,11 +91,34 @@ def temperature_sweep(
     validation: Sequence[Any],
     temperatures: Iterable[float] = USUAL_TEMPERATURES,
 ) -> TemperatureSweep:
-    """Run a copy of `mcmc` on `data` at each temperature.
+    """Sample at several temperatures, and score each posterior on held-out rows.
 
-    `data` is a tuple of the model's arguments, or a `DataLoader`. `validation` is a tuple of the
-    inputs and, last, the targets, or a `DataLoader`. With a `checkpoint`, each run has a folder of
-    its own inside it.
+    Scores that improve as the temperature falls below 1 show the cold-posterior effect (Wenzel et
+    al. 2020). A run that fails one of the checks of its sampler gives a warning.
+
+    Args:
+        mcmc: The sampler, of which a copy runs at each temperature. If it has a `checkpoint`, each
+            run gets a folder of its own inside that one.
+        data: The training data, as a tuple of the model's arguments or as a `DataLoader`.
+        validation: The held-out data, as a tuple that ends with the targets or as a `DataLoader`.
+        temperatures: The positive temperatures to try. The default is 0.001, 0.01, 0.03, 0.1, 0.3
+            and 1.
+
+    Returns:
+        A `TemperatureSweep` with the posteriors and their scores.
+
+    Raises:
+        TypeError: If `mcmc` is not a `pyrobnn.MCMC`, or `validation` lacks inputs or targets.
+        ValueError: If `temperatures` is empty, or holds a value that is not positive.
+
+    Examples:
+        >>> import torch, pyrobnn
+        >>> x, y = torch.linspace(-1, 1, 20)[:, None], torch.linspace(-1, 1, 20)
+        >>> model = pyrobnn.BNN(torch.nn.Linear(1, 1), likelihood=pyrobnn.likelihoods.Gaussian(1.0))
+        >>> mcmc = pyrobnn.MCMC(pyrobnn.kernels.MALA(model, 0.03), 10, 10, seed=0, progress=False)
+        >>> sweep = pyrobnn.temperature_sweep(mcmc, (x[:15], y[:15]), (x[15:], y[15:]), [1, 0.5])
+        >>> sweep.temperatures
+        [0.5, 1.0]
     """
     if not isinstance(mcmc, MCMC):
         raise TypeError(f"mcmc must be a pyrobnn.MCMC; got {type(mcmc).__name__}.")

@@ -1,7 +1,7 @@
-"""Preconditioners Q, which give each direction a step of its own. See docs/explanation/samplers.md.
+"""The preconditioners that users choose from. Each stands for a positive definite matrix Q.
 
-Fitted ones are set a few times in warm-up and then frozen, so they add no bias. Their diagonal has
-a geometric mean of one, so a given `step_size` stays the step of a typical coordinate.
+Fitted ones are set four times in warm-up and then frozen, so they add no bias. Their diagonal
+factor has a geometric mean of one, so a given `step_size` stays the step of a typical coordinate.
 """
 
 from abc import ABC, abstractmethod
@@ -27,7 +27,19 @@ class Preconditioner(ABC):
 
 @dataclass(frozen=True)
 class Diagonal(Preconditioner):
-    """One scale for each coordinate."""
+    """A preconditioner that gives each unknown a step size of its own.
+
+    Unknowns with large gradients get short steps. It is fitted to the gradients of warm-up, which
+    must have at least 100 steps. The name `"diagonal"` stands for `Diagonal()`.
+
+    Examples:
+        >>> import torch, pyrobnn
+        >>> from pyrobnn import kernels, preconditioners
+        >>> model = pyrobnn.BNN(torch.nn.Linear(2, 1))
+        >>> kernel = kernels.SGHMC(model, preconditioner=preconditioners.Diagonal())
+        >>> pyrobnn.MCMC(kernel, 100, warmup_steps=1000).kernel.preconditioner
+        Diagonal()
+    """
 
     def metric(self, potential: Potential, start: Tensor) -> metrics.Metric:
         return metrics.DiagonalMetric(start)
@@ -35,7 +47,28 @@ class Diagonal(Preconditioner):
 
 @dataclass(frozen=True)
 class LowRank(Preconditioner):
-    """Diagonal, with shorter steps along the `rank` stiffest directions that remain."""
+    """A diagonal preconditioner that also shortens the step along a few stiff directions.
+
+    A direction is stiff if the posterior is much narrower along it than along the others. This
+    helps where a few combinations of weights limit the step size of all. It is fitted to the
+    gradients of warm-up, which must have at least 100 steps. The name `"low_rank"` stands for
+    `LowRank()`.
+
+    Args:
+        rank: The number of directions, which are the stiffest that remain after the diagonal
+            scaling. The default is 10.
+
+    Raises:
+        ValueError: If `rank` is not a positive whole number.
+
+    Examples:
+        >>> import torch, pyrobnn
+        >>> from pyrobnn import kernels, preconditioners
+        >>> model = pyrobnn.BNN(torch.nn.Linear(2, 1))
+        >>> kernel = kernels.SGHMC(model, preconditioner=preconditioners.LowRank(rank=2))
+        >>> pyrobnn.MCMC(kernel, 100, warmup_steps=1000).kernel.preconditioner
+        LowRank(rank=2)
+    """
 
     rank: int = 10
 
@@ -48,7 +81,21 @@ class LowRank(Preconditioner):
 
 @dataclass(frozen=True)
 class Kronecker(Preconditioner):
-    """Diagonal, with the correlations among each layer's inputs and among its outputs."""
+    """A diagonal preconditioner that also corrects for correlations within each layer.
+
+    Each weight matrix or bank of filters gets one dense factor for its inputs and one for its
+    outputs. A factor may have up to 4,096 rows. A run raises a `ValueError` if one would be larger,
+    or if no site is a matrix. It is fitted to the gradients of warm-up, which must have at least
+    100 steps. The name `"kronecker"` stands for `Kronecker()`.
+
+    Examples:
+        >>> import torch, pyrobnn
+        >>> from pyrobnn import kernels, preconditioners
+        >>> model = pyrobnn.BNN(torch.nn.Linear(2, 1))
+        >>> kernel = kernels.SGHMC(model, preconditioner=preconditioners.Kronecker())
+        >>> pyrobnn.MCMC(kernel, 100, warmup_steps=1000).kernel.preconditioner
+        Kronecker()
+    """
 
     def metric(self, potential: Potential, start: Tensor) -> metrics.Metric:
         shapes = {n: s for n, s in potential.layout.free_shapes.items() if len(s) > 1}
@@ -61,7 +108,24 @@ class Kronecker(Preconditioner):
 
 @dataclass(frozen=True)
 class LastLayer(Preconditioner):
-    """Dense among the last layer's weights, or the `sites` that match, and diagonal elsewhere."""
+    """A preconditioner that is dense for one group of sites, and diagonal for all others.
+
+    It corrects for all correlations within the group, which may have up to 4,096 entries. A run
+    raises a `ValueError` if the group is larger or empty. It is fitted to the gradients of warm-up,
+    which must have at least 100 steps. The name `"last_layer"` stands for `LastLayer()`.
+
+    Args:
+        sites: A glob pattern of the names of the sites in the group, or a list of patterns. The
+            default, `None`, means the layer that the network defines last.
+
+    Examples:
+        >>> import torch, pyrobnn
+        >>> from pyrobnn import kernels, preconditioners
+        >>> model = pyrobnn.BNN(torch.nn.Linear(2, 1))
+        >>> kernel = kernels.SGHMC(model, preconditioner=preconditioners.LastLayer("weight"))
+        >>> pyrobnn.MCMC(kernel, 100, warmup_steps=1000).kernel.preconditioner
+        LastLayer(sites='weight')
+    """
 
     sites: str | Sequence[str] | None = None
 
@@ -82,10 +146,26 @@ class LastLayer(Preconditioner):
 
 @dataclass(frozen=True)
 class Riemannian(Preconditioner):
-    """A diagonal Q(θ), with the drift T ∇·Q that keeps the target (Ma et al. 2015).
+    """A diagonal preconditioner that changes with the position of the chain.
 
-    `function` maps a dict of the sites' unconstrained values to a dict of positive entries of Q;
-    sites that it leaves out get one. By default Q shrinks where the gradient is unusually steep.
+    It suits posteriors whose scale differs from one region to another. The kernel corrects for the
+    change, so that its target stays the same (Ma et al. 2015). It works with `SGLD`, `SGHMC`,
+    `MALA` and `GGMC(metropolis=False)`. The name `"riemannian"` stands for `Riemannian()`.
+
+    Args:
+        function: A function from a dict of the sites' unconstrained values to a dict of the
+            positive diagonal entries for those sites. Sites that it leaves out get 1. With `None`,
+            the default, a fitted diagonal shrinks wherever the gradient is unusually steep. That
+            default needs at least 100 warm-up steps and a smooth model that is not random, and it
+            adds a second derivative to each step.
+
+    Examples:
+        >>> import torch, pyrobnn
+        >>> model = pyrobnn.BNN(torch.nn.Linear(2, 1))
+        >>> local = pyrobnn.preconditioners.Riemannian(lambda z: {"bias": 1 / (1 + z["bias"] ** 2)})
+        >>> mcmc = pyrobnn.MCMC(pyrobnn.kernels.MALA(model, 1e-3, preconditioner=local), 3)
+        >>> mcmc.run(torch.randn(20, 2), torch.randn(20), progress=False).last_state["bias"].shape
+        torch.Size([1, 1])
     """
 
     function: Callable[[dict[str, Tensor]], Mapping[str, Tensor]] | None = None
@@ -118,7 +198,27 @@ class Riemannian(Preconditioner):
 
 @dataclass(frozen=True, eq=False)
 class Fixed(Preconditioner):
-    """Your own Q, as a matrix or its diagonal, over the unconstrained sites flattened in order."""
+    """A preconditioner that you supply, such as an estimate of the posterior's covariance.
+
+    It is used as it is, and needs no warm-up.
+
+    Args:
+        matrix: A symmetric, positive definite matrix of shape (D, D), or its diagonal, of shape
+            (D,). Its D rows are the unconstrained values of the sites that the kernel moves,
+            flattened and joined in the model's order.
+
+    Raises:
+        ValueError: If `matrix` is not finite. A run raises it if the shape is wrong, or if the
+            matrix is not symmetric and positive definite.
+
+    Examples:
+        >>> import torch, pyrobnn
+        >>> model = pyrobnn.BNN(torch.nn.Linear(2, 1))  # two weights, a bias and the noise's scale
+        >>> scales = pyrobnn.preconditioners.Fixed([1.0, 1.0, 2.0, 0.5])
+        >>> mcmc = pyrobnn.MCMC(pyrobnn.kernels.MALA(model, 1e-3, preconditioner=scales), 3)
+        >>> mcmc.run(torch.randn(20, 2), torch.randn(20), progress=False).last_state["bias"].shape
+        torch.Size([1, 1])
+    """
 
     matrix: Any
 
