@@ -115,7 +115,7 @@ def temperature_sweep(
         >>> import torch, pyrobnn
         >>> x, y = torch.linspace(-1, 1, 20)[:, None], torch.linspace(-1, 1, 20)
         >>> model = pyrobnn.BNN(torch.nn.Linear(1, 1), likelihood=pyrobnn.likelihoods.Gaussian(1.0))
-        >>> mcmc = pyrobnn.MCMC(pyrobnn.kernels.MALA(model, 0.03), 10, 10, seed=0, progress=False)
+        >>> mcmc = pyrobnn.MCMC(pyrobnn.kernels.SGLD(model, 0.01), 8, progress=False)
         >>> sweep = pyrobnn.temperature_sweep(mcmc, (x[:15], y[:15]), (x[15:], y[15:]), [1, 0.5])
         >>> sweep.temperatures
         [0.5, 1.0]
