@@ -36,10 +36,11 @@ test-pretrained: .venv/.installed
 	$(BIN)/python -m pip install -q -c constraints.txt -e ".[pretrained]"
 	$(BIN)/python -m pytest -q -m pretrained tests/test_project.py
 
-# The site goes to output/site. A broken link or name fails the build.
+# The site goes to output/site. A broken link or name, or an error in a tutorial, fails the build.
 docs: .venv/.installed
 	$(BIN)/python -m pip install -q -c constraints.txt -e ".[docs]"
-	$(BIN)/mkdocs build
+	MPLBACKEND=Agg $(BIN)/python -m zensical build --clean --strict
+	! grep -rlF 'Traceback (most recent call last)' output/site/tutorials
 
 lint: .venv/.installed
 	$(BIN)/ruff check .

@@ -101,10 +101,10 @@ print(evaluation.compare(posteriors, *held_out, num_samples=100))
 
 
 def draw(names, file):
-    rows = math.ceil(len(names) / 5)
-    figure, axes = pyplot.subplots(
-        rows, 5, figsize=(12, 0.9 + 1.75 * rows), sharex=True, sharey=True, layout="constrained"
-    )
+    columns, rows = min(len(names), 5), math.ceil(len(names) / 5)
+    size = max(2.4 * columns, 8), 0.9 + 1.75 * rows
+    options = {"sharex": True, "sharey": True, "squeeze": False, "layout": "constrained"}
+    figure, axes = pyplot.subplots(rows, columns, figsize=size, **options)
     grid = torch.linspace(-1.5, 1.5, 150)[:, None]
     for ax, name in zip(axes.flat, names, strict=False):
         plots.predictive_bands(posteriors[name], grid, data=(x, y), ax=ax, legend=False)
@@ -119,4 +119,4 @@ def draw(names, file):
 
 Path("output").mkdir(exist_ok=True)
 draw([*posteriors], "every_method")
-draw([*posteriors][:5], "first_methods")
+draw([*posteriors][:2], "first_methods")

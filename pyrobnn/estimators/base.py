@@ -64,12 +64,22 @@ class BNNEstimator(BaseEstimator, ABC):
     _promised: Targets | None = None  # the classes that `partial_fit` was told of
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
-        """Fit a table with a row for each example to one target, or to a table of them.
+        """Fit the estimator to a table. If the fit fails, an earlier one stays as it was.
 
         Args:
-            X: A pandas or Polars table, an array or a sparse matrix, of shape (rows, columns).
-            y: The targets, of shape (rows,) or (rows, targets).
-            sample_weight: A number for each row. A row of weight w counts as w such rows.
+            X: A pandas or Polars table, an array or a sparse matrix, of shape (rows, columns). It
+                may hold numbers, categories, dates, free text and missing cells.
+            y: The targets, of shape (rows,) or (rows, targets). None may be missing.
+            sample_weight: A weight for each row, of shape (rows,). A row of weight w counts as w
+                such rows. By default every row has the weight 1.
+
+        Returns:
+            The estimator itself.
+
+        Raises:
+            ValueError: If a column, a target, a weight or a setting cannot be used. The message
+                names it.
+            TypeError: If a column holds objects such as lists.
         """
         goes_on = self.warm_start and self.__sklearn_is_fitted__()
         if goes_on and self.method not in CONTINUABLE:
@@ -87,15 +97,36 @@ class BNNEstimator(BaseEstimator, ABC):
         """Add rows, so that the posterior is that of all the rows so far.
 
         The estimator keeps those rows, and its chains go on from where they were. It starts afresh
-        when the rows have doubled, or bring something new such as a category. The arguments are
-        those of `fit`.
+        when the rows have doubled, or bring something new such as a category or a wider range.
+
+        Args:
+            X: A pandas or Polars table, an array or a sparse matrix, of shape (rows, columns). It
+                may hold numbers, categories, dates, free text and missing cells.
+            y: The targets, of shape (rows,) or (rows, targets). None may be missing.
+            sample_weight: A weight for each row, of shape (rows,). A row of weight w counts as w
+                such rows. By default every row has the weight 1.
+
+        Returns:
+            The estimator itself.
+
+        Raises:
+            ValueError: If the rows cannot be used, or the estimator was loaded from a file that
+                lacks the earlier rows.
         """
         with self._all_or_nothing() as own:
             own._add(X, y, sample_weight)
         return self
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write one safetensors file, without the training rows, for `pyrobnn.estimators.load`."""
+        """Write one safetensors file, which `pyrobnn.estimators.load` opens.
+
+        Args:
+            path: The file to write or replace.
+
+        Raises:
+            NotFittedError: If the estimator has not been fitted.
+            TypeError: If a label or a column's name is neither text nor a number.
+        """
         check_is_fitted(self)
         files.write(path, self)
 
@@ -107,10 +138,14 @@ class BNNEstimator(BaseEstimator, ABC):
 
         Args:
             X: Typical rows, such as the training table. At most 500 are used.
-            mass: The posterior probability between `lower` and `upper`.
+            mass: The posterior probability between `lower` and `upper`. The default is 0.9.
 
         Returns:
-            A table with a row for each column of `X`, and `mean`, `lower` and `upper`.
+            A table with a row for each column of `X`, and `mean`, `lower` and `upper`. Several
+            targets each have such rows, under an outer level of the index that counts them from 0.
+
+        Raises:
+            ValueError: If `X` has fewer than two rows.
         """
         return effects.importance(self._explained(X), mass)
 
@@ -125,24 +160,50 @@ class BNNEstimator(BaseEstimator, ABC):
             X: Typical rows, such as the training table. At most 500 are used.
             column: The column's name, or for an array its number.
             values: The values to try. By default, 25 quantiles or the 25 commonest categories.
-            mass: The posterior probability between `lower` and `upper`.
+            mass: The posterior probability between `lower` and `upper`. The default is 0.9.
 
         Returns:
             A table with a row for each value, and `mean`, `lower` and `upper`. Several classes or
             targets each have such rows, under an outer level of the index.
+
+        Raises:
+            ValueError: If there is no such column, or `values` has a category that `fit` never saw.
         """
         return effects.effect(self._explained(X), column, values, mass)
 
     def encode(self, X: Any) -> np.ndarray:
-        """The table as the network sees it, which is what `posterior_` takes as its input."""
+        """Encode a table as the network sees it, which is the input of `posterior_`.
+
+        Args:
+            X: The rows, with the columns that `fit` saw, of shape (rows, columns).
+
+        Returns:
+            An array of shape (rows, the network's inputs).
+
+        Raises:
+            NotFittedError: If the estimator has not been fitted.
+            ValueError: If the columns differ from those of `fit`, or a cell cannot be read as its
+                column was.
+        """
         numbers = self.as_numbers(X)
         return self._encoder.features(torch.from_numpy(numbers)).numpy()
 
     def as_numbers(self, X: Any) -> np.ndarray:
-        """The table as `as_module` takes it, with one column of float64 for each of its own.
+        """Turn a table into the numbers that the module of `as_module` takes.
 
         Numbers stay as they are, with NaN for a missing one. Times become seconds, and categories
         their codes. A column of free text is zero, and its topics follow the last column.
+
+        Args:
+            X: The rows, with the columns that `fit` saw, of shape (rows, columns).
+
+        Returns:
+            An array of float64, of shape (rows, columns + topics).
+
+        Raises:
+            NotFittedError: If the estimator has not been fitted.
+            ValueError: If the columns differ from those of `fit`, or a cell cannot be read as its
+                column was.
         """
         check_is_fitted(self)
         table = columns.as_table(X)
@@ -158,7 +219,11 @@ class BNNEstimator(BaseEstimator, ABC):
 
         Args:
             num_samples: How many draws it holds; by default those that `predict` uses.
-            seed: Chooses the draws, if it does not hold them all.
+            seed: Chooses the draws, if it does not hold them all. By default the fit's own seed.
+
+        Returns:
+            A module that returns a dict with `mean`, `variance`, `epistemic` and `means`, and for a
+            classifier `probs`.
         """
         check_is_fitted(self)
         # ONNX Runtime has several functions for float32 alone.
@@ -185,7 +250,20 @@ class BNNEstimator(BaseEstimator, ABC):
         return results
 
     def predict_dist(self, X: Any) -> Prediction:
-        """The whole predictive distribution, in the target's units or over `classes_`."""
+        """Predict the whole distribution of each row's target.
+
+        Args:
+            X: The rows, with the columns that `fit` saw, of shape (rows, columns).
+
+        Returns:
+            A `Prediction`, in the target's units or over `classes_`. It holds every draw for every
+            row, so pass a large table in parts.
+
+        Raises:
+            NotFittedError: If the estimator has not been fitted.
+            ValueError: If the columns differ from those of `fit`, or a cell cannot be read as its
+                column was.
+        """
         return self._prediction(self.encode(X))
 
     @contextmanager

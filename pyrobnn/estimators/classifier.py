@@ -42,33 +42,47 @@ class _SeveralCategoricals(likelihoods.Likelihood):
 
 
 class BNNClassifier(ClassifierMixin, BNNEstimator):
-    """A Bayesian neural network for labels of any kind, on a table as pandas reads it.
+    """A Bayesian neural network that predicts labels from a table, as a scikit-learn estimator.
 
-    With several targets, `classes_` and `predict_proba` are lists, as in scikit-learn.
+    It scales and encodes the columns itself, and takes labels of any kind. At its defaults it
+    samples a network with piecewise-linear inputs (Gorishniy et al. 2022) by adaptive SGHMC
+    (Springenberg et al. 2016). With several targets, `classes_` and `predict_proba` are lists.
 
     Args:
-        network: Hidden widths, a torch module, or a function from the numbers of inputs and
-            outputs to a module that gives a logit for each class. By default, a network for tables.
-        prior: As in `BNN`.
-        method: As in `BNNRegressor`.
+        network: A list of hidden widths, a torch module, or a function `(inputs, outputs) ->
+            module`, with one logit for each class as its output. By default it is a network made
+            for tables.
+        prior: Any prior that `BNN` takes. With a prior or a method but no network, the network is a
+            plain perceptron with three hidden layers. The default suits the default network, and is
+            otherwise `priors.Normal()`.
+        method: "auto" (the default), "mclmc", "nuts", "ensemble", "laplace", "mean_field", or a
+            function `(model, x, y) -> Posterior`.
         class_weight: A dict from labels to how many rows each of theirs counts as, or "balanced",
             which makes all classes count alike. For several targets, a list of those. The
-            probabilities are then those of the reweighted rows.
-        effort: A factor on the number of steps.
-        warm_start: Whether `fit` goes on from the last fit, with its network, classes and encoding.
-        random_state: A seed, as in scikit-learn.
-        verbose: Whether to show progress bars.
-        compile: As in `SVI`, for every stage of the fit.
+            probabilities are then those of the reweighted rows. By default every row counts once.
+        effort: A factor on the number of steps, and so on the time. The default is 1.
+        warm_start: Whether `fit` goes on from the last fit, with its network and its encoding of
+            the table. The default is False.
+        random_state: An integer or a NumPy `RandomState` that makes the fit repeatable. By default
+            NumPy's global generator gives the seed.
+        verbose: Whether to show progress bars. The default is False.
+        compile: "auto" (the default) compiles a fit that is long enough to repay it. True always
+            compiles, "graph" only records, and False runs every step in Pyro.
 
     Attributes:
         classes_: The labels, sorted. A `Prediction` knows each by its place here.
         posterior_: The `Posterior`, whose input is `encode(X)`.
-        column_kinds_: How each column was read.
+        column_kinds_: A dict from each column's name to how it was read, such as "number" or
+            "category".
+        n_features_in_: The number of columns.
+        feature_names_in_: Their names, if all are text.
 
-    Example:
-        >>> flowers, species = sklearn.datasets.load_iris(return_X_y=True)
-        >>> BNNClassifier(effort=0.2).fit(flowers, species).predict(flowers[:2])
-        array([0, 0])
+    Examples:
+        >>> from sklearn.datasets import load_iris
+        >>> from pyrobnn.estimators import BNNClassifier
+        >>> flowers, species = load_iris(return_X_y=True)
+        >>> BNNClassifier(effort=0.1, random_state=0).fit(flowers, species).predict(flowers[::50])
+        array([0, 1, 2])
     """
 
     class_weight: Any = None
@@ -93,14 +107,26 @@ class BNNClassifier(ClassifierMixin, BNNEstimator):
     def partial_fit(  # type: ignore[override]  # scikit-learn's order of arguments
         self, X: Any, y: Any, classes: Any = None, sample_weight: Any = None
     ) -> Self:
-        """Add rows, as `BNNRegressor.partial_fit` does.
+        """Add rows, so that the posterior is that of all the rows so far.
+
+        The estimator keeps those rows, and its chains go on from where they were. It starts afresh
+        when the rows have doubled, or bring something new such as a category or a wider range.
 
         Args:
-            X: As in `fit`.
-            y: As in `fit`.
-            classes: Every label that will occur, or a list of those for several targets. Without
-                it, the classes are the labels so far.
-            sample_weight: As in `fit`.
+            X: A pandas or Polars table, an array or a sparse matrix, of shape (rows, columns). It
+                may hold numbers, categories, dates, free text and missing cells.
+            y: The targets, of shape (rows,) or (rows, targets). None may be missing.
+            classes: Every label that will occur, or a list of those for several targets. By default
+                the classes are the labels so far.
+            sample_weight: A weight for each row, of shape (rows,). A row of weight w counts as w
+                such rows. By default every row has the weight 1.
+
+        Returns:
+            The estimator itself.
+
+        Raises:
+            ValueError: If the rows cannot be used, or the estimator was loaded from a file that
+                lacks the earlier rows.
         """
         with self._all_or_nothing() as own:
             if classes is not None:
@@ -110,7 +136,19 @@ class BNNClassifier(ClassifierMixin, BNNEstimator):
         return self
 
     def predict(self, X: Any) -> np.ndarray:
-        """The most probable label."""
+        """Predict the most probable label of each row.
+
+        Args:
+            X: The rows, with the columns that `fit` saw, of shape (rows, columns).
+
+        Returns:
+            An array of labels, of shape (rows,) or (rows, targets).
+
+        Raises:
+            NotFittedError: If the estimator has not been fitted.
+            ValueError: If the columns differ from those of `fit`, or a cell cannot be read as its
+                column was.
+        """
         codes = next(self._by_blocks(X, lambda found: [found.probs.argmax(-1)]))
         if codes.ndim == 1:
             return np.asarray(self.classes_[codes])
@@ -119,11 +157,37 @@ class BNNClassifier(ClassifierMixin, BNNEstimator):
         return np.stack(labels, 1, dtype=object if is_mixed else None)
 
     def predict_proba(self, X: Any) -> Any:
-        """Class probabilities, averaged over the posterior."""
+        """Predict the class probabilities, averaged over the posterior.
+
+        Args:
+            X: The rows, with the columns that `fit` saw, of shape (rows, columns).
+
+        Returns:
+            An array of shape (rows, classes), in the order of `classes_`, or a list of those for
+            several targets.
+
+        Raises:
+            NotFittedError: If the estimator has not been fitted.
+            ValueError: If the columns differ from those of `fit`, or a cell cannot be read as its
+                column was.
+        """
         return self._by_target(next(self._by_blocks(X, lambda found: [found.probs])))
 
     def predict_interval(self, X: Any, mass: float = 0.9) -> tuple[Any, Any]:
-        """The central interval of each class's probability over the posterior: (lower, upper)."""
+        """Predict a central credible interval for each class's probability.
+
+        Args:
+            X: The rows, with the columns that `fit` saw, of shape (rows, columns).
+            mass: The posterior probability that the interval holds. The default is 0.9.
+
+        Returns:
+            The lower and the upper ends, each shaped as the result of `predict_proba`.
+
+        Raises:
+            NotFittedError: If the estimator has not been fitted.
+            ValueError: If the columns differ from those of `fit`, or a cell cannot be read as its
+                column was.
+        """
         tail = (1 - checks.fraction("mass", mass)) / 2
 
         def ends(found: Prediction) -> Tensor:
@@ -140,7 +204,16 @@ class BNNClassifier(ClassifierMixin, BNNEstimator):
         return lower, upper
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
-        """The accuracy; with several targets, the share of rows with every label right."""
+        """Compute the accuracy. With several targets, a row counts if all its labels are right.
+
+        Args:
+            X: The rows, with the columns that `fit` saw, of shape (rows, columns).
+            y: The true labels, of shape (rows,) or (rows, targets).
+            sample_weight: A weight for each row, of shape (rows,). By default all count alike.
+
+        Returns:
+            The share of rows that are predicted correctly.
+        """
         if len(getattr(self, "_sizes", ())) < 2:
             return float(super().score(X, y, sample_weight))
         is_right = (self.predict(X) == np.asarray(y, dtype=object)).all(1)

@@ -28,6 +28,9 @@ def load(path: str | os.PathLike[str], **code: Any) -> Any:
         **code: Those of `network`, `prior` and `method` that were your own objects or functions,
             which a file cannot hold. The defaults need none.
 
+    Returns:
+        The fitted estimator.
+
     Raises:
         ValueError: If the file is damaged or newer than this release, or `code` is incomplete.
     """

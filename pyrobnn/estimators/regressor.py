@@ -25,32 +25,50 @@ _ROWS_TO_CHECK, _DRAWS_TO_CHECK = 2000, 20
 
 
 class BNNRegressor(RegressorMixin, BNNEstimator):
-    """A Bayesian neural network for real targets, on a table as pandas reads it.
+    """A Bayesian neural network that predicts numbers from a table, as a scikit-learn estimator.
+
+    It scales and encodes the columns itself. At its defaults it samples a network with
+    piecewise-linear inputs (Gorishniy et al. 2022) by adaptive SGHMC (Springenberg et al. 2016).
 
     Args:
-        network: Hidden widths, a torch module, or a function from the numbers of inputs and
-            outputs to a module. By default, a network made for tables.
-        prior: As in `BNN`. With a prior or a method but no network, that is a plain perceptron.
-        method: "auto", "mclmc", "nuts", "ensemble", "laplace", "mean_field", or a
-            function from the model and its tensors `x` and `y` to a `Posterior`.
-        noise: "constant" is a Gaussian, "varying" a Student-t whose width depends on the input, and
-            "mixture" several of those. "auto" chooses among these from the training rows. "count"
-            is a negative binomial, and "positive" a gamma distribution.
-        effort: A factor on the number of steps.
-        warm_start: Whether `fit` goes on from the last fit, with its network, noise and encoding.
-        random_state: A seed, as in scikit-learn.
-        verbose: Whether to show progress bars.
-        compile: As in `SVI`, for every stage of the fit.
+        network: A list of hidden widths, a torch module, or a function `(inputs, outputs) ->
+            module`. By default it is a network made for tables.
+        prior: Any prior that `BNN` takes. With a prior or a method but no network, the network is a
+            plain perceptron with three hidden layers. The default suits the default network, and is
+            otherwise `priors.Normal()`.
+        method: "auto" (the default), "mclmc", "nuts", "ensemble", "laplace", "mean_field", or a
+            function `(model, x, y) -> Posterior`.
+        noise: The distribution of a target around the network's output. "constant" is a Gaussian,
+            "varying" a Student-t whose width depends on the input, and "mixture" several of those.
+            "auto" (the default) chooses among these from the training rows. "count" is a negative
+            binomial, and "positive" a gamma distribution.
+        effort: A factor on the number of steps, and so on the time. The default is 1.
+        warm_start: Whether `fit` goes on from the last fit, with its network and its encoding of
+            the table. The default is False.
+        random_state: An integer or a NumPy `RandomState` that makes the fit repeatable. By default
+            NumPy's global generator gives the seed.
+        verbose: Whether to show progress bars. The default is False.
+        compile: "auto" (the default) compiles a fit that is long enough to repay it. True always
+            compiles, "graph" only records, and False runs every step in Pyro.
 
     Attributes:
         posterior_: The `Posterior`, from `encode(X)` to `(y - y_centre_) / y_spread_`.
+        y_centre_: What is subtracted from each target, of shape (targets,).
+        y_spread_: What each target is then divided by, of shape (targets,).
         noise_: The noise that was used.
-        column_kinds_: How each column was read.
+        column_kinds_: A dict from each column's name to how it was read, such as "number" or
+            "category".
+        n_features_in_: The number of columns.
+        feature_names_in_: Their names, if all are text.
 
-    Example:
-        >>> patients, progression = sklearn.datasets.load_diabetes(return_X_y=True)
-        >>> regressor = BNNRegressor(effort=0.2).fit(patients, progression)
-        >>> lower, upper = regressor.predict_interval(patients, 0.9)
+    Examples:
+        >>> from sklearn.datasets import load_diabetes
+        >>> from pyrobnn.estimators import BNNRegressor
+        >>> X, y = load_diabetes(return_X_y=True)
+        >>> regressor = BNNRegressor(effort=0.1, random_state=0).fit(X[:400], y[:400])
+        >>> lower, upper = regressor.predict_interval(X[400:], 0.9)
+        >>> bool(((lower < y[400:]) & (y[400:] < upper)).mean() > 0.75)
+        True
     """
 
     def __init__(
@@ -71,7 +89,21 @@ class BNNRegressor(RegressorMixin, BNNEstimator):
         self.warm_start, self.compile = warm_start, compile
 
     def predict(self, X: Any, return_std: bool = False) -> Any:
-        """The predictive mean, and perhaps the standard deviation, which includes the noise."""
+        """Predict the mean of each row's target.
+
+        Args:
+            X: The rows, with the columns that `fit` saw, of shape (rows, columns).
+            return_std: Whether to return the standard deviation too, which includes the noise. The
+                default is False.
+
+        Returns:
+            An array of shape (rows,) or (rows, targets), or with `return_std` a pair of them.
+
+        Raises:
+            NotFittedError: If the estimator has not been fitted.
+            ValueError: If the columns differ from those of `fit`, or a cell cannot be read as its
+                column was.
+        """
         if return_std:
             return tuple(self._by_blocks(X, lambda found: (found.mean, found.stddev)))
         return next(self._by_blocks(X, lambda found: [found.mean]))
@@ -79,13 +111,22 @@ class BNNRegressor(RegressorMixin, BNNEstimator):
     def predict_interval(
         self, X: Any, mass: float = 0.9, *, calibration: tuple[Any, Any] | None = None
     ) -> tuple[np.ndarray, np.ndarray]:
-        """The central interval that holds `mass` of a new target, as (lower, upper).
+        """Predict a central interval for each row's target.
 
         Args:
-            X: The rows to predict.
-            mass: A probability.
-            calibration: `(X, y)` of rows that `fit` has not seen. The interval is then conformal
-                (Romano et al. 2019): it holds `mass` of such rows, even if the model is wrong.
+            X: The rows, with the columns that `fit` saw, of shape (rows, columns).
+            mass: The probability that the interval should hold. The default is 0.9.
+            calibration: A pair `(X, y)` of rows that `fit` has not seen. The interval is then
+                conformal (Romano et al. 2019): it holds `mass` of such rows on average, even if the
+                model is wrong. By default the interval is the model's own.
+
+        Returns:
+            The lower and the upper ends, each of shape (rows,) or (rows, targets).
+
+        Raises:
+            NotFittedError: If the estimator has not been fitted.
+            ValueError: If the columns differ from those of `fit`, or a cell cannot be read as its
+                column was.
         """
         margin = 0.0 if calibration is None else self._conformal_margin(calibration, mass)
         lower, upper = self._by_blocks(X, lambda found: found.interval(mass))
@@ -94,11 +135,19 @@ class BNNRegressor(RegressorMixin, BNNEstimator):
         return (lower.clip(0) if self.noise_ in noise.UNSCALED else lower), upper
 
     def predict_quantiles(self, X: Any, levels: Any = (0.05, 0.5, 0.95)) -> np.ndarray:
-        """Quantiles of a new target, of shape (rows, levels) or (rows, levels, targets).
+        """Predict quantiles of each row's target.
 
         Args:
-            X: The rows to predict.
-            levels: Probabilities, each between zero and one.
+            X: The rows, with the columns that `fit` saw, of shape (rows, columns).
+            levels: Probabilities, each between zero and one. The default is (0.05, 0.5, 0.95).
+
+        Returns:
+            An array of shape (rows, levels) or (rows, levels, targets).
+
+        Raises:
+            NotFittedError: If the estimator has not been fitted.
+            ValueError: If the columns differ from those of `fit`, or a cell cannot be read as its
+                column was.
         """
         wanted = [checks.fraction("Each of levels", own) for own in np.ravel(levels).tolist()]
         if not wanted:

@@ -4,7 +4,7 @@ from pyrobnn.evaluation.calibration import Reliability, reliability, temperature
 from pyrobnn.evaluation.comparison import Comparison, Estimate, compare
 from pyrobnn.evaluation.conformal import Conformal
 from pyrobnn.evaluation.product_matrices import ProductMatrix, local_product_matrix, product_matrix
-from pyrobnn.evaluation.scores import (
+from pyrobnn.evaluation.scoring import (
     accuracy,
     brier_score,
     calibration_error,

@@ -16,6 +16,7 @@ from torch import Tensor
 from pyrobnn.core import checks
 from pyrobnn.core.calls import Model
 from pyrobnn.engine.states import States
+from pyrobnn.errors import warn
 from pyrobnn.kernels.base import Kernel
 from pyrobnn.kernels.draws import temperatures
 from pyrobnn.kernels.hmc import HMC, HMCState
@@ -100,6 +101,8 @@ class GGMC(MomentumKernel):
         self.target_accept_prob = checks.fraction("target_accept_prob", target_accept_prob)
         if metropolis:
             self.refuse_riemannian()
+            if self.bias is not None:
+                warn("GGMC's Metropolis test leaves no bias, so bias= needs metropolis=False.")
 
     def accepts_noisy_gradients(self) -> bool:
         return not self.metropolis

@@ -100,6 +100,8 @@ class Laplace(MemberFitter):
         super().__init__(model, init, compile, split)
         self.curvature = checks.one_of("curvature", curvature, ("kfac", "full", "diagonal"))
         self.information = checks.one_of("information", information, get_args(Information))
+        if (curvature, information) == ("full", "sampled"):
+            raise ValueError("information='sampled' does not suit curvature='full'; use 'ggn'.")
         self.linearised = checks.one_of("linearised", linearised, (False, True))
         self.subset = subset
         self._result: LaplacePosterior | None = None

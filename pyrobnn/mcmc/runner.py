@@ -139,8 +139,8 @@ class MCMC:
         self.split = checks.one_of("split", split, (None, *_SPLITS))
         if split == "data" and not isinstance(kernel, MinibatchKernel):
             raise ValueError(
-                f"split='data' needs SGLD, SGHMC, GGMC or ConstantSGD; for {type(kernel).__name__} "
-                "use split='chains'."
+                "split='data' needs SGLD, SGHMC, GGMC, ConstantSGD or Custom; for "
+                f"{type(kernel).__name__} use split='chains'."
             )
         self._run: Sampling | None = None
 

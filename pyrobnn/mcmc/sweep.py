@@ -15,7 +15,7 @@ from pyrobnn.core import checks
 from pyrobnn.diagnostics import ess_and_rhat
 from pyrobnn.diagnostics.samplers import sampler_findings
 from pyrobnn.errors import warn
-from pyrobnn.evaluation.scores import main_scores, main_terms
+from pyrobnn.evaluation.scoring import main_scores, main_terms
 from pyrobnn.evaluation.terms import joined
 from pyrobnn.mcmc.runner import MCMC
 from pyrobnn.models.parameters import table

@@ -1,1 +1,1 @@
-"""A compiler from a recorded graph to fused C. docs/explanation/architecture.md describes its stages."""
+"""A compiler from a recorded graph to fused C. See docs/explanation/architecture.md."""

@@ -8,6 +8,6 @@ from pyrobnn.posterior.methods import (
 from pyrobnn.posterior.mixture import Mixture
 from pyrobnn.posterior.posterior import Posterior
 from pyrobnn.posterior.prediction import Prediction
-from pyrobnn.posterior.prior_predictive import prior_predictive
+from pyrobnn.posterior.prior_draws import prior_predictive
 
 __all__ = ["Mixture", "Posterior", "Prediction", "load", "prior_predictive"]

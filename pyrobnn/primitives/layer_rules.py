@@ -121,9 +121,9 @@ class RuleCoverage:
         if fresh := [name for name in matrices if name not in self._reported]:
             self._reported.update(fresh)
             warn(
-                f"The guide's estimator cannot reach {', '.join(fresh)}: it needs a weight "
-                "that one dense or convolutional layer uses once, with rows first. These weights "
-                "are sampled directly, which gives the same objective with noisier gradients."
+                f"Noise or curvature for each row cannot reach {', '.join(fresh)}: it needs a "
+                "weight that one dense or convolutional layer uses once, with rows first. These "
+                "weights are sampled directly, which gives the same objective with more noise."
             )
 
 

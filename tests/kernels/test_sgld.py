@@ -144,3 +144,8 @@ def test_sghmc_survives_a_deep_relu_network_on_separable_rows():
     mcmc = pyrobnn.MCMC(pyrobnn.kernels.SGHMC(model), 50, 1000, **options).run(x, y)
     assert pyrobnn.evaluation.accuracy(mcmc.posterior().predict(x), y) > 0.95
     assert mcmc.sample_stats()["kinetic_temperature"].mean() == pytest.approx(1, abs=0.1)
+
+
+def test_a_bias_that_ggmc_would_ignore_gets_a_warning():
+    with pytest.warns(pyrobnn.PyrobnnWarning, match="needs metropolis=False"):
+        pyrobnn.kernels.GGMC(pyrobnn.BNN(torch.nn.Linear(1, 1)), bias=0.1)
