@@ -41,6 +41,7 @@ docs: .venv/.installed
 	$(BIN)/python -m pip install -q -c constraints.txt -e ".[docs]"
 	MPLBACKEND=Agg $(BIN)/python -m zensical build --clean --strict
 	! grep -rlF 'Traceback (most recent call last)' output/site/tutorials
+	! grep -rlE 'id="pyrobnn[a-zA-Z.]*\._' output/site/reference
 
 lint: .venv/.installed
 	$(BIN)/ruff check .

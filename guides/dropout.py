@@ -158,7 +158,7 @@ class AutoDropout(_MaskedGuide):
         Args:
             rate: The probability of dropping, at least 0 and below 1.
             lengthscale: l, the reciprocal of the standard deviation of the prior.
-            weight_decay: λ, above 0.
+            weight_decay: λ, above 0. It is half of the `weight_decay` of a torch optimiser.
             num_data: N, the number of training rows.
 
         Returns:

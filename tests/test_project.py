@@ -7,7 +7,6 @@ import shutil
 import subprocess
 import sys
 import tomllib
-import zipfile
 from pathlib import Path
 
 import pytest
@@ -32,35 +31,39 @@ def code_in(page):
     return "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
 
 
+def wheel_from(checkout):
+    run("-m", "build", "--no-isolation", cwd=checkout)  # the sdist, then the wheel from that
+    (wheel,) = (checkout / "dist").glob("*.whl")
+    return wheel
+
+
+def git_url_of(checkout):
+    git = ["git", "-c", "user.name=test", "-c", "user.email=test@example.org"]
+    for command in ["init"], ["add", "."], ["commit", "-m", "A copy"]:
+        subprocess.run([*git, *command], cwd=checkout, check=True, capture_output=True)
+    return f"git+{checkout.as_uri()}"
+
+
 @pytest.mark.manual
-def test_the_wheel_holds_every_module_and_runs_the_readme_outside_the_checkout(tmp_path):
+@pytest.mark.parametrize("source", [wheel_from, git_url_of])
+def test_an_installed_package_holds_every_module_and_runs_the_readme(source, tmp_path):
     copy, installed = tmp_path / "checkout", tmp_path / "installed"
     leftovers = shutil.ignore_patterns(".*", "output", "build", "*.egg-info", "__pycache__")
     shutil.copytree(ROOT, copy, symlinks=True, ignore=leftovers)
-    run("-m", "build", "--no-isolation", cwd=copy)  # the sdist, then the wheel from that
-    (wheel,) = (copy / "dist").glob("*.whl")
-    names = {name for name in zipfile.ZipFile(wheel).namelist() if "dist-info" not in name}
+    options = "--no-deps", "--no-index", "--no-build-isolation", "--no-compile"
+    run("-m", "pip", "install", *options, "--target", installed, source(copy), cwd=tmp_path)
+    files = {path.relative_to(installed) for path in installed.rglob("*") if path.is_file()}
+    names = {path.as_posix() for path in files if "dist-info" not in path.parts[0]}
     modules = {
         "pyrobnn/" + path.relative_to(ROOT).as_posix().removeprefix("pyrobnn/") for path in SOURCES
     }
     fixed_c = {path.relative_to(ROOT).as_posix() for path in ROOT.glob("pyrobnn/native/*.c")}
     assert names == modules | fixed_c | {"pyrobnn/py.typed"}
-    run(
-        "-m",
-        "pip",
-        "install",
-        "--no-deps",
-        "--no-index",
-        "--target",
-        installed,
-        wheel,
-        cwd=tmp_path,
-    )
     (tmp_path / "models.py").write_text("raise ImportError('a user has a models.py too')")
     program = code_in(ROOT / "README.md") + "\nprint(pyrobnn.models.__file__)"
     output = run("-c", program, cwd=tmp_path, PYTHONPATH=str(installed))
     assert str(installed) in output
-    assert "Coverage" in output
+    assert float(re.search(r"elpd_loo +(\S+)", output)[1]) > 30  # the truth gets 57 ± 8
 
 
 def number_after(label, output):

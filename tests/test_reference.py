@@ -58,9 +58,10 @@ def test_the_docstring_is_complete(path, members):
         assert_explains_its_call(found, docstring)
     elif found.__name__ not in RESULTS:
         assert ">>>" in docstring
-        constructor = found if hasattr(found, "_fields") else found.__init__
-        if getattr(constructor, "__module__", "").startswith("pyrobnn"):
-            assert_explains_its_call(constructor, docstring, returns=False)
+        if hasattr(found, "_fields"):
+            assert listed(docstring, "Attributes") == [*found._fields]
+        elif getattr(found.__init__, "__module__", "").startswith("pyrobnn"):
+            assert_explains_its_call(found.__init__, docstring, returns=False)
     for member in (getattr(found, name) for name in members):
         assert inspect.getdoc(member), member
         if inspect.isroutine(member):

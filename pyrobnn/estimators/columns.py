@@ -246,7 +246,7 @@ def _learned(name: Hashable, column: pd.Series, for_default: bool) -> tuple[Kind
     if variants := typed_cells.misspelt(cells):
         rare, usual = next(iter(variants.items()))
         warn(
-            f"{subject} has labels that differ only in case or spaces, and these count as one: "
+            f"{subject} has labels that differ only in their typing, and these count as one: "
             f"{rare!r} as {usual!r}. To keep them apart, use astype('category')."
         )
         cells = cells.replace(variants)

@@ -84,7 +84,7 @@ def _require_classes(name: str, column: pd.Series) -> None:
     if variants := typed_cells.misspelt(column):
         rare, usual = next(iter(variants.items()))
         raise ValueError(
-            f"{name} has labels that differ only in case or spaces: {rare!r} and {usual!r}. "
+            f"{name} has labels that differ only in their typing: {rare!r} and {usual!r}. "
             "Spell them alike or, if they are different classes, use astype('category')."
         )
     if column.nunique() > max(len(column) / 2, _MOST_GRADES):

@@ -4,6 +4,7 @@ A column has one format. If two fit it and disagree, that is an error and never 
 """
 
 import re
+import unicodedata
 import warnings
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -127,10 +128,10 @@ def _formats_of(cells: Iterable[str]) -> Iterable[str]:
 
 
 def spelling(label: Any) -> Any:
-    """Equal for labels that differ in case and spaces alone. A lone letter keeps its case."""
+    """Without spare spaces, a last full stop, Unicode's variants or, beyond one letter, case."""
     if not isinstance(label, str):
         return label
-    words = " ".join(label.split())
+    words = " ".join(unicodedata.normalize("NFKC", label).split()).removesuffix(".")
     return words.casefold() if len(words) > 1 else words
 
 

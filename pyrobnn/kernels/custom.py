@@ -28,7 +28,7 @@ class State(NamedTuple):
     D is the number of unknowns. The potential U is minus the log density of their unconstrained
     values, and T is the temperature.
 
-    Args:
+    Attributes:
         position: The unconstrained values of all latent sites, flattened, of shape (chains, D).
         value: U / T at `position`, of shape (chains,).
         gradient: The gradient of U / T at `position`, of shape (chains, D).

@@ -22,6 +22,12 @@ from pyrobnn.target.structure import Outline
 
 FORMAT = "pyrobnn.posterior"
 FORMAT_VERSION = 1
+_READERS = {
+    FORMAT: "pyrobnn.load",
+    "pyrobnn.estimator": "pyrobnn.estimators.load",
+    "pyrobnn.prior": "pyrobnn.meta.load_prior",
+    "pyrobnn.svi_checkpoint": "SVI.load",
+}
 _SPARSE_PARTS = ("$indices", "$values", "$shape")
 
 _Result = TypeVar("_Result")
@@ -183,8 +189,9 @@ def read_file(
         raise ValueError(
             f"{path} is cut short, damaged or not a safetensors file ({error})."
         ) from error
-    if metadata.get("format") != kind:
-        raise ValueError(f"{path} is a safetensors file, but not a {kind.replace('.', ' ')}.")
+    if (actual := metadata.get("format", "")) != kind:
+        hint = f" Open it with {_READERS[actual]}." if actual in _READERS else ""
+        raise ValueError(f"{path} is a safetensors file, but not a {kind.replace('.', ' ')}.{hint}")
     if (found := metadata.get("format_version")) not in [*map(str, range(1, version + 1))]:
         raise ValueError(
             f"{path} has format version {found}, and this release reads up to version {version}. "

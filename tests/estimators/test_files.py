@@ -69,7 +69,7 @@ def test_code_must_be_given_again(tmp_path):
 
 
 def test_another_kind_of_file_is_named():
-    with pytest.raises(ValueError, match="not a pyrobnn estimator"):
+    with pytest.raises(ValueError, match=r"not a pyrobnn estimator. Open it with pyrobnn\.load"):
         estimators.load(FILES / "v1-default-posterior.safetensors")
 
 

@@ -111,6 +111,15 @@ def test_typed_targets():
     with pytest.raises(ValueError, match="Use BNNRegressor"):
         targets.classes_of("y", amounts)
     labels = pd.Series(["no", "No", "yes", "yes "])
-    with pytest.raises(ValueError, match="differ only in case or spaces"):
+    with pytest.raises(ValueError, match="differ only in their typing"):
         targets.classes_of("y", labels)
     assert len(targets.classes_of("y", labels.astype("category"))) == 4
+
+
+@pytest.mark.parametrize("typed", ["Zu\u0308rich", "Zürich.", "Ｚürich"])
+def test_a_label_typed_another_way_is_the_same_category(typed):
+    clean = pd.DataFrame({"town": ["Zürich", "Bern"] * 3})
+    other = pd.DataFrame({"town": [typed, *clean["town"][1:]]})
+    with pytest.warns(PyrobnnWarning, match="count as one"):
+        encoder = Encoder(other)
+    np.testing.assert_array_equal(encoder(other), Encoder(clean)(clean))
