@@ -57,6 +57,7 @@ def test_with_inductor_a_second_process_builds_nothing_and_survives_a_bad_index(
     assert child() == (["native", "0"], 0)
 
 
+@pytest.mark.slow
 def test_without_a_compiler_for_inductor_the_results_are_the_same_after_one_warning():
     (route, _), warnings = child(CXX="no-such-compiler")
     assert (route, warnings) == ("graph", 1)

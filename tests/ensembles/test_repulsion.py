@@ -99,6 +99,7 @@ def test_one_particle_finds_the_mode(repulsion):
     torch.testing.assert_close(posterior.mean["weight"][0], TWO_WEIGHTS.mean, atol=1e-4, rtol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("repulsion", "batch_size"),
     [("svgd", None), ("svgd", 2), ("sge", None), ("ssge", None), ("kde", None)],

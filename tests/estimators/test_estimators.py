@@ -43,6 +43,7 @@ TABLE, PRICES, _ = houses(200)
 NEW, NEW_PRICES, TRUTH = houses(400, seed=1)
 
 
+@pytest.mark.slow
 def test_the_default_comes_close_to_the_true_distribution(tmp_path):
     fitted = BNNRegressor(random_state=0).fit(TABLE, PRICES)
     assert list(fitted.column_kinds_.values()) == ["number", "category", "number", "unused"]
@@ -228,6 +229,7 @@ def test_more_columns_than_rows():
     assert fitted.score(x[40:], x[40:, 7]) > 0.8  # ridge regression is held to about 40 / 60
 
 
+@pytest.mark.slow
 def test_a_pipeline_is_cross_validated_in_other_processes():
     x = np.random.default_rng(0).normal(size=(100, 3))
     pipeline = make_pipeline(PCA(), BNNClassifier(method="ensemble", **QUICK))

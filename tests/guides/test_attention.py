@@ -85,6 +85,7 @@ def test_without_spread_it_predicts_as_the_plain_network(kind):
     )
 
 
+@pytest.mark.slow
 @KINDS
 @pytest.mark.parametrize("only", [[], ["head.bias"]])
 def test_predictions_average_over_the_guides_attention(kind, only):

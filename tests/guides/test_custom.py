@@ -54,6 +54,7 @@ def starting_at(rho):
     return lambda self, name, value: {"loc": value, "rho": rho}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "estimator"), VALID)
 def test_a_shared_scale_reaches_the_optimum_of_its_family(kind, estimator):
     """That has the exact mean, and the variance 1 / (the mean of the precision's diagonal)."""
@@ -119,6 +120,7 @@ def test_noise_for_each_row_gives_the_exact_gradient_with_less_variance(kind):
     assert spreads.pop("weights") > 10 * max(spreads.values())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "estimator"), [(SharedScale, "local"), (Student, "flipout")])
 def test_the_gradient_of_a_deep_network_keeps_its_mean(kind, estimator):
     model, (x, y) = BNN(mlp(3, 2, 1), likelihood=likelihoods.Gaussian(1.0)), regression_data()

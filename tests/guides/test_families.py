@@ -31,6 +31,7 @@ def test_draws_and_quantiles_follow_the_family(family):
     np.testing.assert_allclose(found, loc + 0.5 * SCIPY[family].ppf([0.1, 0.8]), rtol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "estimator"),
     [("laplace", "flipout"), ("logistic", "weights"), ("student_t", "weights")],

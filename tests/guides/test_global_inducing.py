@@ -89,6 +89,7 @@ def test_the_data_as_pseudo_data_give_the_evidence_at_every_draw(is_convolution)
             )
 
 
+@pytest.mark.slow
 def test_at_its_defaults_it_finds_a_correlated_linear_posterior():
     model = TWO_WEIGHTS.model()
     guide = AutoGlobalInducing(model)
@@ -117,6 +118,7 @@ def test_a_deep_guide_is_a_density_so_its_loss_is_a_bound(prior, is_shared, monk
     assert_mean((inner.log_prob(weights) - log_q).exp(), 1.0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("prior", [priors.Horseshoe(), priors.Cauchy(), priors.MatrixNormal()])
 def test_heavy_tailed_and_hierarchical_priors_give_a_sound_fit(prior):
     x = torch.randn(100, 2)

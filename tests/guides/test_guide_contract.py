@@ -24,6 +24,7 @@ def test_every_guide_is_in_the_catalogue():
     assert all(issubclass(kind, autoguide.AutoGuide) for kind in classes)
 
 
+@pytest.mark.slow
 @every_guide
 def test_a_stock_svi_loop_trains_every_parameter_beside_other_sites(name):
     model, (x, y) = program(name), data(30)
@@ -38,6 +39,7 @@ def test_a_stock_svi_loop_trains_every_parameter_beside_other_sites(name):
     assert evaluation.rmse(guide.posterior(x, y).predict(x, num_samples=50), y) < 0.7 * before
 
 
+@pytest.mark.slow
 @every_guide
 def test_pyros_losses_have_the_same_expectation_as_ours(name):
     model, (x, y) = program(name), data(3)

@@ -124,6 +124,7 @@ def test_it_starts_at_the_networks_function():
         torch.testing.assert_close(guide.median()[name], value)
 
 
+@pytest.mark.slow
 def test_the_defaults_fit_a_sine_without_overconfidence():
     x = torch.rand(400, 1) * 4 - 2
     y = (2 * x[:, 0]).sin() + 0.1 * torch.randn(400)

@@ -93,6 +93,7 @@ def test_the_draws_have_their_exact_mean_and_covariance(name, batch_size, temper
     assert_mean(reading, expected, chained=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CASES)
 def test_it_gives_the_same_draws_in_pyros_mcmc(name):
     make, _, batch_sizes = CASES[name]

@@ -53,6 +53,7 @@ def hierarchical():
     return model, weight @ prior.flatten(), weight @ data.flatten(), weight @ means
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "make",
     [

@@ -134,6 +134,7 @@ def test_unsound_batches_are_refused():
         run(SGLD(ONE_WEIGHT.model(num_data=30), 0.01), X, Y)
 
 
+@pytest.mark.slow
 def test_sghmc_survives_a_deep_relu_network_on_separable_rows():
     x, y = load_iris(return_X_y=True)
     x = (x - x.mean(0)) / x.std(0)

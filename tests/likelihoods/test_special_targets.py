@@ -192,6 +192,7 @@ def test_a_censored_regression_has_its_exact_posterior_and_predicts_the_value_it
     assert laplace.mean["weight"].item() == pytest.approx(grid[weights.argmax()].item(), abs=0.01)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["ordinal, inferred", "negative binomial", "constant", "mixture"])
 def test_a_fit_at_the_defaults_comes_near_the_likelihood_of_the_truth(name):
     likelihood, output, _, latents, _ = DENSITIES[name]

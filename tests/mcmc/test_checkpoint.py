@@ -86,6 +86,7 @@ def test_no_kernel_is_left_out():
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", KERNELS)
 def test_a_run_resumes_to_the_draws_of_an_unbroken_one(name, tmp_path, monkeypatch):
     copies = keeping_copies(monkeypatch, tmp_path / "run")
@@ -113,6 +114,7 @@ class Shaken(Dataset):
         return X[row] + 0.1 * torch.randn(2), Y[row]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("own_generator", [False, True])
 def test_a_shuffling_and_augmenting_loader_resumes_too(own_generator, tmp_path):
     def finished(draws, **options):
@@ -135,6 +137,7 @@ def test_a_loader_of_other_rows_is_refused(tmp_path):
         attempt(-Y)
 
 
+@pytest.mark.slow
 def test_a_resumed_run_keeps_the_route_that_it_had(tmp_path, no_compiler_needed):
     assert (
         sampler(kernels.SGLD(build(), 1e-5), 1000, checkpoint=tmp_path).run(X, Y).route == "native"
@@ -151,6 +154,7 @@ def long_run(folder=None):
     return sampler(kernel, 1000, checkpoint=folder, checkpoint_seconds=0).run(X, Y)
 
 
+@pytest.mark.slow
 def test_a_process_that_is_killed_loses_nothing(tmp_path):
     code = f"from tests.mcmc.test_checkpoint import *; long_run({str(tmp_path)!r})"
     child = subprocess.Popen([sys.executable, "-c", code], cwd=FILES.parents[2])
@@ -222,6 +226,7 @@ def test_a_missing_or_cut_file_is_named(name, damage, tmp_path):
         sampler(kernels.SGLD(build(), 1e-4), 4, 0, checkpoint=tmp_path).run(X, Y)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["NUTS", "MCLMC"])
 def test_draws_that_the_run_did_not_write_are_refused(name, tmp_path):
     def attempt(folder, seed=0):

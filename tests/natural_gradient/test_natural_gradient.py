@@ -117,6 +117,7 @@ def test_the_empirical_fisher_of_one_batch_and_priors_that_differ_by_input():
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", METHODS)
 def test_the_defaults_fit_a_network_and_its_noise(method):
     x, y = regression_data(600, 2)

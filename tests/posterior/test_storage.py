@@ -33,6 +33,7 @@ def saved(tmp_path):
     return tmp_path / "p.safetensors"
 
 
+@pytest.mark.slow
 def test_a_new_process_predicts_the_same_with_no_pickle_and_no_warm_up(tmp_path):
     model, (x, y) = stored_model(), regression_data(features=2)
     guide = AutoMeanField(model)

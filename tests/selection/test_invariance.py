@@ -63,6 +63,7 @@ def test_the_gradient_in_the_ranges_is_that_of_the_evidence(curvature, informati
     assert (ends[0] - ends[1]) / 2 == pytest.approx(float(slope @ direction), rel=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("by_radius", "bounds"), [(True, (0.6, 3.2)), (False, (0.0, 0.6))])
 def test_a_range_doubles_only_where_the_labels_ignore_rotation(by_radius, bounds):
     x = torch.randn(200, 2)

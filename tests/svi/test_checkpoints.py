@@ -142,6 +142,7 @@ def test_a_fit_that_a_callback_stopped_goes_on_only_without_it(tmp_path):
     assert epochs_after() == 5
 
 
+@pytest.mark.slow
 def test_early_stopping_remembers_its_best_epoch(tmp_path):
     def build():
         model = BNN(mlp(3, 4, 1))
