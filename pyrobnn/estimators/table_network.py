@@ -1,4 +1,4 @@
-"""The default network for a table. See "The default" in docs/explanation/table-model.md.
+"""The default network for a table. See docs/explanation/table-model.md.
 
 Every parameter has a standard normal prior. The scales are factors beside the weights, so that the
 sampler can move a scale without first moving all the weights that share it.
