@@ -121,7 +121,10 @@ def check(seed):
         x.normal_()
         if special is not None:
             x[choose.randrange(count), 0] = special
-        assert_same(native(*arguments), function(*arguments), f"seed {seed} with {special}")
+        # With AVX-512, oneDNN's GELU of infinity is NaN.
+        with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
+            expected = function(*arguments)
+        assert_same(native(*arguments), expected, f"seed {seed} with {special}")
     return translation
 
 
