@@ -12,7 +12,7 @@ from benchmarks.common import RESULTS, header, remembered, row
 from benchmarks.samplers.child import PEERS, in_this_process
 
 DATA_SETS = ("concrete", "yacht")
-TICKS = (10, 20, 50, 100, 200, 500)  # seconds
+TICKS = (1, 2, 5, 10, 20, 50, 100, 200)  # seconds
 MORE_SEEDS = {"MCLMC": (1,)}
 
 

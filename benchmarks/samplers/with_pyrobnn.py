@@ -36,7 +36,7 @@ METHODS = {
     "HMC": chains(kernels.HMC, 600),
     "MALA": chains(kernels.MALA, 24_000),
     "RandomWalk": chains(kernels.RandomWalk, 30_000),
-    "GGMC": chains(kernels.GGMC, 1800, **PLAIN),
+    "GGMC": chains(kernels.GGMC, 1800, batch_size=BATCH, preconditioner=None),
     "SGLD": chains(kernels.SGLD, 90_000, **PLAIN),
     "SGHMC": chains(kernels.SGHMC, 90_000, **PLAIN),
     "SGHMC, Kronecker, bias 1": chains(
