@@ -59,7 +59,6 @@ def measure(method: str, name: str, fold: int) -> dict[str, float]:
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
     (x, y, new, truth), is_label = split(name, fold), has_labels(name)
-    quantiles = None
     if method == "pyrobnn":
         fitted: Any = (BNNClassifier if is_label else BNNRegressor)(random_state=0).fit(x, y)
         answer = fitted.predict_proba(new) if is_label else fitted.predict(new)
@@ -67,12 +66,12 @@ def measure(method: str, name: str, fold: int) -> dict[str, float]:
         answer = PEERS[method](x, y, new, is_label)
     if is_label:
         return {"loss": log_loss(truth, answer, labels=np.unique(y))}
+    found = {}
     if method == "pyrobnn":
-        quantiles = fitted.predict_quantiles(new, LEVELS)
+        found["crps"] = crps(fitted.predict_quantiles(new, LEVELS), truth)
     elif method == "NGBoost":
         answer, scale = answer
-        quantiles = stats.norm.ppf(LEVELS, answer[:, None], scale[:, None])
-    found = {} if quantiles is None else {"crps": crps(quantiles, truth)}
+        found["crps"] = crps(stats.norm.ppf(LEVELS, answer[:, None], scale[:, None]), truth)
     return found | {"loss": root_mean_squared_error(truth, answer)}
 
 

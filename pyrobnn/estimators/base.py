@@ -280,9 +280,8 @@ class BNNEstimator(BaseEstimator, ABC):
             self._encoder.check_order(table)
             if len(rows.targets) != (known := self._num_targets()):
                 raise ValueError(f"y has {len(rows.targets)} target(s), and had {known} before.")
-            names, usual = [name for name, _ in rows.targets], self._target_names or []
-            if names != usual and sorted(names) == sorted(usual):
-                raise ValueError(f"The targets must be ordered as in fit, {usual}; got {names}.")
+            names = [name for name, _ in rows.targets]
+            columns.require_order("targets", names, self._target_names or [])
         return rows
 
     def _add(self, X: Any, y: Any, sample_weight: Any) -> None:
@@ -301,7 +300,7 @@ class BNNEstimator(BaseEstimator, ABC):
             and self.method in CONTINUABLE
             and len(rows.table) < 2 * self._first_rows
             and self._encoder.reads_like(encoder)
-            and self._knows_targets(rows)
+            and self._knows_classes(rows)
             and not self._outgrown(rows)
         )
         self._fit(rows, None if goes_on else encoder)
@@ -361,9 +360,8 @@ class BNNEstimator(BaseEstimator, ABC):
     @abstractmethod
     def _num_targets(self) -> int: ...
 
-    @abstractmethod
-    def _knows_targets(self, rows: Rows) -> bool:
-        """Whether what was learned of the targets still suits these."""
+    def _knows_classes(self, rows: Rows) -> bool:
+        return True
 
     def _weights(self, observed: np.ndarray, weights: np.ndarray) -> np.ndarray:
         return weights

@@ -245,7 +245,7 @@ class BNNClassifier(ClassifierMixin, BNNEstimator):
     def _num_targets(self) -> int:
         return len(self._sizes)
 
-    def _knows_targets(self, rows: Rows) -> bool:
+    def _knows_classes(self, rows: Rows) -> bool:
         pairs = zip(self._promised or rows.targets, self._classes, strict=True)
         return all(column.isin(classes).all() for (_, column), classes in pairs)
 

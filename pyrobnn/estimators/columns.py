@@ -58,6 +58,11 @@ def as_table(X: Any) -> pd.DataFrame:
     return pd.DataFrame(check_array(X, dtype=dtype, ensure_all_finite=False, input_name="X"))
 
 
+def require_order(what: str, names: list[Any], usual: list[Any]) -> None:
+    if names != usual and set(names) == set(usual):
+        raise ValueError(f"The {what} must be ordered as in fit, {usual}; got {names}.")
+
+
 class Encoder:
     """Learns each column's kind and scale from the training table.
 
@@ -148,9 +153,7 @@ class Encoder:
 
     def check_order(self, table: pd.DataFrame) -> None:
         """scikit-learn compares the names only if they are text."""
-        names = list(table.columns)
-        if names != self.names and set(names) == set(self.names):
-            raise ValueError(f"The columns must be ordered as in fit, {self.names}; got {names}.")
+        require_order("columns", list(table.columns), self.names)
 
     def check(self, table: pd.DataFrame) -> None:
         """Of a new table: what would be lost in silence."""

@@ -52,7 +52,7 @@ class AdaptiveSGHMC(MinibatchKernel):
     @property
     def _noise_share(self) -> float:
         feed = self.potential.feed
-        return feed.count / (feed.count + feed.size) if feed and feed.size < feed.count else 0.0
+        return feed.count / (feed.count + feed.size) if feed else 0.0  # whole data have no feed
 
     def first_state(self, point: Point) -> _State:
         square = point.gradient.square()
