@@ -60,7 +60,8 @@ def test_an_installed_package_holds_every_module_and_runs_the_readme(source, tmp
     fixed_c = {path.relative_to(ROOT).as_posix() for path in ROOT.glob("pyrobnn/native/*.c")}
     assert names == modules | fixed_c | {"pyrobnn/py.typed"}
     (tmp_path / "models.py").write_text("raise ImportError('a user has a models.py too')")
-    program = code_in(ROOT / "README.md") + "\nprint(pyrobnn.models.__file__)"
+    readme = code_in(ROOT / "README.md")
+    program = f"import torch\ntorch.manual_seed(0)\n{readme}\nprint(pyrobnn.models.__file__)"
     output = run("-c", program, cwd=tmp_path, PYTHONPATH=str(installed))
     assert str(installed) in output
     assert float(re.search(r"elpd_loo +(\S+)", output)[1]) > 30  # the truth gets 57 ± 8
